@@ -1,0 +1,183 @@
+//! What can go wrong, and the facts about a peer that errors carry.
+
+use std::{fmt, io};
+
+/// The result of every fallible call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Each message says what happened and, where there is a remedy, what to do.
+///
+/// ```
+/// use ringshard::{Error, Queue};
+///
+/// let mut receiver = Queue::named("doc-error").receiver()?;
+/// assert!(matches!(receiver.try_recv::<[u8]>(), Err(Error::Empty)));
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no room, and the call was not to wait.
+    #[error("the ring is full{}", Keeping(*kept))]
+    #[non_exhaustive]
+    Full {
+        /// How many messages the receiver keeps. Nothing behind a kept message can be reused.
+        kept: u64,
+    },
+    /// There is no message, and the call was not to wait.
+    #[error("no message is waiting")]
+    Empty,
+    /// The wait outlasted its timeout.
+    #[error("{message}")]
+    #[non_exhaustive]
+    TimedOut {
+        /// What was waited for, and who held it up.
+        message: String,
+        /// The peer that held it up, if one is attached.
+        peer: Option<Box<PeerInfo>>,
+    },
+    /// Nobody is left at the other end, and everything that was sent has been received.
+    #[error("the other end has closed")]
+    Closed,
+    /// A peer ended without closing. Each death is reported once, and the handle stays usable.
+    #[error("{0} died")]
+    PeerDied(Box<PeerInfo>),
+    /// The wait was cancelled.
+    #[error("cancelled")]
+    Cancelled,
+    /// The message can never fit in the ring.
+    #[error(
+        "a message of {bytes} bytes cannot fit in a ring of {capacity} bytes\n  \
+         it needs a capacity of {needed} bytes; the most is 1 GiB"
+    )]
+    #[non_exhaustive]
+    TooLarge {
+        /// The message's size.
+        bytes: usize,
+        /// The ring's capacity.
+        capacity: usize,
+        /// The smallest capacity that would hold the message.
+        needed: usize,
+    },
+    /// The next message is not of the type asked for. It stays in the ring.
+    #[error("{0}")]
+    WrongType(String),
+    /// The segment exists with another kind, format version, option or message layout.
+    #[error("{0}")]
+    Mismatch(String),
+    /// Every place for this role is taken.
+    #[error("{0}")]
+    Busy(String),
+    /// The filesystem cannot hold the segment.
+    #[error("{0}")]
+    NoSpace(String),
+    /// A file is not ours, or is damaged.
+    #[error("{0}")]
+    Corrupt(String),
+    /// The segment's file was deleted, so nobody else can reach it.
+    #[error("{0}")]
+    Removed(String),
+    /// The handle was inherited through `fork`.
+    #[error("this handle belongs to the parent process\n  open it again by name after fork")]
+    Forked,
+    /// An argument or an input is not acceptable.
+    #[error("{0}")]
+    Invalid(String),
+    /// A process that this one started reported an error.
+    #[error("{0}")]
+    ProcessFailed(String),
+    /// The operating system refused.
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    Io {
+        /// What was tried, such as `open "ticks"`.
+        action: String,
+        /// The system's answer.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    /// An [`Error::Io`] that reads "cannot `action`: `cause`".
+    pub fn io(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
+        Self::Io { action: action.into(), cause: cause.into() }
+    }
+}
+
+/// The end of a sentence about a full ring, if kept messages are the reason.
+pub(crate) struct Keeping(pub u64);
+
+impl fmt::Display for Keeping {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            0 => Ok(()),
+            kept => {
+                write!(f, "; the receiver keeps {kept} message(s), and must drop the oldest to free space")
+            }
+        }
+    }
+}
+
+/// A process that is, or was, attached to a segment.
+///
+/// ```
+/// use ringshard::Queue;
+///
+/// let receiver = Queue::named("doc-peer-info").receiver()?;
+/// let sender = Queue::named("doc-peer-info").sender()?;
+/// assert_eq!(sender.peers()[0].pid, std::process::id());
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerInfo {
+    /// What it does there, such as `sender`.
+    pub role: String,
+    /// Its process id, in its own PID namespace.
+    pub pid: u32,
+    /// Its process name.
+    pub name: String,
+    /// What it was doing when asked.
+    pub state: PeerState,
+}
+
+impl fmt::Display for PeerInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {}, {:?})", self.role, self.pid, self.name)
+    }
+}
+
+/// What a peer is doing.
+///
+/// ```
+/// assert_eq!(ringshard::PeerState::Stopped.to_string(), "stopped");
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PeerState {
+    /// On a core, or ready to be.
+    Running,
+    /// Blocked in the kernel.
+    Sleeping,
+    /// Stopped by a signal or a debugger. It keeps its place.
+    Stopped,
+    /// Alive in another PID namespace, where no more can be seen.
+    Alive,
+    /// A Java or C program that holds no lock, so nothing is known.
+    External,
+    /// It ended without closing.
+    Dead,
+}
+
+impl fmt::Display for PeerState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Running => "running",
+            Self::Sleeping => "sleeping",
+            Self::Stopped => "stopped",
+            Self::Alive => "alive",
+            Self::External => "external",
+            Self::Dead => "dead",
+        })
+    }
+}

@@ -1,0 +1,16 @@
+//! Zero-copy shared-memory IPC between processes on one Linux host.
+
+#[cfg(not(all(
+    target_os = "linux",
+    target_endian = "little",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("ringshard runs on Linux, on x86-64 and little-endian aarch64");
+
+mod error;
+mod sys;
+
+pub mod message;
+
+pub use error::{Error, PeerInfo, PeerState, Result};
+pub use message::{Frame, Framer, Message, Untyped};

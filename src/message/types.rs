@@ -1,0 +1,202 @@
+//! What makes a type a message.
+
+use std::fmt;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::record::MAX_ALIGN;
+use super::{Field, Layout};
+
+/// A type that can cross between processes as its own bytes. Declare one with
+/// [`message!`](crate::message!). Numbers are messages already, and so is a slice of any
+/// fixed-size message: `[u8]` is plain bytes.
+///
+/// ```
+/// use ringshard::Message;
+///
+/// assert_eq!(<[f32]>::TYPE.id(), f32::TYPE.id());
+/// ```
+pub trait Message: FromBytes + IntoBytes + KnownLayout + Immutable + Sync {
+    /// Its id and layout.
+    const TYPE: MessageType;
+    /// Whether a [`Frame`](super::Frame) joins copies with equal bytes into one entry.
+    const JOINS: bool = false;
+}
+
+/// The id and the layout of a [`Message`].
+///
+/// ```
+/// use ringshard::Message;
+///
+/// assert_eq!(u64::TYPE.to_string(), "u64");
+/// ```
+#[derive(Clone, Copy)]
+pub struct MessageType {
+    pub(crate) id: i32,
+    pub(crate) fingerprint: u32,
+    /// The size of every value, unless that varies.
+    pub(crate) exact_size: Option<usize>,
+    pub(crate) align: usize,
+    pub(crate) name: &'static str,
+    layout: &'static Layout,
+}
+
+impl MessageType {
+    /// The ids of ringshard's own types start here.
+    pub const FIRST_BUILT_IN_ID: i32 = 0x7253_0000;
+
+    #[doc(hidden)]
+    pub const fn new(id: i32, name: &'static str, layout: &'static Layout) -> Self {
+        assert!(id >= 1, "type ids run from 1 to i32::MAX");
+        assert!(layout.align <= MAX_ALIGN, "a message may be aligned to 64 bytes at most");
+        let exact_size = if layout.open { None } else { Some(layout.size) };
+        Self { id, fingerprint: fingerprint(layout), exact_size, align: layout.align, name, layout }
+    }
+
+    /// The number that tells this type from the others on a channel.
+    pub const fn id(&self) -> i32 {
+        self.id
+    }
+
+    pub(crate) const fn layout(&self) -> &'static Layout {
+        self.layout
+    }
+
+    /// The size of its fixed part.
+    pub(crate) const fn size(&self) -> usize {
+        self.layout.size
+    }
+}
+
+impl fmt::Display for MessageType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.name, self.layout.as_str())
+    }
+}
+
+/// 32-bit FNV-1a of the layout's text, followed by its alignment as one byte.
+const fn fingerprint(layout: &Layout) -> u32 {
+    let text = layout.as_str().as_bytes();
+    let (mut hash, mut index) = (0x811c_9dc5_u32, 0);
+    while index <= text.len() {
+        let byte = if index < text.len() { text[index] } else { layout.align as u8 };
+        hash = (hash ^ byte as u32).wrapping_mul(0x0100_0193);
+        index += 1;
+    }
+    hash
+}
+
+macro_rules! scalars {
+    ($($scalar:ident = $number:literal),*) => {$(
+        impl Message for $scalar {
+            const TYPE: MessageType = MessageType::new(MessageType::FIRST_BUILT_IN_ID + $number, "", &Self::FIELDS);
+        }
+    )*};
+}
+scalars!(u8 = 1, i8 = 2, u16 = 3, i16 = 4, u32 = 5, i32 = 6, u64 = 7, i64 = 8, f32 = 9, f64 = 10);
+
+/// A slice has its element's id, so one value can be received as a slice of one.
+impl<T: Message> Message for [T] {
+    const TYPE: MessageType = MessageType { exact_size: None, ..T::TYPE };
+    const JOINS: bool = T::JOINS;
+}
+
+/// Receive this to take the next message whatever its type. It cannot be sent.
+///
+/// ```
+/// use ringshard::{Queue, Untyped};
+///
+/// let queue = Queue::named("doc-untyped");
+/// queue.sender()?.send(&7_u32)?;
+///
+/// let mut receiver = queue.receiver()?;
+/// let message = receiver.recv::<Untyped>()?;
+/// assert!(!message.is::<f64>());
+/// assert_eq!(*message.get::<u32>()?, 7);
+/// assert_eq!(message.bytes(), [7, 0, 0, 0]);
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[derive(Debug, FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+pub struct Untyped([u8]);
+
+impl Untyped {
+    /// No message has this id.
+    pub(crate) const ID: i32 = 0;
+
+    /// The payload.
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Message for Untyped {
+    const TYPE: MessageType = MessageType { id: Self::ID, ..<[u8]>::TYPE };
+}
+
+/// Declares a `#[repr(C)]` struct to be a [`Message`]. List all its fields in order, and put `..`
+/// before a trailing slice. `joins` lets a [`Frame`](crate::Frame) count equal copies instead of
+/// storing them. Without a `type_id` the struct can only be a [`Field`] of other messages.
+///
+/// The fields' names and types are recorded in each segment that the type is used on, so a program
+/// that was built with other fields gets an error, and never misreads.
+///
+/// ```
+/// use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+///
+/// #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+/// #[repr(C)]
+/// struct Tick { id: u64, price: f64 }
+/// ringshard::message!(Tick { id, price }, type_id = 1);
+///
+/// #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+/// #[repr(C)]
+/// struct Gradient { row: u32, values: [f32] }
+/// ringshard::message!(Gradient { row, ..values }, type_id = 2, joins);
+/// ```
+///
+/// A list that leaves a field out does not compile:
+///
+/// ```compile_fail
+/// # use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+/// #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+/// #[repr(C)]
+/// struct Tick { id: u64, price: f64 }
+/// ringshard::message!(Tick { id }, type_id = 1);
+/// ```
+#[macro_export]
+macro_rules! message {
+    (@field $name:ident { $($field:ident)* } { $($tail:ident)? } $align:expr) => {
+        impl $crate::message::Field for $name {
+            const FIELDS: $crate::message::Layout = {
+                let _lists_every_field = |$name { $($field: _,)* $($tail: _)? }: &$name| ();
+                $crate::message::Layout::begin()
+                    $(.field(stringify!($field), Some(::core::mem::offset_of!($name, $field)), |value: &$name| &value.$field))*
+                    $(.field(stringify!($tail), None, |value: &$name| &value.$tail))?
+                    .end()
+                    .aligned($align)
+            };
+        }
+    };
+    (@message $name:ident $id:expr, $joins:literal) => {
+        impl $crate::Message for $name {
+            const TYPE: $crate::message::MessageType =
+                $crate::message::MessageType::new($id, stringify!($name), &<$name as $crate::message::Field>::FIELDS);
+            const JOINS: bool = $joins;
+        }
+    };
+    ($name:ident { $($field:ident),* $(,)? }) => {
+        $crate::message!(@field $name { $($field)* } {} ::core::mem::align_of::<$name>());
+    };
+    ($name:ident { $($field:ident,)* ..$tail:ident $(,)? }) => {
+        $crate::message!(@field $name { $($field)* } { $tail } 1);
+    };
+    ($name:ident $fields:tt, type_id = $id:expr $(,)?) => {
+        $crate::message!($name $fields);
+        $crate::message!(@message $name $id, false);
+    };
+    ($name:ident $fields:tt, type_id = $id:expr, joins $(,)?) => {
+        $crate::message!($name $fields);
+        $crate::message!(@message $name $id, true);
+    };
+}

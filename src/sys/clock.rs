@@ -1,0 +1,10 @@
+//! A clock cheap enough to read on every empty poll.
+
+use std::time::Duration;
+
+use nix::time::ClockId;
+
+/// Monotonic time as of the last scheduler tick (1 to 10 ms ago). It makes no system call.
+pub(crate) fn coarse() -> Duration {
+    ClockId::CLOCK_MONOTONIC_COARSE.now().expect("Linux has had this clock since 2.6.32").into()
+}

@@ -1,0 +1,65 @@
+//! Files that appear whole or not at all, and the space under them.
+
+use std::fs::{File, OpenOptions, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags, FallocateFlags, fallocate};
+
+fn read_write(flags: i32) -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).custom_flags(flags);
+    options
+}
+
+fn proc_path(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// Opens an existing file for reading and writing. A symbolic link is an error, and a FIFO does
+/// not block.
+pub(crate) fn open(path: &Path) -> io::Result<File> {
+    read_write(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)
+}
+
+/// Another open file description of the same file.
+pub(crate) fn reopen(file: &File) -> io::Result<File> {
+    read_write(0).open(proc_path(file))
+}
+
+/// A file in `folder` with no name yet, and exactly these permissions whatever the umask.
+pub(crate) fn create_unnamed(folder: &Path, mode: u32) -> io::Result<File> {
+    let file = read_write(libc::O_TMPFILE).mode(mode).open(folder)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    Ok(file)
+}
+
+/// Names a file from [`create_unnamed`]. Fails if the name is taken.
+pub(crate) fn link(file: &File, path: &Path) -> io::Result<()> {
+    Ok(nix::unistd::linkat(AT_FDCWD, &proc_path(file), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)?)
+}
+
+/// Backs a range with real pages, so that touching it cannot raise SIGBUS.
+pub(crate) fn allocate(file: &File, offset: usize, bytes: usize) -> io::Result<()> {
+    // tmpfs undoes an interrupted call, so under a fast timer signal only short ones ever finish.
+    const STEP: usize = 1 << 20;
+    for start in (offset..offset + bytes).step_by(STEP) {
+        let len = STEP.min(offset + bytes - start);
+        loop {
+            match fallocate(file, FallocateFlags::empty(), start as i64, len as i64) {
+                Err(Errno::EINTR) => {}
+                done => break done?,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The bytes that an ordinary user can still allocate beside `file`, if the filesystem has a limit.
+pub(crate) fn free_bytes(file: &File) -> io::Result<Option<u64>> {
+    let stats = nix::sys::statvfs::fstatvfs(file)?;
+    Ok((stats.blocks() > 0).then(|| stats.blocks_available() * stats.fragment_size()))
+}

@@ -1,0 +1,88 @@
+//! Open-file-description locks on single bytes. The kernel drops one when its holder dies, keeps it
+//! while the holder is stopped, and shows it across PID namespaces.
+
+use std::fs::File;
+use std::io;
+use std::mem::ManuallyDrop;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+
+use super::Origin;
+use super::mapping::Mapping;
+
+#[derive(Clone, Copy)]
+#[repr(i16)]
+pub(crate) enum Mode {
+    Shared = libc::F_RDLCK as i16,
+    Exclusive = libc::F_WRLCK as i16,
+}
+
+fn request(kind: i16, byte: u64) -> libc::flock {
+    libc::flock { l_type: kind, l_whence: libc::SEEK_SET as i16, l_start: byte as i64, l_len: 1, l_pid: 0 }
+}
+
+/// Whether anyone holds a lock on `byte`. `file` must hold none itself: its own are not shown.
+pub(crate) fn is_held(file: &File, byte: u64) -> io::Result<bool> {
+    let mut answer = request(Mode::Exclusive as i16, byte);
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut answer))?;
+    Ok(answer.l_type != libc::F_UNLCK as i16)
+}
+
+/// A fresh description of a file, on which to take locks. They are released on drop.
+pub(crate) struct Locker(Option<File>);
+
+impl Locker {
+    pub fn new(file: &File) -> io::Result<Self> {
+        Ok(Self(Some(super::file::reopen(file)?)))
+    }
+
+    fn file(&self) -> &File {
+        self.0.as_ref().expect("taken only by `hold`, which consumes self")
+    }
+
+    /// Takes the lock on `byte`, or changes its mode, unless someone else is in the way.
+    pub fn try_lock(&self, byte: u64, mode: Mode) -> io::Result<bool> {
+        match fcntl(self.file(), FcntlArg::F_OFD_SETLK(&request(mode as i16, byte))) {
+            Ok(_) => Ok(true),
+            Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    /// Keeps the locks for as long as the result lives in this process. A descriptor would be
+    /// inherited, and a child would keep its dead parent "alive"; so a mapping that `fork` skips
+    /// holds the description, and the descriptor is closed.
+    pub fn hold(mut self) -> io::Result<Held> {
+        let origin = Origin::here()?;
+        let anchor = ManuallyDrop::new(Mapping::anchor(self.file())?);
+        self.0 = None;
+        Ok(Held { anchor, origin })
+    }
+}
+
+impl Drop for Locker {
+    fn drop(&mut self) {
+        // Closing is not enough: a child that another thread forked may share the description.
+        if let Some(file) = &self.0 {
+            let everything = libc::flock { l_len: 0, ..request(libc::F_UNLCK as i16, 0) };
+            let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&everything));
+        }
+    }
+}
+
+/// Locks that last until this is dropped, or the process ends.
+pub(crate) struct Held {
+    anchor: ManuallyDrop<Mapping>,
+    origin: Origin,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        // A child never had the page, and may have mapped something else at its address.
+        if self.origin.is_here() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.anchor) };
+        }
+    }
+}

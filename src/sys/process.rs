@@ -1,0 +1,77 @@
+//! Facts about processes, and waiting for children.
+
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+use std::{fs, io};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::signal::{SigHandler, Signal, signal};
+
+use crate::PeerState;
+
+pub(crate) fn user_id() -> u32 {
+    nix::unistd::geteuid().as_raw()
+}
+
+/// This process's name as `ps` shows it, padded with zeros.
+pub(crate) fn own_name() -> [u8; 16] {
+    let mut name = [0; 16];
+    let comm = fs::read("/proc/self/comm").unwrap_or_default();
+    name.iter_mut().zip(comm.trim_ascii_end()).for_each(|(into, byte)| *into = *byte);
+    name
+}
+
+/// A number that is equal for processes in one PID namespace.
+pub(crate) fn pid_namespace() -> u64 {
+    fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
+}
+
+/// The state of a process of this PID namespace that is known to be alive.
+pub(crate) fn state(pid: u32) -> PeerState {
+    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    // The state follows the name, which is in parentheses and may contain any.
+    match stat.rsplit(|&byte| byte == b')').next().and_then(|rest| rest.get(1)) {
+        Some(b'R') => PeerState::Running,
+        Some(b'S' | b'D') => PeerState::Sleeping,
+        Some(b'T' | b't') => PeerState::Stopped,
+        _ => PeerState::Alive,
+    }
+}
+
+/// The name of a signal, such as `SIGKILL`.
+pub(crate) fn signal_name(number: i32) -> String {
+    Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.to_string())
+}
+
+/// Makes the child deaf to the terminal's Ctrl-C, so that its parent alone decides how it ends.
+pub(crate) fn ignore_interrupts(command: &mut Command) {
+    // SAFETY: the closure only calls `signal`, which is safe between `fork` and `exec`, and
+    // installs no handler code.
+    unsafe { command.pre_exec(|| Ok(signal(Signal::SIGINT, SigHandler::SigIgn).map(drop)?)) };
+}
+
+/// A descriptor that becomes readable when the child `pid` ends.
+pub(crate) fn exit_descriptor(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointer.
+    let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
+}
+
+/// Sleeps until one of `descriptors` is readable, a signal comes, or the time is up.
+pub(crate) fn wait_readable<'a>(
+    descriptors: impl Iterator<Item = &'a (impl AsFd + 'a)>,
+    timeout: Duration,
+) -> io::Result<()> {
+    let watch = |descriptor: BorrowedFd<'a>| PollFd::new(descriptor, PollFlags::POLLIN);
+    let mut watched: Vec<PollFd<'_>> = descriptors.map(AsFd::as_fd).map(watch).collect();
+    let timeout = timeout.min(Duration::from_secs(3600));
+    match nix::poll::ppoll(&mut watched, Some(timeout.into()), None) {
+        Ok(_) | Err(Errno::EINTR) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}

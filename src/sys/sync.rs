@@ -1,0 +1,44 @@
+//! Atomics, fences and the futex. Under `--cfg loom` each is swapped for its model, so that loom
+//! checks the code that ships.
+
+#[cfg(loom)]
+pub(crate) use super::model::{AtomicU64, fence, futex_wait, futex_wake, light_fence};
+#[cfg(not(loom))]
+pub(crate) use real::{AtomicU64, fence, futex_wait, futex_wake, light_fence};
+
+#[cfg(not(loom))]
+mod real {
+    pub(crate) use std::sync::atomic::{AtomicU64, fence};
+    use std::sync::atomic::{Ordering, compiler_fence};
+    use std::time::Duration;
+
+    /// Keeps a store before a later load in program order, and costs nothing. The store may still
+    /// sit in the core's store buffer; the other side allows for that with a short sleep.
+    #[inline(always)]
+    pub(crate) fn light_fence() {
+        compiler_fence(Ordering::SeqCst);
+    }
+
+    /// Sleeps while the low half of `word` equals that of `expected`. It returns on a wake, a
+    /// signal or the timeout, and does not say which: callers look again in every case.
+    pub(crate) fn futex_wait(word: &AtomicU64, expected: u64, timeout: Duration) {
+        let timeout = nix::sys::time::TimeSpec::from_duration(timeout);
+        // SAFETY: both pointers are valid for the call, and the kernel only reads through them.
+        // The target is little-endian, so the low half is at the word's address.
+        unsafe {
+            libc::syscall(
+                libc::SYS_futex,
+                word.as_ptr(),
+                libc::FUTEX_WAIT,
+                expected as u32,
+                timeout.as_ref(),
+            );
+        }
+    }
+
+    /// Wakes every sleeper on `word`, in any process. Safe to call in a signal handler.
+    pub(crate) fn futex_wake(word: &AtomicU64) {
+        // SAFETY: the kernel uses the address as a key, and does not access it.
+        unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+    }
+}
