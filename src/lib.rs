@@ -7,10 +7,15 @@
 )))]
 compile_error!("ringshard runs on Linux, on x86-64 and little-endian aarch64");
 
+mod channel;
 mod error;
+mod ring;
+mod segment;
 mod sys;
 
 pub mod message;
 
+pub use channel::{Broadcast, Claim, FrameClaim, Kept, Queue, Received, Receiver, Sender};
 pub use error::{Error, PeerInfo, PeerState, Result};
 pub use message::{Frame, Framer, Message, Untyped};
+pub use ring::{Canceller, Wait};

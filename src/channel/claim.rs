@@ -1,0 +1,109 @@
+//! Messages that are written in place.
+
+use std::ops::{Deref, DerefMut};
+
+use crate::Message;
+use crate::message::FrameBuilder;
+use crate::ring::Reserved;
+
+/// Room for one message in the ring. It starts with whatever bytes were there, so write every
+/// field. Nobody sees it before [`commit`](Self::commit). If it is dropped, or the process dies,
+/// nothing is sent.
+///
+/// ```
+/// let queue = ringshard::Queue::named("doc-claim");
+/// let mut sender = queue.sender()?;
+///
+/// let mut samples = sender.claim_slice::<[f32]>(1000)?;
+/// samples[..2].copy_from_slice(&[0.5, 0.25]);
+/// samples.commit_first(2);
+///
+/// assert_eq!(*queue.receiver()?.recv::<[f32]>()?, [0.5, 0.25]);
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+///
+/// A sender has one claim at a time:
+///
+/// ```compile_fail,E0499
+/// # let mut sender = ringshard::Queue::named("doc-claim").sender().unwrap();
+/// let first = sender.claim::<u64>().unwrap();
+/// let second = sender.claim::<u64>().unwrap();
+/// first.commit();
+/// ```
+#[must_use = "nothing is sent until the claim is committed"]
+pub struct Claim<'a, T: ?Sized>(pub(super) Reserved<'a, T>);
+
+impl<T: ?Sized> Claim<'_, T> {
+    /// Sends the message.
+    #[inline(always)]
+    pub fn commit(self) {
+        self.0.commit(usize::MAX);
+    }
+
+    /// Sends nothing. Dropping the claim does the same.
+    pub fn abort(self) {}
+}
+
+impl<T> Claim<'_, [T]> {
+    /// Sends only the first `len` elements.
+    ///
+    /// # Panics
+    /// If fewer were claimed.
+    #[inline]
+    pub fn commit_first(self, len: usize) {
+        let bytes = size_of_val(&self[..len]);
+        self.0.commit(bytes);
+    }
+}
+
+impl<T: ?Sized> Deref for Claim<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: ?Sized> DerefMut for Claim<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+/// The room in a ring where [`Sender::claim_frame`](crate::Sender::claim_frame) builds a frame.
+///
+/// ```
+/// use ringshard::message::{FrameBuilder, Framer};
+/// use ringshard::{FrameClaim, Queue};
+///
+/// let (mut sender, mut framer) = (Queue::named("doc-frame-claim").sender()?, Framer::new(0));
+/// let frame: FrameBuilder<u32, FrameClaim> = sender.claim_frame(&mut framer, 256)?;
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+pub struct FrameClaim<'a>(pub(super) Reserved<'a, [u8]>);
+
+impl Deref for FrameClaim<'_> {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for FrameClaim<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+impl<M: Message + ?Sized> FrameBuilder<'_, M, FrameClaim<'_>> {
+    /// Sends the frame. It takes only as much of the ring as it has filled.
+    pub fn commit(self) {
+        let (claim, bytes) = self.finish();
+        claim.0.commit(bytes);
+    }
+}

@@ -1,0 +1,187 @@
+//! An open channel segment, and one peer's membership of it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::layout::{Geometry, MESSAGE_BELL};
+use super::options::Options;
+use crate::ring::layout::lane::TRAILER_BYTES;
+use crate::ring::{Bell, BroadcastRing, Damage, Lane, Waiter};
+use crate::segment::layout::{PAGE_BYTES, Status};
+use crate::segment::{Blueprint, Kind, Peer, Role, Segment, Since, Watch};
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub(super) struct Channel {
+    pub segment: Arc<Segment>,
+    pub geometry: Geometry,
+    pub options: Options,
+}
+
+impl Channel {
+    pub fn open(options: &Options, kind: Kind) -> Result<Self> {
+        let asked = options.geometry(kind)?;
+        let control = |geometry: &Geometry| (geometry.control(), PAGE_BYTES + geometry.broadcast_control().1);
+        let first_rings =
+            asked.rings_of(asked.sender_slots().start).map(|index| (asked.ring(index), asked.ring_bytes()));
+        let blueprint = Blueprint {
+            slots: asked.slots(),
+            parameters: asked.parameters(),
+            bytes: asked.bytes(),
+            allocated: first_rings.chain([control(&asked)]).collect(),
+            durable: matches!(kind, Kind::Queue | Kind::WorkQueue),
+            group_access: options.group_access,
+        };
+        let segment = Segment::open(options.place()?, kind, Some(&blueprint), has_unread)?;
+        let geometry = Geometry::of(segment.header());
+        let geometry =
+            geometry.ok_or_else(|| segment.corrupt("the parameters at offset 48 do not fit the file"))?;
+        options.check(segment.place(), &asked, &geometry)?;
+        let (offset, bytes) = control(&geometry);
+        segment.allocate(offset, bytes)?;
+        segment.region().part(0, offset + bytes).prefault();
+        Ok(Self { segment: Arc::new(segment), geometry, options: options.clone() })
+    }
+
+    /// Allocates and maps the rings of the sender in `slot`, so that using them cannot fault.
+    pub fn prepare_rings(&self, slot: usize) -> Result<()> {
+        for index in self.geometry.rings_of(slot) {
+            let (offset, bytes) = (self.geometry.ring(index), self.geometry.ring_bytes());
+            self.segment.allocate(offset, bytes)?;
+            let ring = self.segment.region().part(offset, bytes);
+            ring.prefault();
+            if self.options.lock_memory {
+                let action =
+                    || format!("lock {bytes} bytes of {} in memory (see ulimit -l)", self.segment.place());
+                ring.lock().map_err(|cause| Error::io(action(), cause))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The lane on which the sender in `slot` sends.
+    pub fn lane(&self, slot: usize) -> Lane {
+        lane(&self.segment, &self.geometry, self.geometry.rings_of(slot).start)
+    }
+
+    pub fn broadcast_ring(&self) -> BroadcastRing {
+        let (region, (control, bytes)) = (self.segment.region(), self.geometry.broadcast_control());
+        BroadcastRing::new(
+            region.part(self.geometry.ring(0), self.geometry.capacity),
+            region.part(control, bytes),
+        )
+    }
+
+    pub fn message_bell(&self) -> Bell {
+        Bell::new(self.segment.region().word(self.geometry.control() + MESSAGE_BELL))
+    }
+
+    pub fn waiter(&self, bell: Bell) -> Waiter {
+        Waiter::new(bell, self.options.wait, self.segment.origin())
+    }
+
+    pub fn watch_receivers(&self) -> Result<Watch> {
+        Watch::new(&self.segment, self.geometry.receiver_slots(), Since::Now)
+    }
+
+    pub fn watch_senders(&self) -> Result<Watch> {
+        // Unread messages outlive their senders, and so must the news of how those ended.
+        let is_durable = matches!(self.geometry.kind, Kind::Queue | Kind::WorkQueue);
+        Watch::new(
+            &self.segment,
+            self.geometry.sender_slots(),
+            if is_durable { Since::Creation } else { Since::Now },
+        )
+    }
+
+    pub fn damaged(&self, damage: Damage) -> Error {
+        self.segment.corrupt(damage)
+    }
+
+    /// Takes a sender's slot. `prepare` runs before anyone is told.
+    pub fn join_senders<T>(
+        self,
+        prepare: impl FnOnce(&Self, usize) -> Result<T, Damage>,
+    ) -> Result<(Arc<Member>, T)> {
+        let (role, slots) = (self.geometry.roles().0, self.geometry.sender_slots());
+        self.join(role, slots, |channel, slot| {
+            channel.prepare_rings(slot)?;
+            prepare(channel, slot).map_err(|damage| channel.damaged(damage))
+        })
+    }
+
+    /// Takes a receiver's slot. `prepare` runs before anyone is told.
+    pub fn join_receivers<T>(
+        self,
+        prepare: impl FnOnce(&Self, usize) -> Result<T>,
+    ) -> Result<(Arc<Member>, T)> {
+        let (role, slots) = (self.geometry.roles().1, self.geometry.receiver_slots());
+        self.prepare_rings(self.geometry.sender_slots().start)?;
+        self.join(role, slots, prepare)
+    }
+
+    fn join<T>(
+        self,
+        role: Role,
+        slots: Range<usize>,
+        prepare: impl FnOnce(&Self, usize) -> Result<T>,
+    ) -> Result<(Arc<Member>, T)> {
+        let (peer, prepared) = Peer::join(&self.segment, role, slots, |slot| prepare(&self, slot))?;
+        let member = Member { peer, channel: self };
+        member.wake_other_end();
+        Ok((Arc::new(member), prepared))
+    }
+}
+
+fn lane(segment: &Segment, geometry: &Geometry, index: usize) -> Lane {
+    Lane::new(&segment.region().part(geometry.ring(index), geometry.capacity + TRAILER_BYTES))
+}
+
+/// The slots of the senders whose rings exist.
+fn senders_seen<'a>(segment: &'a Segment, geometry: &Geometry) -> impl Iterator<Item = usize> + use<'a> {
+    segment.used(&geometry.sender_slots()).filter(|&slot| segment.state(slot).status() != Status::Unused)
+}
+
+fn has_unread(segment: &Segment) -> bool {
+    Geometry::of(segment.header()).is_none_or(|geometry| {
+        senders_seen(segment, &geometry)
+            .any(|slot| lane(segment, &geometry, geometry.rings_of(slot).start).has_unread())
+    })
+}
+
+/// A handle shares this with the messages that it keeps, so its slot is held until the last goes.
+pub(super) struct Member {
+    pub peer: Peer,
+    pub channel: Channel,
+}
+
+impl Member {
+    fn is_sender(&self) -> bool {
+        self.channel.geometry.sender_slots().contains(&self.peer.slot())
+    }
+
+    /// Makes the peers at the other end look at the peer table.
+    fn wake_other_end(&self) {
+        let Channel { segment, geometry, .. } = &self.channel;
+        if self.is_sender() {
+            self.channel.message_bell().wake();
+        } else if geometry.kind == Kind::Broadcast {
+            self.channel.broadcast_ring().room_bell().wake();
+        } else {
+            senders_seen(segment, geometry).for_each(|slot| self.channel.lane(slot).room_bell().wake());
+        }
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let Channel { segment, geometry, .. } = &self.channel;
+        if segment.origin().is_here() {
+            if geometry.kind == Kind::Broadcast && !self.is_sender() {
+                self.channel.broadcast_ring().leave(self.peer.slot() - geometry.receiver_slots().start);
+            }
+            self.peer.close();
+            self.wake_other_end();
+        }
+    }
+}

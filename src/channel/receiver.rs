@@ -1,0 +1,200 @@
+//! The receiving handle of a queue or a broadcast.
+
+use std::time::Duration;
+
+use super::Received;
+use super::inbox::Inbox;
+use super::stall;
+#[cfg(doc)]
+use crate::Error;
+use crate::message::MessageType;
+use crate::ring::{Canceller, Patience, Reader, Record, Waiter};
+use crate::segment::Types;
+use crate::{Message, PeerInfo, Result, Untyped};
+
+/// Receives from a [`Queue`](crate::Queue) or a [`Broadcast`](crate::Broadcast), in place.
+///
+/// Each call names the type that it expects: a message, a slice such as `[f32]` or `[u8]`, or
+/// [`Untyped`] for any. A message of another type is [`Error::WrongType`], and stays in the ring.
+///
+/// Once all that a sender committed has been received, its death is [`Error::PeerDied`], once. When
+/// no sender is left, the calls fail with [`Error::Closed`] until another comes.
+///
+/// ```
+/// use ringshard::{Error, Queue};
+///
+/// let queue = Queue::named("doc-receiver");
+/// let mut receiver = queue.receiver()?;
+/// queue.sender()?.send([1.0_f32, 2.0].as_slice())?;
+///
+/// assert_eq!(*receiver.recv::<[f32]>()?, [1.0, 2.0]);
+/// assert!(matches!(receiver.recv::<[f32]>(), Err(Error::Closed)));
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Receiver {
+    pub(super) inbox: Inbox,
+    types: Types,
+    pub(super) waiter: Waiter,
+}
+
+/// The next record of `reader`, if it is ready and is a `T`.
+#[inline(always)]
+fn peek<T: Message + ?Sized>(reader: &Reader) -> Option<Record> {
+    match T::TYPE.exact_size {
+        Some(bytes) => reader.peek_exact(T::TYPE.id, bytes),
+        None => reader.peek().filter(|record| T::TYPE.id == Untyped::ID || T::TYPE.id == record.type_id()),
+    }
+}
+
+impl Receiver {
+    pub(super) fn new(inbox: Inbox) -> Self {
+        let channel = &inbox.member.channel;
+        Self { types: channel.segment.types(), waiter: channel.waiter(channel.message_bell()), inbox }
+    }
+
+    /// Waits for the next message. Its space is freed when the result is dropped.
+    #[inline(always)]
+    pub fn recv<T: Message + ?Sized>(&mut self) -> Result<Received<'_, T>> {
+        self.receive(Patience::Endless)
+    }
+
+    /// As [`recv`](Self::recv), but fails with [`Error::Empty`] instead of waiting.
+    #[inline(always)]
+    pub fn try_recv<T: Message + ?Sized>(&mut self) -> Result<Received<'_, T>> {
+        self.receive(Patience::None)
+    }
+
+    /// As [`recv`](Self::recv), but fails with [`Error::TimedOut`] after `timeout`.
+    #[inline(always)]
+    pub fn recv_timeout<T: Message + ?Sized>(&mut self, timeout: Duration) -> Result<Received<'_, T>> {
+        self.receive(Patience::For(timeout))
+    }
+
+    /// Waits for one message, then calls `handler` on it and on those that are ready, `max` in all.
+    /// Returns how many there were. A message of another type ends the batch.
+    #[inline]
+    pub fn recv_batch<T: Message + ?Sized>(&mut self, max: usize, handler: impl FnMut(&T)) -> Result<usize> {
+        self.receive_batch(Patience::Endless, max, handler)
+    }
+
+    /// As [`recv_batch`](Self::recv_batch), but fails with [`Error::Empty`] instead of waiting.
+    #[inline]
+    pub fn try_recv_batch<T: Message + ?Sized>(
+        &mut self,
+        max: usize,
+        handler: impl FnMut(&T),
+    ) -> Result<usize> {
+        self.receive_batch(Patience::None, max, handler)
+    }
+
+    /// As [`recv_batch`](Self::recv_batch), but fails with [`Error::TimedOut`] after `timeout`.
+    #[inline]
+    pub fn recv_batch_timeout<T: Message + ?Sized>(
+        &mut self,
+        max: usize,
+        timeout: Duration,
+        handler: impl FnMut(&T),
+    ) -> Result<usize> {
+        self.receive_batch(Patience::For(timeout), max, handler)
+    }
+
+    /// The senders that are alive now.
+    pub fn peers(&self) -> Vec<PeerInfo> {
+        self.inbox.watch.peers()
+    }
+
+    /// A handle that ends this receiver's waits.
+    pub fn canceller(&self) -> Canceller {
+        self.waiter.canceller()
+    }
+
+    #[inline(always)]
+    pub(super) fn receive<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<Received<'_, T>> {
+        let record = self.next::<T>(patience)?;
+        let Inbox { readers, current, member, .. } = &mut self.inbox;
+        match readers[*current].take(record) {
+            Some(taken) => Ok(Received { taken, member, types: &self.types }),
+            None => Err(self.types.wrong_type(&T::TYPE, record.type_id(), record.payload_bytes())),
+        }
+    }
+
+    #[inline(always)]
+    fn receive_batch<T: Message + ?Sized>(
+        &mut self,
+        patience: Patience,
+        max: usize,
+        mut handler: impl FnMut(&T),
+    ) -> Result<usize> {
+        /// Releases what has been handled, even if the handler panics.
+        struct Turn<'a>(&'a mut Reader);
+        impl Drop for Turn<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.release();
+            }
+        }
+
+        if max == 0 {
+            return Ok(0);
+        }
+        let (first, mut count) = (self.next::<T>(patience)?, 0);
+        loop {
+            let (turn, before) = (Turn(&mut self.inbox.readers[self.inbox.current]), count);
+            while count < max
+                && let Some(record) = peek::<T>(turn.0)
+                && let Some(message) = turn.0.view(record)
+            {
+                handler(message);
+                turn.0.pass(record);
+                count += 1;
+            }
+            drop(turn);
+            if count == 0 {
+                return Err(self.types.wrong_type(&T::TYPE, first.type_id(), first.payload_bytes()));
+            }
+            // An error here would hide the count. It comes again with the next call.
+            if count == max || count == before || !matches!(self.inbox.next_turn(), Ok(Some(_))) {
+                return Ok(count);
+            }
+        }
+    }
+
+    /// The next record of the current reader, which has `T`'s id.
+    #[inline(always)]
+    fn next<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<Record> {
+        if T::TYPE.id != Untyped::ID {
+            self.types.check(&T::TYPE)?;
+        }
+        loop {
+            if let Some(record) = self.inbox.readers.get(self.inbox.current).and_then(peek::<T>) {
+                return Ok(record);
+            }
+            self.await_message(&T::TYPE, patience)?;
+        }
+    }
+
+    #[inline(never)]
+    fn await_message(&mut self, wanted: &MessageType, patience: Patience) -> Result<()> {
+        self.waiter.admit(patience)?;
+        let inbox = &mut self.inbox;
+        let turn_is_over = inbox.readers.get(inbox.current).is_some_and(Reader::is_ready);
+        let found = match if turn_is_over { inbox.next_turn()? } else { None } {
+            None => self.waiter.until(patience, |look| inbox.look(look))?,
+            found => found,
+        };
+        let Some(record) = found else {
+            let kept = inbox.readers.iter().map(Reader::kept).fold(0, u64::saturating_add);
+            return Err(stall::no_message(&inbox.member.channel, &inbox.watch, kept, patience));
+        };
+        let (id, bytes) = (record.type_id(), record.payload_bytes());
+        let is_wanted =
+            wanted.id == Untyped::ID || wanted.id == id && wanted.exact_size.is_none_or(|size| size == bytes);
+        if is_wanted { Ok(()) } else { Err(self.types.wrong_type(wanted, id, bytes)) }
+    }
+}
+
+impl std::fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Receiver on {}", self.inbox.member.channel.segment.place())
+    }
+}

@@ -1,0 +1,287 @@
+//! The sending handle of a queue, a broadcast or a work queue.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use zerocopy::KnownLayout;
+
+use super::member::{Channel, Member};
+use super::{Claim, FrameClaim, stall};
+use crate::message::{FrameBuilder, MessageType};
+use crate::ring::{Canceller, Damage, Look, Patience, Reserved, Waiter, Writer};
+use crate::segment::layout::Status;
+use crate::segment::{Kind, Types, Watch};
+use crate::{Error, Frame, Framer, Message, PeerInfo, Result, Untyped};
+
+/// Sends on a channel: a copy with [`send`](Self::send), or in place with [`claim`](Self::claim).
+///
+/// While there is room, a call makes no system call and learns nothing about the receivers. A call
+/// that has to wait fails with [`Error::PeerDied`], once, if the receiver that it needs has died;
+/// try again to wait for the next one. It fails with [`Error::Closed`] if the receivers have closed.
+/// A broadcast fails for neither: it goes on without them.
+///
+/// ```
+/// let queue = ringshard::Queue::named("doc-sender");
+/// let (mut sender, mut receiver) = (queue.sender()?, queue.receiver()?);
+///
+/// sender.send(&1_u64)?;
+/// let mut number = sender.claim::<u64>()?;
+/// *number = 2;
+/// number.commit();
+///
+/// assert_eq!(receiver.recv_batch(10, |_: &u64| {})?, 2);
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+pub struct Sender {
+    pub(super) writer: Writer,
+    types: Types,
+    pub(super) waiter: Waiter,
+    pub(super) outlet: Outlet,
+}
+
+/// What a sender knows of the other end.
+pub(super) struct Outlet {
+    pub watch: Watch,
+    pub member: Arc<Member>,
+}
+
+impl Sender {
+    pub(super) fn on_lane(channel: Channel) -> Result<Self> {
+        Self::new(channel, |channel, slot| {
+            channel.lane(slot).writer(channel.message_bell(), channel.segment.origin())
+        })
+    }
+
+    pub(super) fn new(
+        channel: Channel,
+        writer: impl FnOnce(&Channel, usize) -> Result<Writer, Damage>,
+    ) -> Result<Self> {
+        let watch = channel.watch_receivers()?;
+        let (member, writer) = channel.join_senders(writer)?;
+        let channel = &member.channel;
+        let (types, waiter) = (channel.segment.types(), channel.waiter(writer.room_bell().clone()));
+        Ok(Self {
+            writer: writer.aligned(channel.options.align.unwrap_or(1)),
+            types,
+            waiter,
+            outlet: Outlet { watch, member },
+        })
+    }
+
+    /// Sends a copy of `message`, and waits for room if need be.
+    #[inline(always)]
+    pub fn send<T: Message + ?Sized>(&mut self, message: &T) -> Result<()> {
+        self.write(message, Patience::Endless)
+    }
+
+    /// As [`send`](Self::send), but fails with [`Error::Full`] instead of waiting.
+    #[inline(always)]
+    pub fn try_send<T: Message + ?Sized>(&mut self, message: &T) -> Result<()> {
+        self.write(message, Patience::None)
+    }
+
+    /// As [`send`](Self::send), but fails with [`Error::TimedOut`] after `timeout`.
+    #[inline(always)]
+    pub fn send_timeout<T: Message + ?Sized>(&mut self, message: &T, timeout: Duration) -> Result<()> {
+        self.write(message, Patience::For(timeout))
+    }
+
+    /// Waits for room for a `T`, to be written in place.
+    #[inline(always)]
+    pub fn claim<T: Message>(&mut self) -> Result<Claim<'_, T>> {
+        self.claim_bytes(Some(size_of::<T>()), Patience::Endless)
+    }
+
+    /// As [`claim`](Self::claim), but fails with [`Error::Full`] instead of waiting.
+    #[inline(always)]
+    pub fn try_claim<T: Message>(&mut self) -> Result<Claim<'_, T>> {
+        self.claim_bytes(Some(size_of::<T>()), Patience::None)
+    }
+
+    /// As [`claim`](Self::claim), but fails with [`Error::TimedOut`] after `timeout`.
+    #[inline(always)]
+    pub fn claim_timeout<T: Message>(&mut self, timeout: Duration) -> Result<Claim<'_, T>> {
+        self.claim_bytes(Some(size_of::<T>()), Patience::For(timeout))
+    }
+
+    /// As [`claim`](Self::claim), for a slice of `len` elements or a struct that ends in one.
+    #[inline(always)]
+    pub fn claim_slice<T: Message + KnownLayout<PointerMetadata = usize> + ?Sized>(
+        &mut self,
+        len: usize,
+    ) -> Result<Claim<'_, T>> {
+        self.claim_bytes(T::size_for_metadata(len), Patience::Endless)
+    }
+
+    /// As [`claim_slice`](Self::claim_slice), but fails with [`Error::Full`] instead of waiting.
+    #[inline(always)]
+    pub fn try_claim_slice<T: Message + KnownLayout<PointerMetadata = usize> + ?Sized>(
+        &mut self,
+        len: usize,
+    ) -> Result<Claim<'_, T>> {
+        self.claim_bytes(T::size_for_metadata(len), Patience::None)
+    }
+
+    /// As [`claim_slice`](Self::claim_slice), but fails with [`Error::TimedOut`] after `timeout`.
+    #[inline(always)]
+    pub fn claim_slice_timeout<T: Message + KnownLayout<PointerMetadata = usize> + ?Sized>(
+        &mut self,
+        len: usize,
+        timeout: Duration,
+    ) -> Result<Claim<'_, T>> {
+        self.claim_bytes(T::size_for_metadata(len), Patience::For(timeout))
+    }
+
+    /// Waits for room for a [`Frame`] of up to `max_bytes`, and starts it in place.
+    pub fn claim_frame<'a, M: Message + ?Sized>(
+        &'a mut self,
+        framer: &'a mut Framer<M>,
+        max_bytes: usize,
+    ) -> Result<FrameBuilder<'a, M, FrameClaim<'a>>> {
+        framer.begin(FrameClaim(self.reserve(&Frame::<M>::TYPE, max_bytes, Patience::Endless)?))
+    }
+
+    /// As [`claim_frame`](Self::claim_frame), but fails with [`Error::Full`] instead of waiting.
+    pub fn try_claim_frame<'a, M: Message + ?Sized>(
+        &'a mut self,
+        framer: &'a mut Framer<M>,
+        max_bytes: usize,
+    ) -> Result<FrameBuilder<'a, M, FrameClaim<'a>>> {
+        framer.begin(FrameClaim(self.reserve(&Frame::<M>::TYPE, max_bytes, Patience::None)?))
+    }
+
+    /// As [`claim_frame`](Self::claim_frame), but fails with [`Error::TimedOut`] after `timeout`.
+    pub fn claim_frame_timeout<'a, M: Message + ?Sized>(
+        &'a mut self,
+        framer: &'a mut Framer<M>,
+        max_bytes: usize,
+        timeout: Duration,
+    ) -> Result<FrameBuilder<'a, M, FrameClaim<'a>>> {
+        framer.begin(FrameClaim(self.reserve(&Frame::<M>::TYPE, max_bytes, Patience::For(timeout))?))
+    }
+
+    /// Waits until `count` receivers are attached, or fails with [`Error::TimedOut`].
+    pub fn wait_for_receivers(&mut self, count: usize, timeout: Option<Duration>) -> Result<()> {
+        let Outlet { watch, member } = &mut self.outlet;
+        let (channel, patience) = (&member.channel, timeout.map_or(Patience::Endless, Patience::For));
+        if count > channel.geometry.receivers {
+            let (place, most) = (channel.segment.place(), channel.geometry.receivers);
+            return Err(Error::Invalid(format!(
+                "{place} can have {most} receiver(s), so it will never have {count}"
+            )));
+        }
+        self.waiter.admit(patience)?;
+        watch.probe()?;
+        let arrived = self.waiter.until(patience, |look| {
+            watch.update(look == Look::Probe)?;
+            watch.check_named()?;
+            Ok((watch.present() >= count).then_some(()))
+        })?;
+        arrived.ok_or_else(|| {
+            let (awaited, cause) =
+                (format!("{count} receiver(s)"), format!("{} are attached", watch.present()));
+            stall::timed_out(channel, timeout.unwrap_or_default(), &awaited, &cause, None)
+        })
+    }
+
+    /// Asks the kernel about the receivers now. Fails once with [`Error::PeerDied`] for each that
+    /// has died, and with [`Error::Removed`] if nobody can reach this channel any more.
+    pub fn check(&mut self) -> Result<()> {
+        self.waiter.admit(Patience::None)?;
+        self.outlet.watch.probe()?;
+        self.outlet.watch.report()
+    }
+
+    /// The receivers that are alive now.
+    pub fn peers(&self) -> Vec<PeerInfo> {
+        self.outlet.watch.peers()
+    }
+
+    /// The size of the largest message that this channel can carry.
+    pub fn max_message_bytes(&self) -> usize {
+        self.writer.max_payload_bytes()
+    }
+
+    /// A handle that ends this sender's waits.
+    pub fn canceller(&self) -> Canceller {
+        self.waiter.canceller()
+    }
+
+    #[inline(always)]
+    pub(super) fn write<T: Message + ?Sized>(&mut self, message: &T, patience: Patience) -> Result<()> {
+        const { assert!(T::TYPE.id != Untyped::ID, "`Untyped` cannot be sent") };
+        self.types.check(&T::TYPE)?;
+        while !self.writer.write(T::TYPE.id, message.as_bytes(), T::TYPE.align) {
+            self.await_room(size_of_val(message), T::TYPE.align, patience)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn claim_bytes<T: Message + ?Sized>(
+        &mut self,
+        bytes: Option<usize>,
+        patience: Patience,
+    ) -> Result<Claim<'_, T>> {
+        const { assert!(T::TYPE.id != Untyped::ID, "`Untyped` cannot be sent") };
+        let bytes = bytes.unwrap_or(usize::MAX);
+        let claim = self.reserve(&T::TYPE, bytes, patience)?.cast(bytes).map(Claim);
+        claim.ok_or_else(|| Error::Invalid(format!("{} needs more alignment than its fields do", T::TYPE)))
+    }
+
+    #[inline(always)]
+    pub(super) fn reserve(
+        &mut self,
+        message: &MessageType,
+        bytes: usize,
+        patience: Patience,
+    ) -> Result<Reserved<'_, [u8]>> {
+        self.types.check(message)?;
+        if !self.writer.fits(bytes, message.align) {
+            self.await_room(bytes, message.align, patience)?;
+        }
+        self.writer.reserve(message.id, bytes, message.align).ok_or(Error::Forked)
+    }
+
+    #[inline(never)]
+    pub(super) fn await_room(&mut self, bytes: usize, align: usize, patience: Patience) -> Result<()> {
+        let Self { writer, waiter, outlet, .. } = self;
+        waiter.admit(patience)?;
+        if writer.await_room(waiter, bytes, align, patience, |look| outlet.survey(look))? {
+            return Ok(());
+        }
+        let channel = &outlet.member.channel;
+        let slowest = writer.slowest().filter(|_| channel.geometry.kind == Kind::Broadcast);
+        let slowest = slowest.map(|(index, _)| channel.geometry.receiver_slots().start + index);
+        Err(stall::no_room(channel, writer, &outlet.watch, slowest, patience))
+    }
+}
+
+impl Outlet {
+    /// Fails if there is no point in waiting for room.
+    fn survey(&mut self, look: Look) -> Result<()> {
+        let Channel { segment, geometry, options } = &self.member.channel;
+        self.watch.update(look == Look::Probe)?;
+        if geometry.kind == Kind::Broadcast {
+            if look == Look::Probe {
+                let first = geometry.receiver_slots().start;
+                self.member.channel.broadcast_ring().drop_dead(|index| segment.is_locked(first + index))?;
+            }
+            return self.watch.check_named();
+        }
+        // The death of one receiver among several is no reason to give up.
+        if geometry.receivers > 1 && self.watch.present() > 0 {
+            return self.watch.check_named();
+        }
+        self.watch.report()?;
+        let have_closed = self.watch.is_deserted()
+            && self.watch.states().all(|(_, state)| state.status() == Status::Closed);
+        if have_closed && !options.keep_open { Err(Error::Closed) } else { Ok(()) }
+    }
+}
+
+impl std::fmt::Debug for Sender {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Sender on {}", self.outlet.member.channel.segment.place())
+    }
+}

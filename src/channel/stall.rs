@@ -1,0 +1,68 @@
+//! The errors of a call that gave up waiting. They name whoever held it up.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+use super::member::Channel;
+use crate::error::Keeping;
+use crate::ring::{Patience, Writer};
+use crate::segment::{Role, Watch};
+use crate::{Error, PeerInfo, PeerState};
+
+pub(super) fn timed_out(
+    channel: &Channel,
+    timeout: Duration,
+    awaited: &str,
+    cause: &str,
+    peer: Option<PeerInfo>,
+) -> Error {
+    let message =
+        format!("timed out after {timeout:?} waiting for {awaited} on {}: {cause}", channel.segment.place());
+    Error::TimedOut { message, peer: peer.map(Box::new) }
+}
+
+/// The likeliest culprit among the watched peers, and a clause about it.
+fn suspect(watch: &Watch, role: Role) -> (Option<PeerInfo>, String) {
+    let peers = watch.peers();
+    match peers.iter().find(|peer| peer.state == PeerState::Stopped).or(peers.first()) {
+        None => (None, format!("no {role} is attached")),
+        Some(peer) if peers.len() == 1 => (Some(peer.clone()), format!("{peer} is {}", peer.state)),
+        Some(peer) => (Some(peer.clone()), format!("of {} {role}s, {peer} is {}", peers.len(), peer.state)),
+    }
+}
+
+#[cold]
+pub(super) fn no_message(channel: &Channel, senders: &Watch, kept: u64, patience: Patience) -> Error {
+    let Patience::For(timeout) = patience else { return Error::Empty };
+    let (peer, clause) = suspect(senders, channel.geometry.roles().0);
+    timed_out(
+        channel,
+        timeout,
+        "a message",
+        &format!("nothing is unread, and {clause}{}", Keeping(kept)),
+        peer,
+    )
+}
+
+/// `slowest` is the slot of the receiver that holds `writer` back, if one in particular does.
+#[cold]
+pub(super) fn no_room(
+    channel: &Channel,
+    writer: &Writer,
+    receivers: &Watch,
+    slowest: Option<usize>,
+    patience: Patience,
+) -> Error {
+    let kept = writer.slowest().map_or(0, |(_, kept)| kept);
+    let Patience::For(timeout) = patience else { return Error::Full { kept } };
+    let (peer, clause) = match slowest.filter(|&slot| channel.segment.state(slot).is_present()) {
+        Some(slot) => {
+            let peer = channel.segment.describe(slot);
+            (Some(peer.clone()), format!("{peer} is {}", peer.state))
+        }
+        None => suspect(receivers, channel.geometry.roles().1),
+    };
+    let lag = ByteSize(writer.position().saturating_sub(writer.head()));
+    timed_out(channel, timeout, "room", &format!("{clause}, with {lag} unreleased{}", Keeping(kept)), peer)
+}

@@ -1,0 +1,65 @@
+//! The word on which peers sleep, and through which they are woken.
+//!
+//! A sleeper arms the bell and then looks for work; a waker makes work and then looks at the bell.
+//! For one of them to be sure of seeing the other, both would need a full fence, and on the waker's
+//! side that costs several times the send. So the waker has none, and may read the bell while its
+//! store is still in the store buffer. The sleeper pays instead: its first sleep after arming is
+//! short, and by then the store has landed. A miss delays a message, and never loses it.
+
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::time::Duration;
+
+use crate::sys::Word;
+use crate::sys::sync::{futex_wait, futex_wake, light_fence};
+
+/// Someone is asleep, or about to be.
+const ARMED: u64 = 1;
+/// The bits from here up count rings, so that a sleeper cannot miss one between looking and sleeping.
+const RING: u64 = 1 << 8;
+
+/// Any number of peers may sleep on a bell, and any may ring it. Each change is one atomic step, so
+/// the worst that a kill leaves is one needless wake, or one sleep that runs to its timeout.
+#[derive(Clone)]
+pub(crate) struct Bell(Word);
+
+/// The bell as a sleeper left it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Armed(u64);
+
+impl Bell {
+    pub fn new(word: Word) -> Self {
+        Self(word)
+    }
+
+    /// Wakes whoever sleeps here. With nobody asleep it is one load of a line that does not change.
+    #[inline(always)]
+    pub fn ring(&self) {
+        light_fence();
+        if self.0.load(Relaxed) & ARMED != 0 {
+            self.wake();
+        }
+    }
+
+    /// Rings, with no chance of a miss. Safe to call in a signal handler.
+    #[cold]
+    pub fn wake(&self) {
+        // Release: pairs with `arm`, so a sleeper that arms after this sees the work.
+        let rung = self.0.fetch_update(AcqRel, Relaxed, |word| Some(word.wrapping_add(RING) & !ARMED));
+        if rung.is_ok_and(|before| before & ARMED != 0) {
+            futex_wake(&self.0);
+        }
+    }
+
+    /// The caller must look for work after this, and before it sleeps.
+    pub(super) fn arm(&self) -> Armed {
+        // Acquire: pairs with `wake`.
+        let armed = Armed(self.0.fetch_or(ARMED, AcqRel) | ARMED);
+        light_fence();
+        armed
+    }
+
+    /// Returns at once if the bell has rung since it was armed.
+    pub(super) fn sleep(&self, armed: Armed, timeout: Duration) {
+        futex_wait(&self.0, armed.0, timeout);
+    }
+}

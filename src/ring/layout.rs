@@ -1,0 +1,116 @@
+//! The bytes of a lane and of a broadcast ring. A position counts the bytes written since the ring
+//! was made; its offset in the data is the position modulo the capacity.
+//!
+//! ```text
+//!  a lane:  | data: a power of two | Agrona's trailer: 768 | room: 128 |
+//!
+//!  a broadcast ring's control:  | mark: 128 | horizon: 128 | room: 128 | a cursor: 128 | ... |
+//! ```
+//!
+//! Words with different writers lie 128 bytes apart, as cores fetch cache lines in pairs.
+
+use crate::message::record::MAX_ALIGN;
+
+pub(crate) const BLOCK_BYTES: usize = 128;
+
+pub(crate) const MIN_CAPACITY: usize = 4096;
+/// A record's length is an `i32`.
+pub(crate) const MAX_CAPACITY: usize = 1 << 30;
+/// A ring is this much larger than its largest message: room for padding and two headers.
+pub(crate) const OVERHEAD_BYTES: usize = 2 * MAX_ALIGN;
+/// A century at 1.4 GB/s, or a decade at 14. It keeps sums of positions from overflowing.
+pub(crate) const MAX_POSITION: u64 = 1 << 62;
+
+/// Offsets from the end of a lane's data. Agrona's correlation counter at 512 and its consumer
+/// heartbeat at 640 are left to Agrona's users.
+pub(crate) mod lane {
+    /// Where the sender will write next. Only a hint: the headers decide.
+    pub const TAIL: usize = 128;
+    /// A copy of the head that Agrona's writers keep.
+    pub const HEAD_CACHE: usize = 256;
+    /// A [cursor](super::cursor), which starts with Agrona's head.
+    pub const CURSOR: usize = 384;
+    /// Our [room](super::room), just past Agrona's trailer.
+    pub const ROOM: usize = 768;
+    pub const TRAILER_BYTES: usize = ROOM + super::BLOCK_BYTES;
+}
+
+/// Offsets in a broadcast ring's control.
+pub(crate) mod broadcast {
+    /// A [`Mark`](super::Mark).
+    pub const MARK: usize = 0;
+    /// The sender writes nothing at or past this position without raising it first.
+    pub const HORIZON: usize = 128;
+    /// How many messages had been sent when the horizon was last raised.
+    pub const SENT: usize = 136;
+    pub const ROOM: usize = 256;
+    pub const CURSORS: usize = 384;
+
+    pub const fn control_bytes(receivers: usize) -> usize {
+        CURSORS + receivers * super::BLOCK_BYTES
+    }
+}
+
+/// Offsets in a receiver's cursor.
+pub(crate) mod cursor {
+    /// Everything before this position is released.
+    pub const HEAD: usize = 0;
+    /// How many messages lie before the head. Only for show.
+    pub const RELEASED: usize = 8;
+    /// How many messages the receiver keeps. Only for show.
+    pub const KEPT: usize = 16;
+    /// In a broadcast ring: bit 0 is set while it holds the sender back, and the rest counts joins.
+    pub const LOSSLESS: usize = 24;
+}
+
+/// Offsets in the block where a sender waits for room.
+pub(crate) mod room {
+    pub const BELL: usize = 0;
+    /// The receiver rings as its head reaches this position.
+    pub const WANTED: usize = 8;
+}
+
+/// The place in a broadcast ring where a newcomer may start: a record that the sender will not
+/// overwrite before it moves the mark. It is one word, so the numbers in it are cut short.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Mark {
+    pub position: u64,
+    /// How many messages lie before the position.
+    pub sequence: u64,
+    /// Whether the latest message lies there. If not, it is where the next one goes.
+    pub is_message: bool,
+}
+
+impl Mark {
+    /// Bit 0 is the flag, bits 1 to 31 are those from 3 to 33 of the position, and the high half is
+    /// the sequence's low half.
+    #[inline(always)]
+    pub fn pack(self) -> u64 {
+        self.sequence << 32 | u64::from((self.position >> 2) as u32) | u64::from(self.is_message)
+    }
+
+    /// Restores the lost bits from the horizon and the count of messages, which are close by.
+    pub fn unpack(word: u64, horizon: u64, sent: u64) -> Self {
+        let nearest =
+            |low: u32, near: u64| near.wrapping_add_signed(i64::from(low.wrapping_sub(near as u32) as i32));
+        Self {
+            position: nearest(word as u32 & !1, horizon >> 2) << 2,
+            sequence: nearest((word >> 32) as u32, sent),
+            is_message: word & 1 == 1,
+        }
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn a_mark_survives_the_wrap_of_its_short_fields() {
+    for position in [0, (1 << 34) - 8, 1 << 34, (1 << 50) + 4096] {
+        for sequence in [0, u64::from(u32::MAX), 1 << 32, 1 << 45] {
+            let mark = Mark { position, sequence, is_message: sequence != 0 };
+            assert_eq!(
+                Mark::unpack(mark.pack(), position + (1 << 30), sequence.saturating_sub(1 << 27)),
+                mark
+            );
+        }
+    }
+}

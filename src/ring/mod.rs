@@ -1,0 +1,30 @@
+//! Rings of records, and waiting on them.
+//!
+//! A lane has one sender and one receiver. A broadcast ring has one sender and a cursor for each
+//! receiver. Both hold the same records, so one [`Writer`] and one [`Reader`] serve both; they
+//! differ only in how the writer learns what it may overwrite.
+
+#![allow(unsafe_code)]
+
+mod bell;
+mod broadcast;
+mod cursor;
+mod data;
+mod lane;
+pub(crate) mod layout;
+#[cfg(all(test, loom))]
+mod loom;
+mod pins;
+mod reader;
+mod wait;
+mod writer;
+
+pub(crate) use bell::Bell;
+pub(crate) use broadcast::BroadcastRing;
+pub(crate) use data::{Damage, Record};
+pub(crate) use lane::Lane;
+pub(crate) use pins::Pinned;
+pub(crate) use reader::{Reader, Taken};
+pub use wait::{Canceller, Wait};
+pub(crate) use wait::{Look, Patience, Waiter};
+pub(crate) use writer::{Reserved, Writer};

@@ -1,0 +1,185 @@
+//! The receiving end of a ring: read in place, then release.
+
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use zerocopy::{FromBytes, Immutable, KnownLayout};
+
+use super::cursor::{Cursor, Progress, Room};
+use super::data::{Damage, Data, Record, check_position};
+use super::pins::{Pinned, Pins};
+use crate::message::record::{HEADER_BYTES, Header};
+use crate::sys::Origin;
+
+/// How much a reader hands out between two calls of `seek`. Its owner uses the break to give other
+/// lanes their turn.
+const TURN_BYTES: u64 = 4096;
+
+pub(crate) struct Reader {
+    data: Data,
+    /// The next record to read.
+    next: Progress,
+    /// Where this turn ends. It is within the lap of every position from `next` up to it, so one
+    /// comparison checks both.
+    stop: u64,
+    origin: Origin,
+    cursor: Cursor,
+    room: Room,
+    /// The head as last published, unless `pinned`.
+    head: u64,
+    /// Whether a kept message may be holding the head back. If so, only `pins` publishes.
+    pinned: bool,
+    pins: Arc<Pins>,
+}
+
+impl Reader {
+    /// A reader that goes on from what `cursor` has released.
+    pub(super) fn new(data: Data, cursor: Cursor, room: Room, origin: Origin) -> Result<Self, Damage> {
+        let next = cursor.progress();
+        let head = check_position(next.position)?;
+        cursor.set_kept(0);
+        let pins = Arc::new(Pins::new(data.clone(), cursor.clone(), room.clone(), origin));
+        Ok(Self { data, next, stop: head, origin, cursor, room, head, pinned: false, pins })
+    }
+
+    pub fn kept(&self) -> u64 {
+        self.cursor.kept()
+    }
+
+    /// The next record, if it is ready, lies within this turn, and has exactly this type and size.
+    /// Where the one after it starts then depends on no load, so the core can run ahead.
+    #[inline(always)]
+    pub fn peek_exact(&self, type_id: i32, bytes: usize) -> Option<Record> {
+        let record = Record { position: self.next.position, header: Header::committed(type_id, bytes) };
+        let found = bytes <= i32::MAX as usize
+            && record.end() <= self.stop
+            && self.origin.is_here()
+            && self.data.header(record.position) == record.header;
+        found.then_some(record)
+    }
+
+    /// The next record, if it is a message, is ready, and lies within this turn.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Record> {
+        let record = Record { position: self.next.position, header: self.data.header(self.next.position) };
+        // The length of a header that is not ready makes it end far past any turn.
+        (record.end() <= self.stop && record.type_id() > 0 && self.origin.is_here()).then_some(record)
+    }
+
+    /// Whether [`seek`](Self::seek) has anything to do.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.data.header(self.next.position).is_ready()
+    }
+
+    /// The next message, after any padding. It begins a new turn. Not for a forked child.
+    #[inline]
+    pub fn seek(&mut self) -> Result<Option<Record>, Damage> {
+        let start = self.next.position;
+        while let Some(record) = self.data.record(self.next.position)? {
+            if !record.is_padding() {
+                self.stop =
+                    (record.position + TURN_BYTES).clamp(record.end(), self.data.lap_end(record.position));
+                return Ok(Some(record));
+            }
+            self.next.position = record.end();
+            if self.next.position - start > self.data.capacity() {
+                return Err(Damage::Endless(start));
+            }
+        }
+        // The sender may be waiting for the very space that the padding takes.
+        if self.next.position != start {
+            self.release();
+        }
+        Ok(None)
+    }
+
+    /// The payload of the next record as a `T`, if its size and alignment are right.
+    #[inline(always)]
+    pub fn view<T: FromBytes + KnownLayout + Immutable + ?Sized>(&self, record: Record) -> Option<&T> {
+        assert!(record.position == self.next.position && record.end() <= self.stop);
+        let offset = self.data.offset(record.position) + HEADER_BYTES;
+        // SAFETY: the record ends within the turn, so within the data. It is committed, and the
+        // sender leaves it alone until the head passes it, which needs `&mut self`.
+        T::ref_from_bytes(unsafe { self.data.region().for_reading(offset, record.payload_bytes()).as_ref() })
+            .ok()
+    }
+
+    /// As [`view`](Self::view), with a guard that releases the record.
+    #[inline(always)]
+    pub fn take<T: FromBytes + KnownLayout + Immutable + ?Sized>(
+        &mut self,
+        record: Record,
+    ) -> Option<Taken<'_, T>> {
+        let value = NonNull::from(self.view(record)?);
+        Some(Taken { reader: self, value, record })
+    }
+
+    /// Moves past the next record. Its space is given back by the next [`release`](Self::release).
+    #[inline(always)]
+    pub fn pass(&mut self, record: Record) {
+        self.next = Progress { position: record.end(), messages: self.next.messages.wrapping_add(1) };
+    }
+
+    /// Gives back all that has been passed and is not kept. In a forked child it does nothing.
+    #[inline(always)]
+    pub fn release(&mut self) {
+        if !self.origin.is_here() {
+            return;
+        }
+        if self.pinned {
+            self.pinned = self.pins.read_up_to(self.next);
+        } else {
+            self.cursor.publish(self.next);
+            self.room.head_moved(self.head, self.next.position);
+        }
+        self.head = self.next.position;
+    }
+}
+
+/// A message that is being read in place. Dropping it releases the record. If it is leaked, the
+/// reader stays where it is, and hands out the same message again.
+pub(crate) struct Taken<'a, T: ?Sized> {
+    reader: &'a mut Reader,
+    /// Within the record's payload.
+    value: NonNull<T>,
+    record: Record,
+}
+
+// SAFETY: it acts as a `&T` and a `&mut Reader`.
+unsafe impl<T: ?Sized + Sync> Send for Taken<'_, T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T: ?Sized + Sync> Sync for Taken<'_, T> {}
+
+impl<T: ?Sized> Taken<'_, T> {
+    pub fn record(&self) -> Record {
+        self.record
+    }
+
+    /// Lets the reader move on while this message stays where it is.
+    pub fn pin(self) -> Pinned<T> {
+        self.reader.pinned = true;
+        // SAFETY: `value` lies in the record at `next`, which the head has not passed, and with
+        // `pinned` set the reader leaves the head to `pins`.
+        unsafe { self.reader.pins.pin(self.reader.next, self.value) }
+    }
+}
+
+impl<T: ?Sized> Deref for Taken<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: it came from `view`, and the reader cannot move while this guard borrows it.
+        unsafe { self.value.as_ref() }
+    }
+}
+
+impl<T: ?Sized> Drop for Taken<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.reader.pass(self.record);
+        self.reader.release();
+    }
+}

@@ -1,0 +1,200 @@
+//! The one way to wait: spin, then yield, then sleep, and all along check that the peers are alive.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::Bell;
+use crate::sys::{Origin, clock};
+use crate::{Error, Result};
+
+/// Loom needs every run to take the same steps, so there no clock decides anything.
+const TIMED: bool = !cfg!(loom);
+/// About two microseconds: longer than a round trip between the farthest cores.
+const GLANCES: u32 = if TIMED { 512 } else { 1 };
+/// A wait that is shorter than this is not worth sleeping through. Two wake-ups must fit in it, or
+/// two peers that have both fallen asleep would never get back to spinning.
+const MAX_YIELDING: Duration = Duration::from_micros(if TIMED { 200 } else { 0 });
+/// The first sleep after arming, which covers a waker that missed the bell.
+const FIRST_SLEEP: Duration = Duration::from_micros(250);
+/// How often the kernel is asked about the peers.
+const PROBE_INTERVAL: Duration = Duration::from_millis(12);
+/// A little longer, as the coarse clock lags by up to a tick.
+pub(crate) const SLEEP: Duration = Duration::from_millis(16);
+
+/// How a handle waits.
+///
+/// ```
+/// use ringshard::{Queue, Wait};
+///
+/// let receiver = Queue::named("doc-wait").wait(Wait::Spin).receiver()?;
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Spin while traffic is dense, and sleep while it is sparse.
+    #[default]
+    Adaptive,
+    /// Never give up the core. For a process that has one to itself.
+    Spin,
+}
+
+/// How long a call may wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    None,
+    For(Duration),
+    Endless,
+}
+
+/// How hard to look for what is awaited.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Look {
+    /// In the likeliest place; another glance follows at once.
+    Glance,
+    /// Everywhere; the caller may sleep or give up next.
+    Thorough,
+    /// Everywhere, after asking the kernel who is alive.
+    Probe,
+}
+
+/// Ends a handle's waits, from another thread or from a signal handler.
+///
+/// ```
+/// use ringshard::{Error, Queue};
+///
+/// let mut receiver = Queue::named("doc-canceller").receiver()?;
+/// let canceller = receiver.canceller();
+/// std::thread::spawn(move || canceller.cancel());
+/// assert!(matches!(receiver.recv::<[u8]>(), Err(Error::Cancelled)));
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Canceller {
+    cancelled: Arc<AtomicBool>,
+    bells: Vec<Bell>,
+}
+
+impl Canceller {
+    /// Makes the present wait and all later ones fail with [`Error::Cancelled`]. The `try_` calls
+    /// go on working. This takes no lock and allocates nothing.
+    pub fn cancel(&self) {
+        // Relaxed: `wake` releases it to the `arm` after which a sleeper checks it.
+        self.cancelled.store(true, Relaxed);
+        self.bells.iter().for_each(Bell::wake);
+    }
+}
+
+pub(crate) struct Waiter {
+    bell: Bell,
+    mode: Wait,
+    origin: Origin,
+    cancelled: Arc<AtomicBool>,
+    /// How long to yield before sleeping. It follows the length of recent waits.
+    yielding: Duration,
+    /// On the coarse clock.
+    next_probe: Duration,
+    /// Counts waits, so that a handle whose waits are all short still probes now and then.
+    waits: u8,
+}
+
+impl Waiter {
+    pub fn new(bell: Bell, mode: Wait, origin: Origin) -> Self {
+        let next_probe = clock::coarse() + PROBE_INTERVAL;
+        Self { bell, mode, origin, cancelled: Arc::default(), yielding: MAX_YIELDING, next_probe, waits: 0 }
+    }
+
+    pub fn canceller(&self) -> Canceller {
+        Canceller { cancelled: self.cancelled.clone(), bells: vec![self.bell.clone()] }
+    }
+
+    /// Fails if a call with this patience must not go ahead.
+    #[inline]
+    pub fn admit(&self, patience: Patience) -> Result<()> {
+        if !self.origin.is_here() {
+            Err(Error::Forked)
+        } else if self.cancelled.load(Relaxed) && patience != Patience::None {
+            Err(Error::Cancelled)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// A thorough look, with a probe if one is due.
+    pub fn next_look(&mut self) -> Look {
+        let now = clock::coarse();
+        if !TIMED || now < self.next_probe {
+            return Look::Thorough;
+        }
+        self.next_probe = now + PROBE_INTERVAL;
+        Look::Probe
+    }
+
+    /// Calls `look` until it finds something or fails. Returns nothing once patience runs out.
+    #[inline(always)]
+    pub fn until<T>(
+        &mut self,
+        patience: Patience,
+        mut look: impl FnMut(Look) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        self.waits = self.waits.wrapping_add(1);
+        if patience != Patience::None && self.waits != 0 {
+            for _ in 0..GLANCES {
+                if let Some(found) = look(Look::Glance)? {
+                    return Ok(Some(found));
+                }
+            }
+        }
+        self.persist(patience, look)
+    }
+
+    #[inline(never)]
+    fn persist<T>(
+        &mut self,
+        patience: Patience,
+        mut look: impl FnMut(Look) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let timeout = match patience {
+            Patience::None => return look(self.next_look()),
+            Patience::For(timeout) => timeout,
+            Patience::Endless => Duration::MAX,
+        };
+        let started = Instant::now();
+        // How the bell was left for the last sleep, once there has been one.
+        let mut slept_on = None;
+        let found = 'waiting: loop {
+            if let Some(found) = look(self.next_look())? {
+                break Some(found);
+            }
+            self.admit(patience)?;
+            let waited = started.elapsed();
+            if waited >= timeout {
+                break None;
+            } else if self.mode == Wait::Spin {
+                for _ in 0..8 * GLANCES {
+                    if let Some(found) = look(Look::Glance)? {
+                        break 'waiting Some(found);
+                    }
+                }
+            } else if waited < self.yielding {
+                std::thread::yield_now();
+            } else {
+                let armed = self.bell.arm();
+                if let Some(found) = look(Look::Thorough)? {
+                    break Some(found);
+                }
+                self.admit(patience)?;
+                let sleep = if slept_on.replace(armed) == Some(armed) { SLEEP } else { FIRST_SLEEP };
+                self.bell.sleep(armed, sleep.min(timeout - waited));
+            }
+        };
+        if slept_on.is_some() {
+            let waited = started.elapsed();
+            self.yielding =
+                if waited < MAX_YIELDING { (2 * waited).min(MAX_YIELDING) } else { self.yielding / 4 };
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,101 @@
+//! Where segments live, and what they may be called.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::{env, fmt, io};
+
+use crate::sys::process::user_id;
+use crate::{Error, Result};
+
+const MAX_NAME_BYTES: usize = 200;
+
+/// The folder that is used when none is given: `$RINGSHARD_DIR`, or the user's own in `/dev/shm`.
+pub(crate) fn default_folder() -> PathBuf {
+    env::var_os("RINGSHARD_DIR")
+        .filter(|folder| !folder.is_empty())
+        .map_or_else(private_folder, PathBuf::from)
+}
+
+fn private_folder() -> PathBuf {
+    format!("/dev/shm/ringshard-{}", user_id()).into()
+}
+
+/// A segment's folder and name.
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    /// Absolute, so that it outlasts a change of directory.
+    folder: PathBuf,
+    name: String,
+}
+
+impl Place {
+    pub fn new(folder: Option<&Path>, name: &str) -> Result<Self> {
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.starts_with('.') || name.contains(['/', '\0'])
+        {
+            return Err(Error::Invalid(format!(
+                "{name:?} cannot name a segment\n  \
+                 a name has 1 to {MAX_NAME_BYTES} bytes, no slash, and no dot at its start"
+            )));
+        }
+        let folder = folder.map_or_else(default_folder, Path::to_owned);
+        let folder =
+            std::path::absolute(&folder).map_err(|cause| Error::io(format!("find {folder:?}"), cause))?;
+        Ok(Self { folder, name: name.to_owned() })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.folder.join(&self.name)
+    }
+
+    /// Makes the folder if it is missing. Anyone can plant a name in `/dev/shm`, so the default
+    /// folder must be this user's alone; one that the user chose is trusted.
+    pub fn prepare_folder(&self) -> Result<()> {
+        let failed = |cause| Error::io(format!("make the segment folder {:?}", self.folder), cause);
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder).map_err(failed)?;
+        let found = self.folder.symlink_metadata().map_err(failed)?;
+        if self.folder == private_folder()
+            && (!found.is_dir() || found.uid() != user_id() || found.mode() & 0o022 != 0)
+        {
+            return Err(Error::Invalid(format!(
+                "{:?} is not a folder that only user {} can write (owner {}, mode {:o})\n  \
+                 remove it, or set RINGSHARD_DIR to another folder",
+                self.folder,
+                user_id(),
+                found.uid(),
+                found.mode(),
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn io(&self, verb: &str, cause: io::Error) -> Error {
+        Error::io(format!("{verb} {self}"), cause)
+    }
+
+    pub fn corrupt(&self, what: impl fmt::Display) -> Error {
+        Error::Corrupt(format!("{self} is corrupt: {what}\n  {}", self.how_to_reset()))
+    }
+
+    pub fn mismatch(&self, what: impl fmt::Display) -> Error {
+        Error::Mismatch(format!("{self} {what}\n  {}", self.how_to_reset()))
+    }
+
+    fn how_to_reset(&self) -> String {
+        format!("use another name, or stop its users and delete {:?}", self.path())
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} in {:?}", self.name, self.folder)
+    }
+}

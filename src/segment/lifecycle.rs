@@ -1,0 +1,221 @@
+//! Creating, opening and removing segments, with no race between any two of them.
+//!
+//! A name is unlinked only under the exclusive presence lock, and whoever gets either presence lock
+//! then checks that the name still means the file that was locked.
+
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::{Duration, Instant, SystemTime};
+
+use zerocopy::IntoBytes;
+
+use super::layout::{Fault, Header, MAGIC, PRESENCE_LOCK, Parameters, VERSION, body_offset};
+use super::{Kind, Place, Segment, allocate};
+use crate::sys::lock::{Locker, Mode};
+use crate::sys::{self, Origin, Region};
+use crate::{Error, Result};
+
+/// Removal holds the exclusive lock for microseconds, unless that process is stopped.
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(10);
+
+/// What to create if the name is free.
+pub(crate) struct Blueprint {
+    pub slots: usize,
+    pub parameters: Parameters,
+    /// The file's length.
+    pub bytes: usize,
+    /// The parts of the body, as (offset, bytes), that are allocated before anyone sees the file.
+    pub allocated: Vec<(usize, usize)>,
+    pub durable: bool,
+    pub group_access: bool,
+}
+
+impl Segment {
+    /// Opens the segment at `place`, or creates it from `blueprint`. What dead peers left there is
+    /// replaced, unless it is durable and `worth_keeping`.
+    pub fn open(
+        place: Place,
+        kind: Kind,
+        blueprint: Option<&Blueprint>,
+        worth_keeping: fn(&Self) -> bool,
+    ) -> Result<Self> {
+        place.prepare_folder()?;
+        let started = Instant::now();
+        loop {
+            let opened = match (sys::file::open(&place.path()), blueprint) {
+                (Ok(file), _) => Self::attach(&place, file, kind, worth_keeping)?,
+                (Err(cause), Some(blueprint)) if cause.kind() == ErrorKind::NotFound => {
+                    Self::create(&place, kind, blueprint, worth_keeping)?
+                }
+                (Err(cause), _) => return Err(place.io("open", cause)),
+            };
+            match opened {
+                Some(segment) => return Ok(segment),
+                None if started.elapsed() < REMOVAL_PATIENCE => {
+                    std::thread::sleep(Duration::from_micros(100))
+                }
+                None => {
+                    let remedy = "continue or end the process that is stopped there";
+                    return Err(Error::Busy(format!(
+                        "{place} is being opened or removed, for too long\n  {remedy}"
+                    )));
+                }
+            }
+        }
+    }
+
+    /// Returns nothing if someone else took the name first.
+    fn create(
+        place: &Place,
+        kind: Kind,
+        blueprint: &Blueprint,
+        worth_keeping: fn(&Self) -> bool,
+    ) -> Result<Option<Self>> {
+        let failed = |cause| place.io("create", cause);
+        let header = Header {
+            magic: MAGIC,
+            version: VERSION,
+            kind: kind as u32,
+            bytes: blueprint.bytes as u64,
+            id: RandomState::new().hash_one((std::process::id(), Instant::now())),
+            created_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
+            slots: blueprint.slots as u32,
+            flags: if blueprint.durable { Header::DURABLE } else { 0 },
+            parameters: blueprint.parameters,
+        };
+        let mode = if blueprint.group_access { 0o660 } else { 0o600 };
+        let file = sys::file::create_unnamed(place.folder(), mode).map_err(failed)?;
+        let ranges = [&[(0, body_offset(blueprint.slots))], &blueprint.allocated[..]].concat();
+        allocate(&file, place, "create", &ranges)?;
+        file.set_len(header.bytes).and_then(|()| file.write_all_at(header.as_bytes(), 0)).map_err(failed)?;
+
+        let mut segment = Self::map(place, file, header, worth_keeping).map_err(failed)?;
+        let locker = Locker::new(&segment.file).map_err(failed)?;
+        locker.try_lock(PRESENCE_LOCK, Mode::Shared).map_err(failed)?;
+        segment.presence = Some(locker.hold().map_err(failed)?);
+        match sys::file::link(&segment.file, &place.path()) {
+            Ok(()) => Ok(Some(segment)),
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(None),
+            Err(cause) => Err(failed(cause)),
+        }
+    }
+
+    /// Returns nothing if the file has lost its name, or is about to.
+    fn attach(
+        place: &Place,
+        file: File,
+        kind: Kind,
+        worth_keeping: fn(&Self) -> bool,
+    ) -> Result<Option<Self>> {
+        let failed = |cause| place.io("open", cause);
+        let header = read_header(place, &file)?;
+        let mut segment = Self::map(place, file, header, worth_keeping).map_err(failed)?;
+        let locker = Locker::new(&segment.file).map_err(failed)?;
+        // Only a segment's own kind can tell whether it is worth keeping.
+        let same_kind = header.kind == kind as u32;
+        if (same_kind || !segment.is_durable()) && segment.remove_if_abandoned(&locker).map_err(failed)? {
+            return Ok(None);
+        }
+        if !locker.try_lock(PRESENCE_LOCK, Mode::Shared).map_err(failed)? || !segment.is_named() {
+            return Ok(None);
+        }
+        if !same_kind {
+            let found =
+                Kind::from_code(header.kind).map_or(format!("kind {}", header.kind), |kind| kind.to_string());
+            return Err(place.mismatch(format_args!("is a {found}, and was opened as a {kind}")));
+        }
+        segment.presence = Some(locker.hold().map_err(failed)?);
+        // A copied file may have holes where the original had zeros.
+        segment.allocate(0, body_offset(header.slots()))?;
+        Ok(Some(segment))
+    }
+
+    fn map(place: &Place, file: File, header: Header, worth_keeping: fn(&Self) -> bool) -> io::Result<Self> {
+        let region = Region::shared(&file, header.bytes as usize)?;
+        Ok(Self {
+            place: place.clone(),
+            file,
+            region,
+            header,
+            origin: Origin::here()?,
+            presence: None,
+            worth_keeping,
+        })
+    }
+
+    fn is_durable(&self) -> bool {
+        self.header.flags & Header::DURABLE != 0
+    }
+
+    /// Whether the name still means this file.
+    pub fn is_named(&self) -> bool {
+        names(&self.place, &self.file)
+    }
+
+    /// Whether the file was deleted.
+    pub fn is_unlinked(&self) -> bool {
+        self.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
+    }
+
+    fn remove_if_abandoned(&self, locker: &Locker) -> io::Result<bool> {
+        remove_unless(&self.place, &self.file, locker, || self.is_durable() && (self.worth_keeping)(self))
+    }
+
+    /// Removes the segment at `place`, whatever it holds, unless a live process has it open.
+    /// Returns whether it did.
+    pub fn remove(place: &Place) -> Result<bool> {
+        let failed = |cause| place.io("remove", cause);
+        let file = match sys::file::open(&place.path()) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(false),
+            file => file.map_err(failed)?,
+        };
+        read_header(place, &file)?;
+        remove_unless(place, &file, &Locker::new(&file).map_err(failed)?, || false).map_err(failed)
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // Unlock first. Two closers that each upgraded in place would block one another.
+        if self.presence.take().is_some() && self.origin.is_here() {
+            let _ = Locker::new(&self.file).and_then(|locker| self.remove_if_abandoned(&locker));
+        }
+    }
+}
+
+fn names(place: &Place, file: &File) -> bool {
+    let inode = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
+    matches!((place.path().symlink_metadata().map(inode), file.metadata().map(inode)), (Ok(a), Ok(b)) if a == b)
+}
+
+fn remove_unless(place: &Place, file: &File, locker: &Locker, keep: impl Fn() -> bool) -> io::Result<bool> {
+    if !locker.try_lock(PRESENCE_LOCK, Mode::Exclusive)? || !names(place, file) || keep() {
+        return Ok(false);
+    }
+    fs::remove_file(place.path())?;
+    Ok(true)
+}
+
+fn read_header(place: &Place, file: &File) -> Result<Header> {
+    let failed = |cause| place.io("read", cause);
+    let metadata = file.metadata().map_err(failed)?;
+    if metadata.uid() != sys::process::user_id() && metadata.mode() & 0o002 != 0 {
+        let (owner, remedy) = (metadata.uid(), "share segments through a group instead");
+        return Err(Error::Invalid(format!(
+            "{place} belongs to user {owner}, and anyone can write it\n  {remedy}"
+        )));
+    }
+    let mut start = [0; size_of::<Header>()];
+    let read = if metadata.is_file() { file.read_at(&mut start, 0).map_err(failed)? } else { 0 };
+    Header::parse(&start[..read], metadata.len()).map_err(|fault| match fault {
+        Fault::Foreign => {
+            Error::Corrupt(format!("cannot open {place}: {fault}\n  use another name or folder"))
+        }
+        Fault::Version(_) => {
+            Error::Mismatch(format!("cannot open {place}: {fault}\n  upgrade ringshard, or use another name"))
+        }
+        Fault::Length { .. } | Fault::Slots(_) => place.corrupt(fault),
+    })
+}

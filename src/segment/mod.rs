@@ -1,0 +1,128 @@
+//! A segment is a named, mapped file with a header, a table of message types and a table of peers.
+//! It appears whole, the kernel says which peers are alive, and the last one out removes it.
+
+#![allow(unsafe_code)]
+
+mod folder;
+pub(crate) mod layout;
+mod lifecycle;
+mod peer;
+mod types;
+mod watch;
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io;
+
+use bytesize::ByteSize;
+
+pub(crate) use folder::Place;
+use layout::Header;
+pub(crate) use layout::{Kind, Role};
+pub(crate) use lifecycle::Blueprint;
+pub(crate) use peer::Peer;
+pub(crate) use types::Types;
+pub(crate) use watch::{Since, Watch};
+
+use crate::sys::lock::Held;
+use crate::sys::{self, Origin, Region};
+use crate::{Error, Result};
+
+/// One process's hold on a segment.
+pub(crate) struct Segment {
+    place: Place,
+    /// Holds no lock, so that it sees everyone's.
+    file: File,
+    region: Region,
+    /// A private copy, checked against the file's length.
+    header: Header,
+    origin: Origin,
+    /// The shared lock that keeps the name from being removed.
+    presence: Option<Held>,
+    /// Whether a durable segment holds something that must outlive its peers.
+    worth_keeping: fn(&Segment) -> bool,
+}
+
+impl Segment {
+    pub fn place(&self) -> &Place {
+        &self.place
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    /// The whole file. On tmpfs even a read allocates, so touch only what has been allocated.
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    pub fn types(&self) -> Types {
+        Types::new(self)
+    }
+
+    /// Backs a range with real pages.
+    pub fn allocate(&self, offset: usize, bytes: usize) -> Result<()> {
+        allocate(&self.file, &self.place, "attach to", &[(offset, bytes)])
+    }
+
+    /// An error for bytes that no correct peer would have written.
+    pub fn corrupt(&self, what: impl std::fmt::Display) -> Error {
+        self.place.corrupt(what)
+    }
+}
+
+/// Allocates each (offset, bytes), or says how much is needed and how much there is.
+fn allocate(file: &File, place: &Place, verb: &str, ranges: &[(usize, usize)]) -> Result<()> {
+    let needed: u64 = ranges.iter().map(|range| range.1 as u64).sum();
+    let free = sys::file::free_bytes(file).map_err(|cause| place.io(verb, cause))?;
+    let no_space = || {
+        Error::NoSpace(format!(
+            "cannot {verb} {:?}: it needs {} and {:?} has {} free\n  \
+             set RINGSHARD_DIR to another filesystem, or start the container with a larger --shm-size",
+            place.name(),
+            ByteSize(needed),
+            place.folder(),
+            ByteSize(free.unwrap_or(0)),
+        ))
+    };
+    // Trying would fill the filesystem for everyone before it failed. What the file has already
+    // may be part of the request.
+    let owned = file.metadata().map_or(0, |metadata| std::os::unix::fs::MetadataExt::blocks(&metadata) * 512);
+    if free.is_some_and(|free| free + owned < needed) {
+        return Err(no_space());
+    }
+    let done = ranges.iter().try_for_each(|&(offset, bytes)| sys::file::allocate(file, offset, bytes));
+    done.map_err(|cause| match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => no_space(),
+        _ => place.io(verb, cause),
+    })
+}
+
+/// Numbers in a segment that any process may change at any time.
+pub(crate) struct Cells {
+    region: Region,
+    /// Makes this type `!Sync`.
+    _one_thread: std::marker::PhantomData<Cell<()>>,
+}
+
+impl Cells {
+    /// Maps the range afresh, so that nothing else in this process has these addresses.
+    pub fn new(segment: &Segment, offset: usize, bytes: usize) -> Result<Self> {
+        let whole = Region::shared(&segment.file, segment.region.len())
+            .map_err(|cause| segment.place.io("map", cause))?;
+        let region = whole.part(offset, bytes);
+        region.prefault();
+        Ok(Self { region, _one_thread: std::marker::PhantomData })
+    }
+
+    #[inline]
+    pub fn get(&self) -> &[Cell<f32>] {
+        // SAFETY: the mapping is this value's alone, and it cannot be shared between threads.
+        unsafe { self.region.cells() }
+    }
+}
