@@ -13,6 +13,7 @@ mod ring;
 mod segment;
 mod sys;
 
+pub mod kernel;
 pub mod message;
 
 pub use channel::{Broadcast, Claim, FrameClaim, Kept, Queue, Received, Receiver, Sender};

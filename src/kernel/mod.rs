@@ -1,0 +1,24 @@
+//! SIMD arithmetic on slices and on the rows of a matrix.
+//!
+//! Each algorithm is written once, over a vector of any width, and [`Kernels`] picks the instruction set
+//! at run time. Results depend on the instruction set and on nothing else: not on alignment, and not on
+//! the processor's vendor.
+
+#![allow(unsafe_code)]
+
+mod dispatch;
+mod isa;
+mod loss;
+mod matrix;
+mod slices;
+#[cfg(all(test, not(loom)))]
+mod tests;
+mod tile;
+mod train;
+mod vector;
+
+pub use dispatch::Kernels;
+pub use isa::Isa;
+pub use loss::Loss;
+pub use matrix::Matrix;
+pub use tile::Tile;

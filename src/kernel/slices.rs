@@ -1,0 +1,95 @@
+//! The kernels on plain slices. Those that take two expect equal lengths.
+
+use fearless_simd::prelude::*;
+
+use super::vector::Vector;
+
+/// Independent sums in a reduction, to hide the latency of an addition.
+const CHAINS: usize = 4;
+
+#[inline(always)]
+pub(super) fn dot<S: Simd, V: Vector<S>>(simd: S, a: &[f32], b: &[f32]) -> f32 {
+    let mut sums = [V::splat(simd, 0.0); CHAINS];
+    let (a, b) = (a.chunks_exact(CHAINS * V::LEN), b.chunks_exact(CHAINS * V::LEN));
+    let (a_rest, b_rest) = (a.remainder().chunks_exact(V::LEN), b.remainder().chunks_exact(V::LEN));
+    let tail: f32 = a_rest.remainder().iter().zip(b_rest.remainder()).map(|(a, b)| a * b).sum();
+    for (a, b) in a.zip(b) {
+        for (chain, sum) in sums.iter_mut().enumerate() {
+            *sum = nth::<S, V>(simd, a, chain).mul_add(nth::<S, V>(simd, b, chain), *sum);
+        }
+    }
+    for (a, b) in a_rest.zip(b_rest) {
+        sums[0] = V::from_slice(simd, a).mul_add(V::from_slice(simd, b), sums[0]);
+    }
+    total(sums) + tail
+}
+
+#[inline(always)]
+pub(super) fn sum<S: Simd, V: Vector<S>>(simd: S, x: &[f32]) -> f32 {
+    let mut sums = [V::splat(simd, 0.0); CHAINS];
+    let blocks = x.chunks_exact(CHAINS * V::LEN);
+    let rest = blocks.remainder().chunks_exact(V::LEN);
+    let tail: f32 = rest.remainder().iter().sum();
+    for block in blocks {
+        for (chain, sum) in sums.iter_mut().enumerate() {
+            *sum += nth::<S, V>(simd, block, chain);
+        }
+    }
+    for x in rest {
+        sums[0] += V::from_slice(simd, x);
+    }
+    total(sums) + tail
+}
+
+#[inline(always)]
+fn nth<S: Simd, V: Vector<S>>(simd: S, block: &[f32], index: usize) -> V {
+    V::from_slice(simd, &block[index * V::LEN..][..V::LEN])
+}
+
+#[inline(always)]
+fn total<S: Simd, V: Vector<S>>([a, b, c, d]: [V; CHAINS]) -> f32 {
+    ((a + b) + (c + d)).reduce_sum()
+}
+
+/// Not fused, so that an element rounds the same way in a vector and in the tail.
+#[inline(always)]
+pub(super) fn axpy<S: Simd, V: Vector<S>>(simd: S, alpha: f32, x: &[f32], y: &mut [f32]) {
+    let (y, y_tail) = y.split_at_mut(x.len() - x.len() % V::LEN);
+    let (x, x_tail) = x.split_at(y.len());
+    for (x, y) in x.chunks_exact(V::LEN).zip(y.chunks_exact_mut(V::LEN)) {
+        (V::from_slice(simd, y) + V::from_slice(simd, x) * alpha).store_slice(y);
+    }
+    for (x, y) in x_tail.iter().zip(y_tail) {
+        *y += x * alpha;
+    }
+}
+
+#[inline(always)]
+pub(super) fn scale<S: Simd, V: Vector<S>>(simd: S, alpha: f32, x: &mut [f32]) {
+    let mut vectors = x.chunks_exact_mut(V::LEN);
+    for x in &mut vectors {
+        (V::from_slice(simd, x) * alpha).store_slice(x);
+    }
+    for x in vectors.into_remainder() {
+        *x *= alpha;
+    }
+}
+
+#[inline(always)]
+pub(super) fn sigmoid<S: Simd, V: Vector<S>>(simd: S, x: &mut [f32]) {
+    let mut vectors = x.chunks_exact_mut(V::LEN);
+    for x in &mut vectors {
+        logistic(V::from_slice(simd, x)).store_slice(x);
+    }
+    let tail = vectors.into_remainder();
+    if !tail.is_empty() {
+        let mut padded = V::splat(simd, 0.0);
+        padded.as_mut_slice()[..tail.len()].copy_from_slice(tail);
+        tail.copy_from_slice(&logistic(padded).as_slice()[..tail.len()]);
+    }
+}
+
+#[inline(always)]
+fn logistic<S: Simd, V: Vector<S>>(x: V) -> V {
+    x.is_nan().select(x, ((-x).max(-87.0).min(87.0).exp() + 1.0).recip())
+}

@@ -1,0 +1,249 @@
+//! Every instruction set against plain `f64` arithmetic.
+
+use std::cell::Cell;
+
+use proptest::{
+    collection::vec,
+    prelude::*,
+    test_runner::{Config, RngSeed},
+};
+
+use super::{Isa, Kernels, Loss, Matrix, Tile};
+
+const LANES: usize = Tile::SCORE_LANES;
+const ROWS: u32 = 12;
+
+/// Repeatable values between -1 and 1.
+fn noise(seed: u64, count: usize) -> Vec<f32> {
+    let mut state = seed;
+    let next = |_| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (state >> 40) as f32 / (1 << 23) as f32 - 1.0
+    };
+    (0..count).map(next).collect()
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+#[track_caller]
+fn assert_near(kernels: Kernels, got: impl Into<f64>, expected: f64, tolerance: f64) {
+    let got = got.into();
+    assert!((got - expected).abs() <= tolerance, "{kernels:?}: got {got}, expected {expected}");
+}
+
+fn bits(cells: &[Cell<f32>]) -> Vec<u32> {
+    cells.iter().map(|cell| cell.get().to_bits()).collect()
+}
+
+#[test]
+fn slices_match_the_oracle_at_every_length_and_alignment() {
+    for kernels in Kernels::under_test() {
+        for (length, offset) in (0..=300).flat_map(|length| [0, 1, 3].map(|offset| (length, offset))) {
+            let (x, y) = (noise(length as u64, length + 5), noise(!0 - length as u64, length + 20));
+            let (x, range) = (&x[5..], offset..offset + length);
+            let dot = x.iter().zip(&y[offset..]).map(|(&x, &y)| f64::from(x) * f64::from(y)).sum();
+            assert_near(kernels, kernels.dot(x, &y[range.clone()]), dot, 2e-5);
+            assert_near(kernels, kernels.sum(x), x.iter().copied().map(f64::from).sum(), 2e-5);
+
+            let check = |kernel: &dyn Fn(&mut [f32]), oracle: &dyn Fn(f64, f64) -> f64| {
+                let mut got = y.clone();
+                kernel(&mut got[range.clone()]);
+                for (i, (&got, &y)) in got.iter().zip(&y).enumerate() {
+                    match range.contains(&i) {
+                        true => assert_near(kernels, got, oracle(x[i - offset].into(), y.into()), 3e-7),
+                        false => assert_eq!(got, y, "{kernels:?} wrote outside the slice"),
+                    }
+                }
+            };
+            check(&|y| kernels.axpy(0.75, x, y), &|x, y| y + 0.75 * x);
+            check(&|y| kernels.scale(-1.5, y), &|_, y| -1.5 * y);
+            check(&|y| kernels.sigmoid(y), &|_, y| sigmoid(y));
+        }
+    }
+}
+
+#[test]
+fn sigmoid_is_accurate_over_its_whole_range() {
+    let x: Vec<f32> = (-8600..8600).map(|i| i as f32 / 100.0).collect();
+    for kernels in Kernels::under_test() {
+        let mut got = x.clone();
+        kernels.sigmoid(&mut got);
+        for (&got, &x) in got.iter().zip(&x) {
+            assert_near(kernels, got, sigmoid(x.into()), 1e-6 * sigmoid(x.into()));
+        }
+        let mut extremes = [f32::NEG_INFINITY, f32::MIN, f32::MAX, f32::INFINITY, f32::NAN];
+        kernels.sigmoid(&mut extremes);
+        for (got, expected) in extremes.into_iter().zip([0.0, 0.0, 1.0, 1.0]) {
+            assert_near(kernels, got, expected, 1e-37);
+        }
+        assert!(extremes[4].is_nan());
+    }
+}
+
+/// Applies a tile as [`Tile`] documents it, and returns the scores and the loss.
+fn oracle(rows: &mut [Vec<f64>], tile: Tile<'_>) -> (Vec<f64>, f64) {
+    let before = rows.to_vec();
+    let (mut scores, mut loss) = (vec![0.0; tile.inputs.len() * LANES], 0.0);
+    let mut deltas = vec![vec![0.0; rows[0].len()]; tile.outputs.len()];
+    for (i, &input) in tile.inputs.iter().enumerate() {
+        let visited = rows[input as usize].clone();
+        for (j, &output) in tile.outputs.iter().enumerate() {
+            let output = &before[output as usize];
+            let score: f64 = before[input as usize].iter().zip(output).map(|(a, b)| a * b).sum();
+            scores[i * LANES + j] = score;
+            let (label, score) = (f64::from(tile.positives >> j & 1), score.clamp(-30.0, 30.0));
+            loss -= sigmoid(score * (2.0 * label - 1.0)).ln();
+            let gradient = f64::from(tile.rate) * (label - sigmoid(score));
+            for column in 0..output.len() {
+                rows[input as usize][column] += gradient * output[column];
+                deltas[j][column] += gradient * visited[column];
+            }
+        }
+    }
+    for (&output, delta) in tile.outputs.iter().zip(deltas) {
+        rows[output as usize].iter_mut().zip(delta).for_each(|(cell, delta)| *cell += delta);
+    }
+    (scores, loss)
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 400,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn tiles_match_the_oracle(
+        columns in 1..=300usize,
+        offset in 0..4usize,
+        inputs in prop_oneof![8 => vec(0..ROWS, 0..=13), 1 => vec(0..ROWS, 60..140)],
+        outputs in vec(0..ROWS, 1..=Tile::MAX_OUTPUTS),
+        upcoming in vec(any::<u32>(), 0..20),
+        positives: u8,
+        rate in 0.01..0.1f32,
+        seed: u64,
+    ) {
+        let stride = Matrix::stride_for(columns);
+        let values = noise(seed, ROWS as usize * columns);
+        let mut start = vec![Cell::new(0.0); offset + ROWS as usize * stride];
+        for (i, &value) in values.iter().enumerate() {
+            start[offset + i / columns * stride + i % columns] = Cell::new(value);
+        }
+        let tile = Tile::new(&inputs, &outputs, positives, rate).prefetching(&upcoming);
+        let mut expected: Vec<Vec<f64>> =
+            values.chunks(columns).map(|row| row.iter().copied().map(f64::from).collect()).collect();
+        let (expected_scores, expected_loss) = oracle(&mut expected, tile);
+
+        for kernels in Kernels::under_test() {
+            let (fused, mut fused_loss) = (start.clone(), Loss::default());
+            kernels.train(Matrix::new(&fused[offset..], columns), tile, &mut fused_loss);
+            for (row, expected) in fused[offset..].chunks(stride).zip(&expected) {
+                for (cell, &expected) in row.iter().zip(expected) {
+                    assert_near(kernels, cell.get(), expected, 2e-5 * (1.0 + expected.abs()));
+                }
+                prop_assert!(row[columns..].iter().all(|cell| cell.get() == 0.0));
+            }
+            assert_near(kernels, fused_loss.sum(), expected_loss, 1e-5 * (1.0 + expected_loss));
+            prop_assert_eq!(fused_loss.pairs(), (inputs.len() * outputs.len()) as u64);
+
+            let (split, mut split_loss) = (start.clone(), Loss::default());
+            let matrix = Matrix::new(&split[offset..], columns);
+            let mut scores = vec![f32::NAN; inputs.len() * LANES];
+            kernels.scores(matrix, tile, &mut scores);
+            for (&got, &expected) in scores.iter().zip(&expected_scores) {
+                assert_near(kernels, got, expected, 1e-5 * (1.0 + expected.abs()));
+            }
+            kernels.update(matrix, tile, &scores, &mut split_loss);
+            prop_assert_eq!(bits(&split), bits(&fused));
+            prop_assert_eq!(split_loss.sum(), fused_loss.sum());
+        }
+    }
+}
+
+#[test]
+fn loss_stays_accurate_over_many_tiles() {
+    let cells = vec![Cell::new(0.0); 16];
+    let tile = Tile::new(&[0; 3], &[0; 6], 0, 0.0);
+    let scores: Vec<f32> = noise(7, 50_000 * 3 * LANES).iter().map(|x| x * 40.0).collect();
+    let real = scores.chunks(LANES).flat_map(|lanes| &lanes[..6]);
+    let expected: f64 = real.map(|&score| f64::from(score.min(30.0)).exp().ln_1p()).sum();
+    for kernels in Kernels::under_test() {
+        let mut loss = Loss::default();
+        for scores in scores.chunks(3 * LANES) {
+            kernels.update(Matrix::new(&cells, 1), tile, scores, &mut loss);
+        }
+        assert_near(kernels, loss.sum(), expected, 1e-7 * expected);
+        assert_eq!(loss.pairs(), 50_000 * 18);
+    }
+}
+
+#[test]
+fn a_score_that_is_not_finite_poisons_the_loss_but_not_the_padding() {
+    for kernels in Kernels::under_test() {
+        for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+            let cells = vec![Cell::new(0.0); 32];
+            let (matrix, tile) = (Matrix::new(&cells, 3), Tile::new(&[0], &[1], 1, 0.1));
+            let (mut scores, mut loss) = ([0.0; LANES], Loss::default());
+            scores[0] = bad;
+            kernels.update(matrix, tile, &scores, &mut loss);
+            kernels.train(matrix, tile, &mut loss);
+            assert!(loss.sum().is_nan(), "{kernels:?} missed {bad}");
+            assert!(cells.iter().all(|cell| cell.get() == 0.0));
+        }
+    }
+}
+
+#[test]
+fn the_cap_picks_the_best_instruction_set_below_it() {
+    let available: Vec<Isa> = Kernels::available().into_iter().map(Kernels::isa).collect();
+    let capped = |cap: &str| Kernels::capped(cap).unwrap().isa();
+    for &isa in &available {
+        assert_eq!(capped(&isa.to_string()), isa);
+    }
+    assert_eq!(capped("baseline"), available[0]);
+    assert_eq!(Some(&capped("")), available.last());
+    assert_eq!(Some(&capped("avx512")), available.last());
+    let error = Kernels::capped("mmx").unwrap_err().to_string();
+    assert!(error.contains("RINGSHARD_SIMD") && error.contains("baseline, neon, avx2, avx512"), "{error}");
+}
+
+fn train_on_two_rows(inputs: &[u32], outputs: &[u32]) {
+    let cells = vec![Cell::new(0.0); 47];
+    let tile = Tile::new(inputs, outputs, 1, 0.1);
+    Kernels::available()[0].train(Matrix::new(&cells, 3), tile, &mut Loss::default());
+}
+
+#[test]
+#[should_panic(expected = "row 2 is outside a matrix of 2 rows")]
+fn an_input_out_of_bounds_panics() {
+    train_on_two_rows(&[0, 1, 2], &[1]);
+}
+
+#[test]
+#[should_panic(expected = "row 2 is outside a matrix of 2 rows")]
+fn an_output_out_of_bounds_panics() {
+    train_on_two_rows(&[0], &[1, 1, 1, 1, 1, 2]);
+}
+
+#[test]
+#[should_panic(expected = "1 to 6 outputs, not 7")]
+fn too_many_outputs_panic() {
+    train_on_two_rows(&[0], &[1; 7]);
+}
+
+#[test]
+#[should_panic(expected = "take 16 floats, not 8")]
+fn too_little_room_for_scores_panics() {
+    let cells = vec![Cell::new(0.0); 16];
+    Kernels::available()[0].scores(Matrix::new(&cells, 3), Tile::new(&[0, 0], &[0], 1, 0.1), &mut [0.0; 8]);
+}
+
+#[test]
+#[should_panic(expected = "equal lengths, not 2 and 3")]
+fn unequal_lengths_panic() {
+    Kernels::available()[0].dot(&[0.0; 2], &[0.0; 3]);
+}

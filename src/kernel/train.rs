@@ -1,0 +1,235 @@
+//! The tile kernels: two small matrix products, blocked for 16 registers.
+//!
+//! Rows are reached through raw pointers only, since they may overlap and other processes may write them.
+
+use std::mem::MaybeUninit;
+
+use fearless_simd::{f32x8, prelude::*};
+
+use super::{
+    Loss, Matrix, Tile,
+    loss::{Gradients, used_lanes},
+    vector::{Vector, sum_six},
+};
+
+const OUTPUTS: usize = Tile::MAX_OUTPUTS;
+
+/// One input's scores or gradients.
+type Lanes = [f32; Tile::SCORE_LANES];
+
+/// The most inputs whose gradients are kept on the stack.
+const STACK_INPUTS: usize = 64;
+
+#[inline(always)]
+pub(super) fn train<S: Simd, V: Vector<S>>(simd: S, matrix: &Matrix<'_>, tile: &Tile<'_>, loss: &mut Loss) {
+    let rows = Rows::new(matrix, tile);
+    let mut scratch = Scratch::new();
+    let lanes = scratch.lanes(tile.inputs.len());
+    // SAFETY: `lanes` has room for every input, and each step fills it for the next.
+    unsafe {
+        rows.score::<S, V>(simd, lanes);
+        gradients(simd, tile, lanes, lanes, loss);
+        rows.apply::<S, V>(simd, lanes);
+    }
+}
+
+#[inline(always)]
+pub(super) fn scores<S: Simd, V: Vector<S>>(simd: S, matrix: &Matrix<'_>, tile: &Tile<'_>, out: &mut [f32]) {
+    check_scores(tile, out.len());
+    // SAFETY: `out` has one `Lanes` per input, as just checked.
+    unsafe { Rows::new(matrix, tile).score::<S, V>(simd, out.as_mut_ptr().cast()) }
+}
+
+#[inline(always)]
+pub(super) fn update<S: Simd, V: Vector<S>>(
+    simd: S,
+    matrix: &Matrix<'_>,
+    tile: &Tile<'_>,
+    scores: &[f32],
+    loss: &mut Loss,
+) {
+    check_scores(tile, scores.len());
+    let rows = Rows::new(matrix, tile);
+    let mut scratch = Scratch::new();
+    let lanes = scratch.lanes(tile.inputs.len());
+    // SAFETY: `scores`, as checked, and `lanes` have one `Lanes` per input, and `gradients` fills `lanes`.
+    unsafe {
+        gradients(simd, tile, scores.as_ptr().cast(), lanes, loss);
+        rows.apply::<S, V>(simd, lanes);
+    }
+}
+
+#[inline(always)]
+fn check_scores(tile: &Tile<'_>, floats: usize) {
+    let inputs = tile.inputs.len();
+    let needed = inputs * Tile::SCORE_LANES;
+    assert!(floats == needed, "the scores of {inputs} input(s) take {needed} floats, not {floats}");
+}
+
+/// Room for one [`Lanes`] per input. Zeroing it would cost as much as a narrow tile's scores.
+#[repr(C, align(32))]
+struct Scratch {
+    stack: MaybeUninit<[Lanes; STACK_INPUTS]>,
+    heap: Vec<Lanes>,
+}
+
+impl Scratch {
+    #[inline(always)]
+    fn new() -> Self {
+        Self { stack: MaybeUninit::uninit(), heap: Vec::new() }
+    }
+
+    #[inline(always)]
+    fn lanes(&mut self, inputs: usize) -> *mut Lanes {
+        if inputs <= STACK_INPUTS {
+            return self.stack.as_mut_ptr().cast();
+        }
+        self.heap.reserve_exact(inputs);
+        self.heap.as_mut_ptr()
+    }
+}
+
+/// # Safety
+///
+/// `scores` is valid for reading, and `out` for writing, one [`Lanes`] per input. They may be equal.
+#[inline(always)]
+unsafe fn gradients<S: Simd>(
+    simd: S,
+    tile: &Tile<'_>,
+    scores: *const Lanes,
+    out: *mut Lanes,
+    loss: &mut Loss,
+) {
+    let mut input = 0;
+    while input < tile.inputs.len() {
+        let end = tile.inputs.len().min(input + STACK_INPUTS);
+        let mut gradients = Gradients::new(simd, tile, loss);
+        while input < end {
+            // SAFETY: `input` is below the number of inputs.
+            unsafe {
+                gradients.next(f32x8::read(simd, scores.add(input).cast())).write(out.add(input).cast())
+            };
+            input += 1;
+        }
+        gradients.finish(tile, loss);
+    }
+}
+
+/// A tile whose ids are all rows of the matrix.
+struct Rows<'a> {
+    matrix: Matrix<'a>,
+    tile: &'a Tile<'a>,
+    /// Output 0 stands in for the missing ones, with a gradient of zero.
+    outputs: [*mut f32; OUTPUTS],
+}
+
+impl<'a> Rows<'a> {
+    #[inline(always)]
+    fn new(matrix: &Matrix<'a>, tile: &'a Tile<'a>) -> Self {
+        for &id in tile.inputs {
+            matrix.check(id);
+        }
+        let mut outputs = [std::ptr::null_mut(); OUTPUTS];
+        for (j, output) in outputs.iter_mut().enumerate() {
+            let id = *tile.outputs.get(j).unwrap_or(&tile.outputs[0]);
+            matrix.check(id);
+            *output = matrix.address(id);
+        }
+        Self { matrix: *matrix, tile, outputs }
+    }
+
+    /// # Safety
+    ///
+    /// `out` is valid for writing one [`Lanes`] per input.
+    #[inline(always)]
+    unsafe fn score<S: Simd, V: Vector<S>>(&self, simd: S, out: *mut Lanes) {
+        let (pairs, odd) = self.tile.inputs.as_chunks::<2>();
+        // SAFETY: the ids are the tile's, and each goes to its own place among the inputs.
+        unsafe {
+            for (index, &pair) in pairs.iter().enumerate() {
+                self.score_block::<S, V, 2>(simd, pair, out.add(2 * index));
+            }
+            if let &[id] = odd {
+                self.score_block::<S, V, 1>(simd, [id], out.add(2 * pairs.len()));
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `ids` are among the tile's inputs, and `out` is valid for writing `N` [`Lanes`].
+    #[inline(always)]
+    unsafe fn score_block<S: Simd, V: Vector<S>, const N: usize>(
+        &self,
+        simd: S,
+        ids: [u32; N],
+        out: *mut Lanes,
+    ) {
+        let mut sums = [[V::splat(simd, 0.0); OUTPUTS]; N];
+        let mut column = 0;
+        while column < self.matrix.columns() {
+            let mut inputs = [V::splat(simd, 0.0); N];
+            for (input, id) in inputs.iter_mut().zip(ids) {
+                // SAFETY: the id is checked, and a vector that starts in a row ends within its padding.
+                *input = unsafe { V::read(simd, self.matrix.address(id).add(column)) };
+            }
+            for j in 0..OUTPUTS {
+                // SAFETY: as for the inputs.
+                let output = unsafe { V::read(simd, self.outputs[j].add(column)) };
+                for (sums, input) in sums.iter_mut().zip(inputs) {
+                    sums[j] = input.mul_add(output, sums[j]);
+                }
+            }
+            column += V::LEN;
+        }
+        let used = used_lanes(simd, self.tile);
+        for (index, &sums) in sums.iter().enumerate() {
+            let scores = f32x8::from_bits(sum_six(simd, sums).to_bits() & used);
+            // SAFETY: `index` is below `N`.
+            unsafe { scores.write(out.add(index).cast()) };
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `gradients` is valid for reading one [`Lanes`] per input.
+    #[inline(always)]
+    unsafe fn apply<S: Simd, V: Vector<S>>(&self, simd: S, gradients: *const Lanes) {
+        let inputs = self.tile.inputs;
+        let mut upcoming = self.tile.upcoming.iter();
+        let mut column = 0;
+        while column < self.matrix.columns() {
+            if let Some(&id) = upcoming.next() {
+                self.matrix.prefetch(id);
+            }
+            let mut outputs = [V::splat(simd, 0.0); OUTPUTS];
+            let mut deltas = outputs;
+            // SAFETY: every id is checked, a vector that starts in a row ends within its padding, and the
+            // caller vouches for each input's gradients.
+            unsafe {
+                for (output, row) in outputs.iter_mut().zip(self.outputs) {
+                    *output = V::read(simd, row.add(column));
+                }
+                for (index, &id) in inputs.iter().enumerate() {
+                    let place = self.matrix.address(id).add(column);
+                    let before = V::read(simd, place);
+                    let mut after = before;
+                    for j in 0..OUTPUTS {
+                        let gradient = V::splat(simd, (*gradients.add(index))[j]);
+                        after = gradient.mul_add(outputs[j], after);
+                        deltas[j] = gradient.mul_add(before, deltas[j]);
+                    }
+                    after.write(place);
+                }
+                // Each output is read again, in case the tile names its row twice.
+                for (delta, row) in deltas.into_iter().zip(self.outputs) {
+                    (V::read(simd, row.add(column)) + delta).write(row.add(column));
+                }
+            }
+            column += V::LEN;
+        }
+        for &id in upcoming {
+            self.matrix.prefetch(id);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Operations on one vector of any width.
+//!
+//! Everything that touches a vector is `#[inline(always)]`, and loops stand in for closures: code that is
+//! not inlined into the entry point is compiled without its instruction set.
+
+use std::f32::consts::LOG2_E;
+
+use fearless_simd::{f32x4, f32x8, prelude::*};
+
+/// A vector of 4, 8 or 16 floats.
+pub(super) trait Vector<S: Simd>: SimdFloat<S, Element = f32> {
+    /// # Safety
+    ///
+    /// `from` is valid for reading `LEN` floats.
+    #[inline(always)]
+    unsafe fn read(simd: S, from: *const f32) -> Self {
+        // SAFETY: `Array` is `[f32; LEN]`, which the caller vouches for.
+        Self::load_array(simd, unsafe { from.cast::<Self::Array>().read_unaligned() })
+    }
+
+    /// # Safety
+    ///
+    /// `to` is valid for writing `LEN` floats.
+    #[inline(always)]
+    unsafe fn write(self, to: *mut f32) {
+        // SAFETY: `Array` is `[f32; LEN]`, which the caller vouches for.
+        unsafe { to.cast::<Self::Array>().write_unaligned(self.to_array()) }
+    }
+
+    /// `e` to the power of each lane, which must lie within ±87.
+    #[inline(always)]
+    fn exp(self) -> Self {
+        // Adding this rounds to an integer, and leaves that integer in the low bits.
+        const ROUNDER: f32 = (3 << 22) as f32;
+        // ln 2 in two parts. The first is so short that its product with the integer is exact.
+        const LN_2_HIGH: f32 = 355.0 / 512.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+
+        // exp(x) = 2^n * exp(r), with |r| at most ln(2) / 2.
+        let shifted = self.mul_add(LOG2_E, ROUNDER);
+        let n = shifted - ROUNDER;
+        let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, self));
+        // Taylor's series, in pairs of terms for a short dependency chain.
+        let square = r * r;
+        let high = square.mul_add(1.0 / 720.0, r.mul_add(1.0 / 120.0, 1.0 / 24.0));
+        let low = square.mul_add(r.mul_add(1.0 / 6.0, 0.5), r + 1.0);
+        let series = high.mul_add(square * square, low);
+        Self::from_bits(series.to_bits() + (shifted.to_bits() << 23))
+    }
+
+    /// Adds the vector's pieces of the narrower type `N` together.
+    #[inline(always)]
+    fn fold<N: Vector<S>>(self) -> N {
+        let lanes = self.as_slice();
+        let mut sum = N::from_slice(self.token(), &lanes[..N::LEN]);
+        for piece in 1..Self::LEN / N::LEN {
+            sum += N::from_slice(self.token(), &lanes[piece * N::LEN..][..N::LEN]);
+        }
+        sum
+    }
+}
+
+impl<S: Simd, V: SimdFloat<S, Element = f32>> Vector<S> for V {}
+
+/// Lane `j` of the result is the sum of the lanes of `vectors[j]`. The last two lanes are zero.
+#[inline(always)]
+pub(super) fn sum_six<S: Simd, V: Vector<S>>(simd: S, vectors: [V; 6]) -> f32x8<S> {
+    let [a, b, c, d, e, f] = vectors;
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = simd.level().as_avx2() {
+        let narrow: [f32x8<S>; 6] = [a.fold(), b.fold(), c.fold(), d.fold(), e.fold(), f.fold()];
+        let [a, b, c, d, e, f] = narrow;
+        return f32x8::load_array(simd, avx2::sum_six(avx2, [*a, *b, *c, *d, *e, *f]));
+    }
+    let low = add_neighbours(add_neighbours(a.fold(), b.fold()), add_neighbours(c.fold(), d.fold()));
+    let high = add_neighbours(add_neighbours(e.fold(), f.fold()), f32x4::splat(simd, 0.0));
+    simd.combine_f32x4(low, high)
+}
+
+#[inline(always)]
+fn add_neighbours<S: Simd>(a: f32x4<S>, b: f32x4<S>) -> f32x4<S> {
+    a.unzip_low(b) + a.unzip_high(b)
+}
+
+/// Portable shuffles cross the halves of a 256-bit register at every level of the tree; this does so once.
+#[cfg(target_arch = "x86_64")]
+mod avx2 {
+    use std::arch::x86_64::*;
+
+    use fearless_simd::{f32x8, prelude::*};
+
+    fearless_simd::kernel!(
+        #[inline(always)]
+        pub(super) fn sum_six(avx2: Avx2, vectors: [[f32; 8]; 6]) -> [f32; 8] {
+            let load = |j: usize| __m256::from(f32x8::load_array(avx2, vectors[j]));
+            let pair = |a, b| _mm256_add_ps(_mm256_blend_ps::<0xcc>(a, b), _mm256_shuffle_ps::<0x4e>(a, b));
+            let quad = |a, b| _mm256_add_ps(_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xdd>(a, b));
+            let low = quad(pair(load(0), load(1)), pair(load(2), load(3)));
+            let high = quad(pair(load(4), load(5)), _mm256_setzero_ps());
+            let crossed = _mm256_permute2f128_ps::<0x21>(low, high);
+            *f32x8::simd_from(avx2, _mm256_add_ps(_mm256_blend_ps::<0xf0>(low, high), crossed))
+        }
+    );
+}
