@@ -3,7 +3,7 @@
 use std::{cell::Cell, fmt};
 
 /// Floats in a cache line, and in the widest vector.
-const LINE_FLOATS: usize = 16;
+pub(super) const LINE_FLOATS: usize = 16;
 
 /// Rows of `f32`, each padded to a multiple of 64 bytes.
 ///
@@ -113,7 +113,7 @@ fn no_such_row(id: u32, rows: usize) -> ! {
 }
 
 #[inline(always)]
-fn prefetch_line(address: *const f32) {
+pub(super) fn prefetch_line(address: *const f32) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE, and a prefetch neither faults nor changes memory.
     unsafe {

@@ -9,6 +9,7 @@ use fearless_simd::{f32x8, prelude::*};
 use super::{
     Loss, Matrix, Tile,
     loss::{Gradients, used_lanes},
+    matrix::{LINE_FLOATS, prefetch_line},
     vector::{Vector, sum_six},
 };
 
@@ -23,8 +24,8 @@ const STACK_INPUTS: usize = 64;
 #[inline(always)]
 pub(super) fn train<S: Simd, V: Vector<S>>(simd: S, matrix: &Matrix<'_>, tile: &Tile<'_>, loss: &mut Loss) {
     let rows = Rows::new(matrix, tile);
-    let mut scratch = Scratch::new();
-    let lanes = scratch.lanes(tile.inputs.len());
+    let (mut stack, mut heap) = (MaybeUninit::uninit(), Vec::new());
+    let lanes = room(tile, &mut stack, &mut heap);
     // SAFETY: `lanes` has room for every input, and each step fills it for the next.
     unsafe {
         rows.score::<S, V>(simd, lanes);
@@ -50,8 +51,8 @@ pub(super) fn update<S: Simd, V: Vector<S>>(
 ) {
     check_scores(tile, scores.len());
     let rows = Rows::new(matrix, tile);
-    let mut scratch = Scratch::new();
-    let lanes = scratch.lanes(tile.inputs.len());
+    let (mut stack, mut heap) = (MaybeUninit::uninit(), Vec::new());
+    let lanes = room(tile, &mut stack, &mut heap);
     // SAFETY: `scores`, as checked, and `lanes` have one `Lanes` per input, and `gradients` fills `lanes`.
     unsafe {
         gradients(simd, tile, scores.as_ptr().cast(), lanes, loss);
@@ -66,27 +67,20 @@ fn check_scores(tile: &Tile<'_>, floats: usize) {
     assert!(floats == needed, "the scores of {inputs} input(s) take {needed} floats, not {floats}");
 }
 
-/// Room for one [`Lanes`] per input. Zeroing it would cost as much as a narrow tile's scores.
-#[repr(C, align(32))]
-struct Scratch {
-    stack: MaybeUninit<[Lanes; STACK_INPUTS]>,
-    heap: Vec<Lanes>,
+/// Room for the usual tile's gradients. It is never zeroed, which would cost a tenth of a narrow tile.
+#[repr(align(32))]
+struct Stack {
+    _lanes: [Lanes; STACK_INPUTS],
 }
 
-impl Scratch {
-    #[inline(always)]
-    fn new() -> Self {
-        Self { stack: MaybeUninit::uninit(), heap: Vec::new() }
+/// Uninitialised room for one [`Lanes`] per input.
+#[inline(always)]
+fn room(tile: &Tile<'_>, stack: &mut MaybeUninit<Stack>, heap: &mut Vec<Lanes>) -> *mut Lanes {
+    if tile.inputs.len() <= STACK_INPUTS {
+        return stack.as_mut_ptr().cast();
     }
-
-    #[inline(always)]
-    fn lanes(&mut self, inputs: usize) -> *mut Lanes {
-        if inputs <= STACK_INPUTS {
-            return self.stack.as_mut_ptr().cast();
-        }
-        self.heap.reserve_exact(inputs);
-        self.heap.as_mut_ptr()
-    }
+    heap.reserve_exact(tile.inputs.len());
+    heap.as_mut_ptr()
 }
 
 /// # Safety
@@ -195,13 +189,31 @@ impl<'a> Rows<'a> {
     /// `gradients` is valid for reading one [`Lanes`] per input.
     #[inline(always)]
     unsafe fn apply<S: Simd, V: Vector<S>>(&self, simd: S, gradients: *const Lanes) {
-        let inputs = self.tile.inputs;
-        let mut upcoming = self.tile.upcoming.iter();
+        // Hiding where the gradients live keeps the compiler from copying each into a vector on the stack.
+        let gradients = std::hint::black_box(gradients);
+        // SAFETY: every arm passes the tile's inputs, and the caller vouches for `gradients`.
+        unsafe {
+            // With a known count the inner loop unrolls, and the rows' addresses are computed once.
+            match *self.tile.inputs {
+                [a] => self.apply_to::<S, V>(simd, &[a], gradients),
+                [a, b] => self.apply_to::<S, V>(simd, &[a, b], gradients),
+                [a, b, c] => self.apply_to::<S, V>(simd, &[a, b, c], gradients),
+                [a, b, c, d] => self.apply_to::<S, V>(simd, &[a, b, c, d], gradients),
+                [a, b, c, d, e] => self.apply_to::<S, V>(simd, &[a, b, c, d, e], gradients),
+                [a, b, c, d, e, f] => self.apply_to::<S, V>(simd, &[a, b, c, d, e, f], gradients),
+                _ => self.apply_to::<S, V>(simd, self.tile.inputs, gradients),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `inputs` equals the tile's inputs, and `gradients` is valid for reading one [`Lanes`] for each.
+    #[inline(always)]
+    unsafe fn apply_to<S: Simd, V: Vector<S>>(&self, simd: S, inputs: &[u32], gradients: *const Lanes) {
         let mut column = 0;
         while column < self.matrix.columns() {
-            if let Some(&id) = upcoming.next() {
-                self.matrix.prefetch(id);
-            }
+            self.prefetch_share(column, V::LEN);
             let mut outputs = [V::splat(simd, 0.0); OUTPUTS];
             let mut deltas = outputs;
             // SAFETY: every id is checked, a vector that starts in a row ends within its padding, and the
@@ -228,8 +240,20 @@ impl<'a> Rows<'a> {
             }
             column += V::LEN;
         }
-        for &id in upcoming {
-            self.matrix.prefetch(id);
+        while !column.is_multiple_of(LINE_FLOATS) {
+            self.prefetch_share(column, V::LEN);
+            column += V::LEN;
+        }
+    }
+
+    /// Prefetches the line at `column` in some of the upcoming rows. The vectors of one line share the rows
+    /// out among themselves, so that misses start at an even pace whatever the width of a row.
+    #[inline(always)]
+    fn prefetch_share(&self, column: usize, vector_floats: usize) {
+        let mut index = column % LINE_FLOATS / vector_floats;
+        while let Some(&id) = self.tile.upcoming.get(index) {
+            prefetch_line(self.matrix.address(id).wrapping_add(column));
+            index += LINE_FLOATS / vector_floats;
         }
     }
 }
