@@ -15,6 +15,8 @@ mod sys;
 
 pub mod kernel;
 pub mod message;
+#[cfg(feature = "word2vec")]
+pub mod word2vec;
 
 pub use channel::{Broadcast, Claim, FrameClaim, Kept, Queue, Received, Receiver, Sender};
 pub use error::{Error, PeerInfo, PeerState, Result};

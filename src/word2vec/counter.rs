@@ -1,0 +1,144 @@
+//! Counting words, and numbering them in the order in which they first appear.
+
+use std::hash::BuildHasher;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+
+use super::{tokens::ID_MASK, vocabulary::Words};
+use crate::{Error, Result};
+
+/// Words up to this long are their own keys, so finding one reads a single cache line.
+const SHORT_BYTES: usize = 12;
+const KEY_BITS: usize = SHORT_BYTES * 8;
+
+/// `MASKS[n]` keeps the first `n` bytes.
+const MASKS: [u128; SHORT_BYTES + 1] = {
+    let mut masks = [0; SHORT_BYTES + 1];
+    let mut bytes = 0;
+    while bytes <= SHORT_BYTES {
+        masks[bytes] = (1 << (8 * bytes)) - 1;
+        bytes += 1;
+    }
+    masks
+};
+
+/// How many bytes must follow the last word of a text, so that any key can be read with one load.
+pub(super) const PADDING_BYTES: usize = size_of::<u128>();
+
+/// How many words are looked up together.
+const BATCH: usize = 128;
+
+pub(super) struct Counter {
+    words: Words,
+    counts: Vec<u64>,
+    /// Linear probing, a power of two long and at most half full. A slot is zero, or a short word padded
+    /// with NUL bytes, which no word holds, below its id.
+    short: Vec<u128>,
+    /// The ids of the other words.
+    long: HashTable<u32>,
+    hasher: RandomState,
+}
+
+impl Counter {
+    pub fn new() -> Self {
+        Self {
+            words: Words::default(),
+            counts: Vec::new(),
+            short: vec![0; 1 << 12],
+            long: HashTable::new(),
+            hasher: RandomState::default(),
+        }
+    }
+
+    /// Counts the words that start and end at `spans` in `text`, and appends their ids to `ids`.
+    pub fn count(&mut self, text: &[u8], spans: &[[u32; 2]], ids: &mut Vec<u32>) -> Result<()> {
+        let (mut keys, mut homes, mut slots) = ([0; BATCH], [0; BATCH], [0; BATCH]);
+        let first = ids.len();
+        for batch in spans.chunks(BATCH) {
+            self.reserve()?;
+            for (i, &[start, end]) in batch.iter().enumerate() {
+                let bytes = text[start as usize..].first_chunk().expect("the text is padded");
+                keys[i] = u128::from_le_bytes(*bytes) & MASKS[SHORT_BYTES.min((end - start) as usize)];
+                homes[i] = self.home(keys[i]);
+            }
+            // No branch depends on these loads, so their cache misses overlap.
+            for (slot, &home) in slots.iter_mut().zip(&homes[..batch.len()]) {
+                *slot = self.short[home];
+            }
+            ids.extend(batch.iter().enumerate().map(|(i, &[start, end])| {
+                let word = || &text[start as usize..end as usize];
+                if (end - start) as usize > SHORT_BYTES {
+                    self.long_id(word())
+                } else if slots[i] & MASKS[SHORT_BYTES] == keys[i] {
+                    (slots[i] >> KEY_BITS) as u32
+                } else {
+                    self.short_id(keys[i], word())
+                }
+            }));
+            self.counts.resize(self.words.len(), 0);
+        }
+        ids[first..].iter().for_each(|&id| self.counts[id as usize] += 1);
+        Ok(())
+    }
+
+    /// The words and their counts, by id.
+    pub fn finish(self) -> (Words, Vec<u64>) {
+        (self.words, self.counts)
+    }
+
+    fn home(&self, key: u128) -> usize {
+        self.hasher.hash_one(key) as usize & (self.short.len() - 1)
+    }
+
+    /// The slot that holds `key`, or the free one where it belongs.
+    fn probe(&self, key: u128) -> usize {
+        let mut at = self.home(key);
+        while self.short[at] != 0 && self.short[at] & MASKS[SHORT_BYTES] != key {
+            at = (at + 1) & (self.short.len() - 1);
+        }
+        at
+    }
+
+    fn short_id(&mut self, key: u128, word: &[u8]) -> u32 {
+        let at = self.probe(key);
+        if self.short[at] == 0 {
+            self.short[at] = key | (self.words.len() as u128) << KEY_BITS;
+            self.words.push(word);
+        }
+        (self.short[at] >> KEY_BITS) as u32
+    }
+
+    fn long_id(&mut self, word: &[u8]) -> u32 {
+        let Self { words, long, hasher, .. } = self;
+        let entry = long.entry(
+            hasher.hash_one(word),
+            |&id| words.get(id as usize) == word,
+            |&id| hasher.hash_one(words.get(id as usize)),
+        );
+        let add = || {
+            words.push(word);
+            words.len() as u32 - 1
+        };
+        *entry.or_insert_with(add).get()
+    }
+
+    /// Makes room for a batch of new words.
+    fn reserve(&mut self) -> Result<()> {
+        let words = self.words.len() + BATCH;
+        if words > ID_MASK as usize {
+            return Err(Error::Invalid(format!(
+                "the corpus has over {} distinct words, the most that can be counted\n  train on a part of it",
+                self.words.len()
+            )));
+        }
+        if (words - self.long.len()) * 2 > self.short.len() {
+            let larger = vec![0; self.short.len() * 2];
+            for slot in std::mem::replace(&mut self.short, larger).into_iter().filter(|&slot| slot != 0) {
+                let at = self.probe(slot & MASKS[SHORT_BYTES]);
+                self.short[at] = slot;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,234 @@
+//! Writing vectors, so that a file is either the earlier one or the whole new one.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, BufWriter, ErrorKind, Write},
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use nix::{
+    errno::Errno,
+    unistd::{AccessFlags, access},
+};
+use zerocopy::IntoBytes;
+
+use super::{Vectors, files::io_error};
+use crate::{Error, Result};
+
+/// How vectors are written.
+///
+/// ```
+/// use ringshard::word2vec::Format;
+///
+/// assert_eq!(Format::for_path("vectors.bin"), Format::Binary);
+/// assert_eq!(Format::for_path("vectors.vec"), Format::Text);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// word2vec's text format, with the fewest digits that read back exactly.
+    Text,
+    /// word2vec's binary format.
+    Binary,
+}
+
+impl Format {
+    /// The format that a file's name suggests: `.bin` is binary, and all else is text.
+    pub fn for_path(path: impl AsRef<Path>) -> Self {
+        match path.as_ref().extension() {
+            Some(extension) if extension.eq_ignore_ascii_case("bin") => Self::Binary,
+            _ => Self::Text,
+        }
+    }
+}
+
+/// A place for vectors, checked before the work of making them.
+///
+/// ```
+/// use ringshard::word2vec::{Format, Output, Vectors};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let (text, binary) = (folder.path().join("vectors.txt"), folder.path().join("vectors.bin"));
+/// # std::fs::write(&text, "1 2\nking 1 0.1\n")?;
+/// let output = Output::create(&binary, Format::Binary)?;
+/// let vectors = Vectors::load(&text)?;
+/// output.write(&vectors)?;
+/// assert_eq!(Vectors::load(&binary)?, vectors);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Output {
+    path: PathBuf,
+    /// The absolute path of the file to replace, or `None` for a stream, which is written directly.
+    target: Option<PathBuf>,
+    format: Format,
+}
+
+impl Output {
+    /// Checks that `path` can be written. Nothing is created or changed until [`write`](Self::write).
+    pub fn create(path: impl AsRef<Path>, format: Format) -> Result<Self> {
+        let path = path.as_ref();
+        let target = probe(path).map_err(|cause| write_error(path, cause))?;
+        Ok(Self { path: path.into(), target, format })
+    }
+
+    /// Replaces the file, or the file that it links to, in one step: a failure leaves an earlier one whole.
+    /// A device or a pipe is written directly.
+    pub fn write(&self, vectors: &Vectors) -> Result<()> {
+        match &self.target {
+            Some(target) => self.replace(target, vectors),
+            None => {
+                File::options().append(true).open(&self.path).and_then(|file| self.encode(&file, vectors))
+            }
+        }
+        .map_err(|cause| write_error(&self.path, cause))
+    }
+
+    fn replace(&self, target: &Path, vectors: &Vectors) -> io::Result<()> {
+        let temporary = tempfile::Builder::new()
+            .prefix(".ringshard-")
+            .permissions(Permissions::from_mode(0o666)) // less the umask
+            .tempfile_in(folder_of(target))?;
+        self.encode(temporary.as_file(), vectors)?;
+        temporary.as_file().sync_all()?;
+        temporary.persist(target)?;
+        Ok(())
+    }
+
+    fn encode(&self, file: &File, vectors: &Vectors) -> io::Result<()> {
+        let mut out = BufWriter::with_capacity(256 << 10, file);
+        let mut digits = zmij::Buffer::new();
+        writeln!(out, "{} {}", vectors.len(), vectors.dim())?;
+        for index in 0..vectors.len() {
+            out.write_all(vectors.word(index))?;
+            match self.format {
+                Format::Text => {
+                    for &value in vectors.vector(index) {
+                        out.write_all(b" ")?;
+                        out.write_all(digits.format(value).as_bytes())?;
+                    }
+                }
+                Format::Binary => {
+                    out.write_all(b" ")?;
+                    out.write_all(vectors.vector(index).as_bytes())?;
+                }
+            }
+            out.write_all(b"\n")?;
+        }
+        out.flush()
+    }
+}
+
+/// Checks that `path` can be written, and finds the file to replace, if it is not a stream.
+fn probe(path: &Path) -> io::Result<Option<PathBuf>> {
+    match fs::metadata(path) {
+        Ok(found) if found.is_dir() => return Err(Errno::EISDIR.into()),
+        Ok(found) => {
+            access(path, AccessFlags::W_OK)?;
+            if !found.is_file() {
+                return Ok(None);
+            }
+        }
+        Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+        Err(cause) => return Err(cause),
+    }
+    // Links are followed by hand, as the last may name a file that is yet to be made. The look-up above
+    // has ruled out a cycle.
+    let mut target = std::path::absolute(path)?;
+    while let Ok(link) = fs::read_link(&target) {
+        let folder = folder_of(&target).canonicalize()?;
+        // `/dev/stdout` leads here, to a file that is open already and must keep its identity.
+        if folder.starts_with("/proc") {
+            return Ok(None);
+        }
+        target = folder.join(link);
+    }
+    if target.as_os_str().as_bytes().ends_with(b"/") {
+        return Err(Errno::EISDIR.into());
+    }
+    // One byte shows a disk that is full already.
+    tempfile::tempfile_in(folder_of(&target).canonicalize()?)?.write_all(b"\n")?;
+    Ok(Some(target))
+}
+
+fn folder_of(absolute: &Path) -> &Path {
+    absolute.parent().unwrap_or(absolute)
+}
+
+fn write_error(path: &Path, cause: io::Error) -> Error {
+    let remedy = match cause.kind() {
+        ErrorKind::NotFound => "create its folder first, or choose another path",
+        ErrorKind::IsADirectory => "name a file, not a folder",
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some space, or choose another filesystem",
+        _ => "choose a path that can be written",
+    };
+    io_error(format!("write {path:?}"), cause, remedy)
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::os::{
+        fd::AsRawFd,
+        unix::fs::{MetadataExt, symlink},
+    };
+
+    use super::*;
+
+    fn vectors() -> Vectors {
+        let values = vec![0.1, -1.0 / 3.0, f32::MAX, 1e-45];
+        Vectors::new([&b"a\xc2\xa0b"[..], b"\xff"].iter().collect(), 2, values)
+    }
+
+    #[test]
+    fn both_formats_read_back_exactly_and_leave_nothing_else() {
+        for format in [Format::Text, Format::Binary] {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("out");
+            fs::write(&path, "earlier").unwrap();
+            let mode = path.metadata().unwrap().mode();
+            let output = Output::create(&path, format).unwrap();
+            assert_eq!(fs::read(&path).unwrap(), b"earlier");
+            assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+            output.write(&vectors()).unwrap();
+            assert_eq!(Vectors::load(&path).unwrap(), vectors());
+            assert_eq!(path.metadata().unwrap().mode(), mode);
+            assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+        }
+    }
+
+    #[test]
+    fn refuses_a_bad_path_at_once() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, remedy) in
+            [("missing/out", "create its folder"), (".", "name a file"), ("new/", "name a file")]
+        {
+            let message = Output::create(folder.path().join(name), Format::Text).unwrap_err().to_string();
+            assert!(message.contains(remedy), "{message}");
+        }
+    }
+
+    #[test]
+    fn writes_through_a_link() {
+        let folder = tempfile::tempdir().unwrap();
+        let link = folder.path().join("link");
+        symlink("real", &link).unwrap();
+        Output::create(&link, Format::Text).unwrap().write(&vectors()).unwrap();
+        assert!(link.is_symlink());
+        assert_eq!(Vectors::load(folder.path().join("real")).unwrap(), vectors());
+    }
+
+    #[test]
+    fn writes_directly_to_a_pipe_or_an_open_file() {
+        let write_to = |fd: i32| Output::create(format!("/dev/fd/{fd}"), Format::Text)?.write(&vectors());
+        let (mut reader, writer) = io::pipe().unwrap();
+        write_to(writer.as_raw_fd()).unwrap();
+        let mut header = [0; 4];
+        io::Read::read_exact(&mut reader, &mut header).unwrap();
+        assert_eq!(&header, b"2 2\n");
+
+        let file = tempfile::NamedTempFile::new().unwrap();
+        write_to(file.as_raw_fd()).unwrap();
+        assert_ne!(file.as_file().metadata().unwrap().len(), 0);
+    }
+}

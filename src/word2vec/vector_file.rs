@@ -1,0 +1,247 @@
+//! Reading word2vec's two file formats.
+//!
+//! Both start with the line `COUNT DIM`, which GloVe's text leaves out. A text row is a line with a word
+//! and `DIM` numbers. A binary row is a word, a space, `DIM` little-endian `f32` and perhaps a newline.
+//! Memory grows with the rows that are read, never with what the header claims.
+
+use std::{
+    io::{BufRead, BufReader, Cursor, Read},
+    path::Path,
+};
+
+use bstr::{BStr, ByteSlice};
+
+use super::{
+    Vectors,
+    files::{self, read_error},
+    split::{WORD_BYTES_MAX, is_space},
+    vocabulary::Words,
+};
+use crate::{Error, Result};
+
+const LINE_BYTES_MAX: usize = 32 << 20;
+
+/// How much of a file decides its format.
+const SAMPLE_BYTES: usize = 4 * WORD_BYTES_MAX;
+
+pub(super) fn read(path: &Path) -> Result<Vectors> {
+    let mut input = files::open(path)?;
+    let mut sample = Vec::new();
+    input.by_ref().take(SAMPLE_BYTES as u64).read_to_end(&mut sample).map_err(|e| read_error(path, e))?;
+    let header = Header::parse(&sample);
+    let (body, dim) = header.map_or((0, 0), |header| (header.bytes, header.dim));
+    let binary = header.is_some() && !is_text(&sample[body..], dim);
+    let first_line = sample[..body].find_iter("\n").count() + 1;
+
+    let input = BufReader::with_capacity(64 << 10, Cursor::new(&sample[body..]).chain(input));
+    let mut reader = Reader { path, input, words: Words::default(), dim, values: Vec::new() };
+    match header {
+        Some(Header { dim: 0, .. }) => return Err(corrupt(path, "its header gives vectors of 0 numbers")),
+        Some(header) if binary => reader.read_binary(header.count)?,
+        _ => reader.read_text(first_line)?,
+    }
+    match (header, reader.words.len()) {
+        (Some(Header { count, .. }), found) if count != found => {
+            Err(corrupt(path, &format!("its header promises {count} words, and it holds {found}")))
+        }
+        (_, 0) => Err(corrupt(path, "it holds no vectors")),
+        _ => Ok(Vectors::new(reader.words, reader.dim, reader.values)),
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Header {
+    count: usize,
+    dim: usize,
+    /// Where the rows start.
+    bytes: usize,
+}
+
+impl Header {
+    fn parse(sample: &[u8]) -> Option<Self> {
+        let blank = sample.iter().position(|&byte| !is_space(byte))?;
+        let line = sample[blank..].lines_with_terminator().next()?;
+        let [count, dim] = fields(line).collect::<Vec<_>>()[..] else { return None };
+        Some(Self { count: parse(count)?, dim: parse(dim)?, bytes: blank + line.len() })
+    }
+}
+
+/// Whether the rows begin with numbers in writing, or are legible all the same. The second test lets a
+/// damaged text file be reported as one, where it might otherwise pass for binary.
+fn is_text(rows: &[u8], dim: usize) -> bool {
+    let first = fields(ByteSlice::lines(rows).next().unwrap_or_default()).skip(1);
+    let numbers = first.map(parse::<f32>).try_fold(0, |count, number| number.map(|_| count + 1));
+    let legible = || {
+        str::from_utf8(rows).err().is_none_or(|error| error.error_len().is_none())
+            && rows.iter().all(|&byte| is_space(byte) || !byte.is_ascii_control())
+    };
+    numbers.is_some_and(|count| count >= dim.min(2)) || legible()
+}
+
+struct Reader<'a, R> {
+    path: &'a Path,
+    input: R,
+    words: Words,
+    /// Without a header, 0 until the first row is read.
+    dim: usize,
+    values: Vec<f32>,
+}
+
+impl<R: BufRead> Reader<'_, R> {
+    fn read_text(&mut self, first_line: usize) -> Result<()> {
+        let (path, mut line) = (self.path, Vec::new());
+        for number in first_line.. {
+            let wrong = |what: String| Err(corrupt(path, &format!("line {number} {what}")));
+            match self.read_until(b'\n', LINE_BYTES_MAX, &mut line)? {
+                0 => break,
+                LINE_BYTES_MAX => return wrong(format!("does not end within {LINE_BYTES_MAX} bytes")),
+                _ => {}
+            }
+            let mut fields = fields(&line);
+            let Some(word) = fields.next() else { continue };
+            let row = self.values.len();
+            for field in fields {
+                match parse::<f32>(field) {
+                    Some(value) if value.is_finite() => self.values.push(value),
+                    _ => return wrong(format!("has {:?} where a finite number belongs", excerpt(field))),
+                }
+            }
+            let (found, word_start) = (self.values.len() - row, excerpt(word));
+            if found == 0 {
+                return wrong(format!("has no numbers after {word_start:?}"));
+            } else if self.dim == 0 {
+                self.dim = found;
+            } else if found != self.dim {
+                return wrong(format!("has {found} numbers after {word_start:?}, not {}", self.dim));
+            }
+            self.words.push(word);
+        }
+        Ok(())
+    }
+
+    fn read_binary(&mut self, count: usize) -> Result<()> {
+        let (path, dim) = (self.path, self.dim);
+        let row_bytes = (dim as u64).saturating_mul(4);
+        let (mut label, mut row) = (Vec::new(), Vec::new());
+        loop {
+            let number = self.words.len() + 1;
+            let wrong = |what: String| Err(corrupt(path, &format!("binary row {number} of {count} {what}")));
+            // The word comes between the last row's newline and a space.
+            self.read_until(b' ', WORD_BYTES_MAX + 2, &mut label)?;
+            let word = match label.trim_ascii_start() {
+                [] if !label.ends_with(b" ") => return Ok(()),
+                [word @ .., b' '] if word.find_byteset(b"\0\n").is_none() => word,
+                other => {
+                    let other = excerpt(other);
+                    return wrong(format!("starts with {other:?}, not with a word and a space"));
+                }
+            };
+            row.clear();
+            let found = self.input.by_ref().take(row_bytes).read_to_end(&mut row);
+            let found = found.map_err(|cause| read_error(path, cause))?;
+            if (found as u64) < row_bytes {
+                return wrong(format!(
+                    "is cut short: it has {found} bytes, and {dim} numbers take {row_bytes}"
+                ));
+            }
+            let values = row.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
+            if let Some(value) = values.clone().find(|value| !value.is_finite()) {
+                return wrong(format!("has {value} where a finite number belongs"));
+            }
+            self.values.extend(values);
+            self.words.push(word);
+        }
+    }
+
+    /// Replaces `buffer` with the input up to and including `end`, but with no more than `bytes_max`.
+    fn read_until(&mut self, end: u8, bytes_max: usize, buffer: &mut Vec<u8>) -> Result<usize> {
+        buffer.clear();
+        let mut input = self.input.by_ref().take(bytes_max as u64);
+        input.read_until(end, buffer).map_err(|cause| read_error(self.path, cause))
+    }
+}
+
+fn fields(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    line.split(|&byte| is_space(byte)).filter(|field| !field.is_empty())
+}
+
+fn parse<T: std::str::FromStr>(field: &[u8]) -> Option<T> {
+    str::from_utf8(field).ok()?.parse().ok()
+}
+
+fn excerpt(bytes: &[u8]) -> &BStr {
+    bytes[..bytes.len().min(40)].as_bstr()
+}
+
+fn corrupt(path: &Path, what: &str) -> Error {
+    Error::Corrupt(format!(
+        "cannot load vectors from {path:?}: {what}\n  \
+         give a whole file in word2vec's text or binary format, or in GloVe's: a word and its numbers per row"
+    ))
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::io::Write;
+
+    use zerocopy::IntoBytes;
+
+    use super::*;
+
+    fn load(bytes: &[u8]) -> Result<Vectors> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        Vectors::load(&file)
+    }
+
+    /// Its bytes start with a newline and a space.
+    const AWKWARD: f32 = f32::from_bits(0x3f00_200a);
+
+    fn binary(header: &str, last: f32, row_end: &[u8]) -> Vec<u8> {
+        let (first, second) = ([AWKWARD, -2.0], [0.0, last]);
+        [header.as_bytes(), b"a ", first.as_bytes(), row_end, b"\xff ", second.as_bytes(), row_end].concat()
+    }
+
+    #[test]
+    fn loads_every_form_without_a_flag() {
+        let words = [&b"a"[..], b"\xff"].iter().collect();
+        let expected = Vectors::new(words, 2, vec![AWKWARD, -2.0, 0.0, 0.25]);
+        let text = |start: &str, end: &str| {
+            [format!("{start}a {AWKWARD} -2{end}").as_bytes(), b"\xff\t0 2.5e-1", end.as_bytes()].concat()
+        };
+        let mut gzipped = Vec::new();
+        let writer = niffler::get_writer(Box::new(&mut gzipped), niffler::Format::Gzip, niffler::Level::One);
+        writer.unwrap().write_all(&binary("2 2\n", 0.25, b"\n")).unwrap();
+        for form in [
+            text("2 2\n", " \n"),
+            text("\u{feff}2 2\r\n", "\r\n\r\n"),
+            text("", "\n"),
+            binary("2 2\n", 0.25, b"\n"),
+            binary("2 2\n", 0.25, b""),
+            gzipped,
+        ] {
+            assert_eq!(load(&form).unwrap(), expected, "{:?}", form.as_bstr());
+        }
+    }
+
+    #[test]
+    fn says_what_was_expected_and_found() {
+        for (bytes, cause) in [
+            (&b""[..], "no vectors"),
+            (b"the quick fox\n", "line 1 has \"quick\""),
+            (b"1 0\na\n", "0 numbers"),
+            (b"3 1\na 1\n", "promises 3 words, and it holds 1"),
+            (b"1 3\na 1 2\n", "line 2 has 2 numbers after \"a\", not 3"),
+            (b"1 2\na 0,5 0,25\n", "line 2 has \"0,5\""),
+            (b"a 1 nan\n", "line 1 has \"nan\""),
+            (&binary("1 2\n", 1.0, b""), "promises 1 words, and it holds 2"),
+            (&binary("999999999999999 2\n", 1.0, b""), "and it holds 2"),
+            (&binary("2 9999999999999999999\n", 1.0, b""), "row 1 of 2 is cut short"),
+            (&binary("2 2\n", 1.0, b"")[..21], "it has 5 bytes, and 2 numbers take 8"),
+            (&binary("2 2\n", f32::INFINITY, b""), "row 2 of 2 has inf"),
+        ] {
+            let message = load(bytes).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}
