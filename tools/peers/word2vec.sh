@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Trains word vectors with gensim and with ringshard, and prints speed, memory and quality side by side.
+#
+# usage: tools/peers/word2vec.sh [--passes N] [--corpus FILE] [--only NAME,...]
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/../.." && pwd)
+venv=$root/target/peers/word2vec
+
+[[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+"$venv/bin/pip" install --quiet --disable-pip-version-check 'gensim==4.4.*' psutil >&2
+(cd "$root" && cargo build --release --target-dir target)
+exec "$venv/bin/python" "$root/tools/peers/word2vec.py" "$@"
