@@ -40,7 +40,7 @@ pub enum Error {
     #[error("the other end has closed")]
     Closed,
     /// A peer ended without closing. Each death is reported once, and the handle stays usable.
-    #[error("{0} died")]
+    #[error("{0} died{of}", of = .0.cause.as_ref().map_or(String::new(), |cause| format!(" of {cause}")))]
     PeerDied(Box<PeerInfo>),
     /// The wait was cancelled.
     #[error("cancelled")]
@@ -135,15 +135,20 @@ pub struct PeerInfo {
     pub role: String,
     /// Its process id, in its own PID namespace.
     pub pid: u32,
-    /// Its process name.
+    /// Its process name, or nothing if that is not known.
     pub name: String,
     /// What it was doing when asked.
     pub state: PeerState,
+    /// The signal that ended it, which only its parent can know.
+    pub cause: Option<String>,
 }
 
 impl fmt::Display for PeerInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (pid {}, {:?})", self.role, self.pid, self.name)
+        match self.name.as_str() {
+            "" => write!(f, "{} (pid {})", self.role, self.pid),
+            name => write!(f, "{} (pid {}, {name:?})", self.role, self.pid),
+        }
     }
 }
 

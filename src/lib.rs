@@ -14,7 +14,9 @@ mod segment;
 mod sys;
 
 pub mod kernel;
+pub mod launch;
 pub mod message;
+pub mod shard;
 #[cfg(feature = "word2vec")]
 pub mod word2vec;
 

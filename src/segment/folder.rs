@@ -56,6 +56,12 @@ impl Place {
         self.folder.join(&self.name)
     }
 
+    /// The names in the folder. One that is missing or unreadable has none.
+    pub fn neighbours(&self) -> impl Iterator<Item = String> + use<> {
+        let entries = self.folder.read_dir().into_iter().flatten();
+        entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+    }
+
     /// Makes the folder if it is missing. Anyone can plant a name in `/dev/shm`, so the default
     /// folder must be this user's alone; one that the user chose is trusted.
     pub fn prepare_folder(&self) -> Result<()> {

@@ -15,7 +15,8 @@ fn read_write(flags: i32) -> OpenOptions {
     options
 }
 
-fn proc_path(file: &File) -> PathBuf {
+/// A path that opens `file` again, in this process or in one that inherits the descriptor.
+pub(crate) fn proc_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
@@ -35,6 +36,11 @@ pub(crate) fn create_unnamed(folder: &Path, mode: u32) -> io::Result<File> {
     let file = read_write(libc::O_TMPFILE).mode(mode).open(folder)?;
     file.set_permissions(Permissions::from_mode(mode))?;
     Ok(file)
+}
+
+/// An empty file that lives in memory, in no folder.
+pub(crate) fn in_memory() -> io::Result<File> {
+    Ok(nix::sys::memfd::memfd_create("ringshard", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?.into())
 }
 
 /// Names a file from [`create_unnamed`]. Fails if the name is taken.

@@ -1,6 +1,6 @@
 //! Facts about processes, and waiting for children.
 
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -54,7 +54,17 @@ pub(crate) fn ignore_interrupts(command: &mut Command) {
     unsafe { command.pre_exec(|| Ok(signal(Signal::SIGINT, SigHandler::SigIgn).map(drop)?)) };
 }
 
-/// A descriptor that becomes readable when the child `pid` ends.
+/// Leaves these descriptors open in the child.
+pub(crate) fn inherit(command: &mut Command, descriptors: Vec<RawFd>) {
+    // SAFETY: `F_SETFD` takes no pointer, and a descriptor that is not open is only an error.
+    let keep_open = |descriptor| Errno::result(unsafe { libc::fcntl(descriptor, libc::F_SETFD, 0) });
+    // SAFETY: the closure allocates nothing and only calls `fcntl`, which is safe after `fork`.
+    unsafe {
+        command.pre_exec(move || Ok(descriptors.iter().try_for_each(|&one| keep_open(one).map(drop))?))
+    };
+}
+
+/// A descriptor that becomes readable when the process `pid` ends.
 pub(crate) fn exit_descriptor(pid: u32) -> io::Result<OwnedFd> {
     // SAFETY: the call takes no pointer.
     let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
@@ -62,16 +72,18 @@ pub(crate) fn exit_descriptor(pid: u32) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
 }
 
-/// Sleeps until one of `descriptors` is readable, a signal comes, or the time is up.
+/// Sleeps until one of `descriptors` is readable, a signal comes, or the time is up. Returns
+/// whether one is readable.
 pub(crate) fn wait_readable<'a>(
     descriptors: impl Iterator<Item = &'a (impl AsFd + 'a)>,
     timeout: Duration,
-) -> io::Result<()> {
+) -> io::Result<bool> {
     let watch = |descriptor: BorrowedFd<'a>| PollFd::new(descriptor, PollFlags::POLLIN);
     let mut watched: Vec<PollFd<'_>> = descriptors.map(AsFd::as_fd).map(watch).collect();
     let timeout = timeout.min(Duration::from_secs(3600));
     match nix::poll::ppoll(&mut watched, Some(timeout.into()), None) {
-        Ok(_) | Err(Errno::EINTR) => Ok(()),
+        Ok(ready) => Ok(ready > 0),
+        Err(Errno::EINTR) => Ok(false),
         Err(errno) => Err(errno.into()),
     }
 }

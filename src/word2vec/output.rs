@@ -5,6 +5,7 @@ use std::{
     io::{self, BufWriter, ErrorKind, Write},
     os::unix::{ffi::OsStrExt, fs::PermissionsExt},
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use nix::{
@@ -76,31 +77,38 @@ impl Output {
     /// Replaces the file, or the file that it links to, in one step: a failure leaves an earlier one whole.
     /// A device or a pipe is written directly.
     pub fn write(&self, vectors: &Vectors) -> Result<()> {
-        match &self.target {
-            Some(target) => self.replace(target, vectors),
-            None => {
-                File::options().append(true).open(&self.path).and_then(|file| self.encode(&file, vectors))
-            }
-        }
-        .map_err(|cause| write_error(&self.path, cause))
+        self.write_unless(vectors, &AtomicBool::new(false))
     }
 
-    fn replace(&self, target: &Path, vectors: &Vectors) -> io::Result<()> {
+    /// As [`write`](Self::write), but fails with [`Error::Cancelled`] soon after `stop` is set.
+    pub fn write_unless(&self, vectors: &Vectors, stop: &AtomicBool) -> Result<()> {
+        let encode = |file: &File| self.encode(file, vectors, stop);
+        match &self.target {
+            Some(target) => Self::replace(target, encode),
+            None => File::options().append(true).open(&self.path).and_then(|file| encode(&file)),
+        }
+        .map_err(|cause| if stop.load(Relaxed) { Error::Cancelled } else { write_error(&self.path, cause) })
+    }
+
+    fn replace(target: &Path, encode: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
         let temporary = tempfile::Builder::new()
             .prefix(".ringshard-")
             .permissions(Permissions::from_mode(0o666)) // less the umask
             .tempfile_in(folder_of(target))?;
-        self.encode(temporary.as_file(), vectors)?;
+        encode(temporary.as_file())?;
         temporary.as_file().sync_all()?;
         temporary.persist(target)?;
         Ok(())
     }
 
-    fn encode(&self, file: &File, vectors: &Vectors) -> io::Result<()> {
+    fn encode(&self, file: &File, vectors: &Vectors, stop: &AtomicBool) -> io::Result<()> {
         let mut out = BufWriter::with_capacity(256 << 10, file);
         let mut digits = zmij::Buffer::new();
         writeln!(out, "{} {}", vectors.len(), vectors.dim())?;
         for index in 0..vectors.len() {
+            if stop.load(Relaxed) {
+                return Err(ErrorKind::Interrupted.into());
+            }
             out.write_all(vectors.word(index))?;
             match self.format {
                 Format::Text => {

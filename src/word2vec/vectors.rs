@@ -3,7 +3,7 @@
 use std::{fmt, path::Path};
 
 use super::{vector_file, vocabulary::Words};
-use crate::{Error, Result};
+use crate::{Error, Result, kernel::Kernels};
 
 /// Words, each with a vector of the same length. A word is bytes, which need not be UTF-8.
 ///
@@ -78,7 +78,8 @@ impl Vectors {
                 "there is no word {index} among {len} words\n  take the index from `Vectors::find`"
             )));
         }
-        let query = self.vector(index);
+        let (query, kernels) = (self.vector(index), Kernels::new()?);
+        let dot = |a, b| kernels.dot(a, b);
         let query_norm = dot(query, query).sqrt();
         let cosine = |row| {
             let cosine = dot(query, row) / (query_norm * dot(row, row).sqrt());
@@ -100,10 +101,6 @@ impl fmt::Debug for Vectors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Vectors").field("len", &self.len()).field("dim", &self.dim).finish_non_exhaustive()
     }
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
 #[cfg(all(test, not(loom)))]

@@ -1,1 +1,49 @@
-fn main() {}
+//! The `ringshard` command. It uses the library's public API alone.
+
+mod demo;
+mod interrupt;
+mod output;
+mod similar;
+mod train;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use ringshard::Error;
+
+/// Zero-copy shared-memory IPC, and training in shard processes.
+#[derive(Parser)]
+#[command(name = "ringshard", version, after_help = "Example:\n  ringshard demo")]
+enum Command {
+    Demo(demo::Demo),
+    Train(train::Train),
+    Similar(similar::Similar),
+}
+
+/// A mistake on the command line that the parser cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+fn main() -> ExitCode {
+    ringshard::word2vec::serve_if_child();
+    let done = match Command::parse() {
+        Command::Demo(demo) => demo.run(),
+        Command::Train(train) => train.run(),
+        Command::Similar(similar) => similar.run(),
+    };
+    let Err(error) = done else { return ExitCode::SUCCESS };
+    let code = match (error.downcast_ref::<Error>(), error.downcast_ref::<std::io::Error>()) {
+        (Some(Error::Io { cause, .. }), _) | (_, Some(cause)) if cause.kind() == ErrorKind::BrokenPipe => {
+            return ExitCode::SUCCESS;
+        }
+        (Some(Error::Cancelled), _) => interrupt::exit(),
+        (Some(Error::PeerDied(_)), _) => 3,
+        (Some(Error::TimedOut { .. }), _) => 4,
+        _ if error.is::<Usage>() => 2,
+        _ => 1,
+    };
+    let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    ExitCode::from(code)
+}

@@ -1,0 +1,110 @@
+//! The names of one job's segments.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs, process, thread};
+
+use super::Exit;
+use crate::segment::{Place, Segment};
+use crate::sys::process::{exit_descriptor, wait_readable};
+use crate::{Error, Result};
+
+/// Holds the scope's folder and prefix, as one path.
+const VARIABLE: &str = "RINGSHARD_JOB";
+
+/// Names that no other job uses, for segments that end with their [`Job`](super::Job).
+///
+/// ```
+/// use ringshard::Queue;
+/// use ringshard::launch::Job;
+///
+/// let job = Job::new("doc", None)?;
+/// let scope = job.scope().clone();
+/// Queue::named(scope.name("results")).dir(scope.dir()).sender()?.send(&1_u32)?;
+/// drop(job);
+/// assert!(!scope.dir().join(scope.name("results")).exists());
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Scope {
+    /// Its name is `KIND.PID.RANDOM`, with the pid of the job's owner.
+    place: Place,
+}
+
+/// The kind and the pid in the name of a job's segment, or in a prefix.
+fn parse(name: &str) -> Option<(&str, u32)> {
+    let mut parts = name.split('.');
+    let (kind, pid, random) = (parts.next()?, parts.next()?.parse().ok()?, parts.next()?);
+    (random.len() == 8 && random.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some((kind, pid))
+}
+
+impl Scope {
+    /// Also removes what was left by jobs of this kind whose processes were all killed at once.
+    pub(super) fn new(kind: &str, folder: Option<&Path>) -> Result<Self> {
+        let prefix = format!("{kind}.{}.{:08x}", process::id(), RandomState::new().hash_one(0) as u32);
+        if parse(&prefix) != Some((kind, process::id())) {
+            return Err(Error::Invalid(format!("a kind of job cannot have a dot, as {kind:?} does")));
+        }
+        let scope = Self { place: Place::new(folder, &prefix)? };
+        for name in scope.place.neighbours() {
+            // A live owner may have a queue that nobody holds just now.
+            if parse(&name).is_some_and(|(found, pid)| found == kind && exit_descriptor(pid).is_err()) {
+                let _ = Place::new(Some(scope.dir()), &name).and_then(|place| Segment::remove(&place));
+            }
+        }
+        Ok(scope)
+    }
+
+    /// The scope of the job that started this process, if one did.
+    pub fn inherited() -> Option<Self> {
+        let path = PathBuf::from(env::var_os(VARIABLE)?);
+        Place::new(path.parent(), path.file_name()?.to_str()?).ok().map(|place| Self { place })
+    }
+
+    pub(super) fn bequeath(&self, command: &mut Command) {
+        command.env(VARIABLE, self.place.path());
+    }
+
+    /// The folder of the job's segments.
+    pub fn dir(&self) -> &Path {
+        self.place.folder()
+    }
+
+    /// The name for one of the job's segments.
+    pub fn name(&self, part: impl std::fmt::Display) -> String {
+        format!("{}.{part}", self.place.name())
+    }
+
+    /// Starts a thread that, when the job's owner dies, removes the job's segments and ends this
+    /// process. Call it once this process has opened its own.
+    pub fn end_with_owner(&self) {
+        let scope = self.clone();
+        thread::spawn(move || {
+            while !scope.owner_ends_within(Duration::MAX) {}
+            scope.clear();
+            process::exit(Exit::PEER_DIED);
+        });
+    }
+
+    /// Removes the job's segments if its owner has died. A process that gives up calls this last, as
+    /// that death may be the reason.
+    pub fn clear_if_orphaned(&self) {
+        if self.owner_ends_within(Duration::ZERO) {
+            self.clear();
+        }
+    }
+
+    fn owner_ends_within(&self, timeout: Duration) -> bool {
+        let owner = parse(self.place.name()).and_then(|(_, pid)| exit_descriptor(pid).ok());
+        owner.is_none_or(|owner| wait_readable([&owner].into_iter(), timeout).unwrap_or(true))
+    }
+
+    pub(super) fn clear(&self) {
+        let prefix = self.name("");
+        for name in self.place.neighbours().filter(|name| name.starts_with(&prefix)) {
+            let _ = fs::remove_file(self.dir().join(name));
+        }
+    }
+}

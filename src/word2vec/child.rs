@@ -1,0 +1,89 @@
+//! The entry point of a run's workers and shards.
+
+use std::{env, process};
+
+use serde::{Deserialize, Serialize};
+
+use super::Mode;
+use super::handlers::Windows;
+use super::plan::Plan;
+use super::worker::Worker;
+use crate::kernel::{Kernels, Loss};
+use crate::launch::{Exit, Scope};
+use crate::shard::{Exchange, Shard};
+use crate::{Error, Result};
+
+/// Holds a child's [`Role`] and the [`Plan`], as JSON.
+pub(super) const VARIABLE: &str = "RINGSHARD_TRAIN";
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Role {
+    Worker(usize),
+    Shard(usize),
+}
+
+impl std::fmt::Display for Role {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Worker(index) => write!(f, "worker {index}"),
+            Self::Shard(index) => write!(f, "shard {index}"),
+        }
+    }
+}
+
+/// If a [`Trainer`](super::Trainer) started this process, does a worker's or a shard's job and exits.
+/// Otherwise it returns at once. Call it first thing in `main`.
+///
+/// ```
+/// ringshard::word2vec::serve_if_child();
+/// ```
+pub fn serve_if_child() {
+    let (Ok(orders), Some(scope)) = (env::var(VARIABLE), Scope::inherited()) else { return };
+    let done = match serde_json::from_str(&orders) {
+        Ok((Role::Worker(index), plan)) => work(&scope, &plan, index),
+        Ok((Role::Shard(index), plan)) => shard(&scope, &plan, index),
+        Err(cause) => {
+            Err(Error::Invalid(format!("{VARIABLE} comes from another version of ringshard: {cause}")))
+        }
+    };
+    let Err(error) = done else { process::exit(0) };
+    eprintln!("{error}");
+    scope.clear_if_orphaned();
+    process::exit(if matches!(error, Error::PeerDied(_)) { Exit::PEER_DIED } else { 1 });
+}
+
+fn work(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
+    let mut worker = Worker::new(plan)?;
+    let (mut outputs, receivers) = match plan.settings.mode {
+        Mode::Sharded => (vec![plan.broadcast(scope, index).sender()?], plan.shards),
+        Mode::Hogwild => {
+            ((0..plan.shards).map(|shard| plan.queue(scope, shard).sender()).collect::<Result<_>>()?, 1)
+        }
+    };
+    scope.end_with_owner();
+    outputs.iter_mut().try_for_each(|output| output.wait_for_receivers(receivers, None))?;
+    worker.run(index, &mut outputs)
+}
+
+/// Runs until the trainer, which counts the applied chunks, ends it.
+fn shard(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
+    let table = plan.table(scope).open()?;
+    let mut inputs = match plan.settings.mode {
+        Mode::Sharded => {
+            (0..plan.workers).map(|worker| plan.broadcast(scope, worker).receiver()).collect::<Result<_>>()?
+        }
+        Mode::Hogwild => vec![plan.queue(scope, index).receiver()?],
+    };
+    let has_some_columns = plan.settings.mode == Mode::Sharded && plan.shards > 1;
+    let exchange = || Exchange::join(scope.dir(), &scope.name("scores"), index, plan.shards);
+    let mut handler = Windows {
+        plan,
+        shard: index,
+        kernels: Kernels::new()?,
+        exchange: has_some_columns.then(exchange).transpose()?,
+        reports: plan.reports(scope).sender()?,
+        loss: Loss::default(),
+    };
+    scope.end_with_owner();
+    Shard::join(&table, index)?.run(&mut inputs, &mut handler)
+}

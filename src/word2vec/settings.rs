@@ -1,0 +1,103 @@
+//! What decides the vectors that a run gives.
+
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// How the shards divide the table.
+///
+/// ```
+/// use ringshard::word2vec::{Mode, Settings};
+///
+/// assert_eq!(Settings::default().mode, Mode::Sharded);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Mode {
+    /// Each shard owns some columns. The same corpus, settings and instruction set give the same
+    /// bytes on every run, for any number of workers.
+    Sharded,
+    /// The shards share the table and race on it. It is faster, and no two runs are the same.
+    Hogwild,
+}
+
+/// The settings of a run. Start from the default, which is word2vec's, and change what you need.
+///
+/// ```
+/// let mut settings = ringshard::word2vec::Settings::default();
+/// settings.dim = 300;
+/// ```
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The length of each vector, up to 65,536. The default is 100.
+    pub dim: usize,
+    /// The farthest that a context word is from its centre, up to 10,000. The default is 5.
+    pub window: usize,
+    /// Noise words for each window, up to 1,000. The default is 5.
+    pub negative: usize,
+    /// Rarer words are left out. The default is 5.
+    pub min_count: u64,
+    /// Words with a larger share of the corpus are thinned out, unless it is 0. The default is 0.001.
+    pub sample: f64,
+    /// Passes over the corpus, up to 1,000,000. The default is 5.
+    pub epochs: u64,
+    /// The first learning rate, from which it falls in a straight line. The default is 0.025.
+    pub lr: f32,
+    /// Seeds every random choice. The default is 1.
+    pub seed: u64,
+    /// How the shards divide the table.
+    pub mode: Mode,
+    /// Shard processes, up to 256. By default it follows the cores and `dim`.
+    pub shards: Option<usize>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            dim: 100,
+            window: 5,
+            negative: 5,
+            min_count: 5,
+            sample: 1e-3,
+            epochs: 5,
+            lr: 0.025,
+            seed: 1,
+            mode: Mode::Sharded,
+            shards: None,
+        }
+    }
+}
+
+pub(super) fn check_range<T: PartialOrd + Debug>(
+    name: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "{name} runs from {:?} to {:?}, and cannot be {value:?}",
+        range.start(),
+        range.end()
+    )))
+}
+
+impl Settings {
+    /// Fails with [`Error::Invalid`] if a setting is out of its range.
+    pub fn check(&self) -> Result<()> {
+        check_range("dim", self.dim, 1..=65_536)?;
+        check_range("window", self.window, 1..=10_000)?;
+        check_range("negative", self.negative, 1..=1000)?;
+        check_range("sample", self.sample, 0.0..=1.0)?;
+        check_range("epochs", self.epochs, 1..=1_000_000)?;
+        check_range("lr", self.lr, 1e-30..=1e30)?;
+        let most_shards = if self.mode == Mode::Sharded { self.dim.min(256) } else { 256 };
+        check_range("shards", self.shards.unwrap_or(1), 1..=most_shards)
+    }
+}

@@ -1,0 +1,192 @@
+//! `ringshard train`
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use ringshard::word2vec::{self, Output, Progress, Report, Settings, Trainer, Vectors};
+use serde_json::json;
+
+use crate::{Usage, interrupt, output};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Mode {
+    /// Shards own columns, and the same settings give the same bytes on every run
+    Sharded,
+    /// Shards share the table: faster, and different on every run
+    Hogwild,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Binary,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Model {
+    Skipgram,
+}
+
+/// Train word vectors in worker and shard processes
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ringshard train corpus.txt -o vectors.bin --dim 300")]
+pub struct Train {
+    /// Text with a sentence on each line: files (plain, gz, bz2 or zstd), folders, or - for standard input
+    #[arg(required = true)]
+    corpus: Vec<PathBuf>,
+    /// Where to write the vectors
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// The length of each vector
+    #[arg(long, default_value_t = Settings::default().dim)]
+    dim: usize,
+    /// The farthest that a context word is from its centre
+    #[arg(long, default_value_t = Settings::default().window)]
+    window: usize,
+    /// Noise words for each window
+    #[arg(long, default_value_t = Settings::default().negative)]
+    negative: usize,
+    /// Leave out rarer words
+    #[arg(long, default_value_t = Settings::default().min_count)]
+    min_count: u64,
+    /// Thin out words with a larger share of the corpus; 0 keeps all
+    #[arg(long, default_value_t = Settings::default().sample)]
+    sample: f64,
+    /// Passes over the corpus
+    #[arg(long, default_value_t = Settings::default().epochs)]
+    epochs: u64,
+    /// The first learning rate
+    #[arg(long, default_value_t = Settings::default().lr)]
+    lr: f32,
+    /// Seeds every random choice
+    #[arg(long, default_value_t = Settings::default().seed)]
+    seed: u64,
+    /// What is predicted from what
+    #[arg(long, value_enum, default_value = "skipgram")]
+    model: Model,
+    /// How the shards divide the table
+    #[arg(long, value_enum, default_value = "sharded")]
+    mode: Mode,
+    /// Worker processes [default: one for every four shards]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    workers: Option<u16>,
+    /// Shard processes [default: from the cores and --dim]
+    #[arg(long, value_name = "N")]
+    shards: Option<usize>,
+    /// The output's format [default: binary for .bin, otherwise text]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+    /// Print the run's figures as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Train {
+    fn settings(&self) -> Result<Settings, Usage> {
+        let mut settings = Settings::default();
+        (settings.dim, settings.window, settings.negative) = (self.dim, self.window, self.negative);
+        (settings.min_count, settings.sample, settings.epochs) = (self.min_count, self.sample, self.epochs);
+        (settings.lr, settings.seed, settings.shards) = (self.lr, self.seed, self.shards);
+        settings.mode = match self.mode {
+            Mode::Sharded => word2vec::Mode::Sharded,
+            Mode::Hogwild => word2vec::Mode::Hogwild,
+        };
+        settings.check().map_err(|error| Usage(format!("--{error}")))?;
+        Ok(settings)
+    }
+
+    pub fn run(self) -> Result<()> {
+        let started = Instant::now();
+        let mut trainer = Trainer::new(self.settings()?);
+        if let Some(workers) = self.workers {
+            trainer = trainer.workers(workers.into());
+        }
+        let format = match self.format {
+            Some(Format::Text) => word2vec::Format::Text,
+            Some(Format::Binary) => word2vec::Format::Binary,
+            None => word2vec::Format::for_path(&self.output),
+        };
+        let output = Output::create(&self.output, format)?;
+        let (vectors, report) = train(trainer, &self.corpus, |_, _| {})?;
+        let writing = Instant::now();
+        output.write_unless(&vectors, &interrupt::STOP)?;
+
+        let total = started.elapsed().as_secs_f64();
+        if self.json {
+            let mut document = serde_json::to_value(&report)?;
+            document["seconds"] = json!({
+                "read": report.read_s,
+                "setup": report.setup_s,
+                "train": report.train_s,
+                "write": writing.elapsed().as_secs_f64(),
+                "total": total,
+            });
+            return Ok(output::json(&document)?);
+        }
+        let (words, dim) = (HumanCount(vectors.len() as u64), vectors.dim());
+        // Not on standard output, which may be where the vectors went.
+        let _ = writeln!(
+            io::stderr(),
+            "{}\nwrote {words} vectors of {dim} to {:?} in {total:.2} s",
+            summary(&report),
+            self.output
+        );
+        Ok(())
+    }
+}
+
+pub fn summary(report: &Report) -> String {
+    let Report { workers, shards, simd, loss, .. } = report;
+    format!(
+        "trained on {} words at {:.1} M words/s with {workers} worker(s), {shards} shard(s) and {simd}; loss {:.3} to {:.3}",
+        HumanCount(report.corpus_words),
+        report.words_per_s / 1e6,
+        loss[0],
+        loss[loss.len() - 1],
+    )
+}
+
+/// Trains with a progress bar, until done or interrupted. `started` hears of each process.
+pub fn train(
+    trainer: Trainer,
+    corpus: &[PathBuf],
+    mut started: impl FnMut(&str, u32),
+) -> Result<(Vectors, Report)> {
+    const STEPS: u64 = 10_000;
+    interrupt::listen()?;
+    let program = std::env::current_exe()?;
+    let trainer = trainer.command(move |role| {
+        // The arguments are for `ps` alone.
+        let mut command = Command::new(&program);
+        command.args(role.split(' '));
+        command
+    });
+    let bar = ProgressBar::new(STEPS).with_style(ProgressStyle::with_template("{msg}")?);
+    let training = ProgressStyle::with_template("{wide_bar} {percent:>3}%  {msg}  {eta} left")?;
+    let trained = trainer.train_with(corpus, |progress| {
+        match progress {
+            Progress::Reading { words, .. } => {
+                bar.set_message(format!("reading: {} words", HumanCount(words)))
+            }
+            Progress::Counted { .. } => {
+                interrupt::defer();
+                bar.set_style(training.clone());
+                bar.reset_eta();
+            }
+            Progress::Started { role, pid, .. } => bar.suspend(|| started(role, pid)),
+            Progress::Training { done, epoch, words_per_s, loss, .. } => {
+                bar.set_position((done * STEPS as f64) as u64);
+                bar.set_message(format!("epoch {epoch}  {:.1} M words/s  loss {loss:.3}", words_per_s / 1e6));
+            }
+            _ => {}
+        }
+        interrupt::check()
+    });
+    bar.finish_and_clear();
+    Ok(trained?)
+}
