@@ -19,9 +19,12 @@ impl Room {
         Self { bell: Bell::new(region.word(offset + room::BELL)), wanted: region.word(offset + room::WANTED) }
     }
 
-    /// Asks for a ring when a head reaches `position`. It may be missed just as the bell may.
+    /// Asks for a ring when a head reaches `position`. It may be missed just as the bell may, so
+    /// the caller must read the head after this, and before it sleeps.
     pub fn want(&self, position: u64) {
         self.wanted.store(position, Relaxed);
+        // Pairs with the fence in `head_moved`.
+        light_fence();
     }
 
     #[inline(always)]

@@ -159,8 +159,15 @@ impl Writer {
                 survey(look)?;
             }
             // A probe settles for any room, in case the receiver has stopped short of `wanted`.
-            Ok(((look == Look::Probe || self.head() >= self.wanted) && self.make_room(bytes, align)?)
-                .then_some(()))
+            let mut settles = look == Look::Probe;
+            // A try that fails may raise `wanted`. The head is then read again, since a receiver
+            // that got there first did not ring.
+            while std::mem::take(&mut settles) || self.head() >= self.wanted {
+                if self.make_room(bytes, align)? {
+                    return Ok(Some(()));
+                }
+            }
+            Ok(None)
         })?;
         Ok(found.is_some() || self.make_room(bytes, align)?)
     }
