@@ -127,7 +127,9 @@ impl Watch {
     /// Whether some peer has been here, and none is left.
     #[inline]
     pub fn is_deserted(&self) -> bool {
-        self.visited && self.present == 0
+        // A census reads one slot at a time. It can miss a newcomer, and then see the last old peer
+        // gone. The newcomer has changed the membership by then.
+        self.visited && self.present == 0 && !self.is_stale()
     }
 
     /// Fails once for each death, and for as long as the segment is cut off from its name.
