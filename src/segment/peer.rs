@@ -10,7 +10,7 @@ use super::layout::{self, Identity, MEMBERSHIP, SLOTS_USED, State, Status, slot,
 use super::{Role, Segment};
 use crate::sys::lock::{self, Held, Locker, Mode};
 use crate::sys::process;
-use crate::sys::sync::AtomicU64;
+use crate::sys::sync::{AtomicU64, fence};
 use crate::{Error, PeerInfo, PeerState, Result};
 
 /// This process's slot in a segment.
@@ -146,6 +146,8 @@ impl Segment {
     fn publish(&self, slot: usize, role: Role) -> State {
         let (pid, pid_namespace, name) = (std::process::id(), process::pid_namespace(), process::own_name());
         let identity = Identity { pid, role: role as u32, pid_namespace, name };
+        // Pairs with the fence in `describe_dead`: whoever reads this identity sees the burial.
+        fence(Release);
         self.region.store(slot_offset(slot) + slot::IDENTITY, identity.as_bytes());
         self.region.atomic(SLOTS_USED).fetch_max(slot as u64 + 1, Relaxed);
         let state = self.state(slot).taken(Status::Attached);
@@ -174,6 +176,8 @@ impl Segment {
     /// The peer that last died in `slot`.
     pub fn describe_dead(&self, slot: usize) -> PeerInfo {
         let (before, identity) = (self.state(slot), self.identity(slot, slot::IDENTITY));
+        // Pairs with the fence in `publish`.
+        fence(Acquire);
         let in_place = before.status() == Status::Dead && self.state(slot) == before;
         if in_place { identity } else { self.identity(slot, slot::DEAD_IDENTITY) }.describe(PeerState::Dead)
     }
