@@ -182,8 +182,8 @@ impl BroadcastGate {
             self.horizon = free_until;
             self.control.atomic(SENT).store(self.sent, Relaxed);
             self.control.atomic(HORIZON).store(free_until, Relaxed);
-            // Pairs with the fence in `Follower::is_lapped`: whoever sees an overwritten byte also
-            // sees this horizon.
+            // Pairs with the acquire in `BroadcastRing::mark`: whoever sees a later mark, or an
+            // overwritten byte, also sees this horizon.
             fence(Release);
         }
         free_until

@@ -5,11 +5,10 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::cursor::{Cursor, Progress, Room};
 use super::data::Data;
 use crate::sys::Origin;
+use crate::sys::sync::Mutex;
 
 #[derive(Default)]
 struct Ledger {

@@ -1,11 +1,11 @@
 //! The one way to wait: spin, then yield, then sleep, and all along check that the peers are alive.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Bell;
+use crate::sys::sync::AtomicBool;
 use crate::sys::{Origin, clock};
 use crate::{Error, Result};
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use loom::cell::UnsafeCell;
-pub(crate) use loom::sync::atomic::{AtomicU64, fence};
+pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU64, fence};
 use loom::thread::{self, Thread};
 
 /// For each word of a mapping, an atomic, and a cell on which loom detects racing payload access.
@@ -43,6 +43,16 @@ impl Shadow {
     }
 }
 
+/// Loom's mutex, with parking_lot's interface. A real one would block loom's only thread.
+#[derive(Default)]
+pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
+        self.0.lock().expect("a panic ends the model")
+    }
+}
+
 /// The two halves of the argument that a sleeper always gets its message.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Sleep {
@@ -61,12 +71,14 @@ std::thread_local! {
 }
 
 /// Checks every interleaving of `model`, up to a bound on preemptions, under both kinds of sleep.
+/// `LOOM_MAX_PREEMPTIONS` sets another bound.
 #[cfg(test)]
 pub(crate) fn check(preemptions: usize, model: fn()) {
-    for sleep in [Sleep::TimesOut, Sleep::ForEver] {
+    // A sleeper that stays asleep takes far fewer steps, which pays for one more preemption.
+    for (sleep, preemptions) in [(Sleep::TimesOut, preemptions), (Sleep::ForEver, preemptions + 1)] {
         SLEEP.set(sleep);
         let mut builder = loom::model::Builder::new();
-        builder.preemption_bound = Some(preemptions);
+        builder.preemption_bound.get_or_insert(preemptions);
         builder.max_branches = 20_000;
         builder.check(model);
     }

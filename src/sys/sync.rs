@@ -1,16 +1,18 @@
-//! Atomics, fences and the futex. Under `--cfg loom` each is swapped for its model, so that loom
-//! checks the code that ships.
+//! Atomics, fences, the mutex and the futex. Under `--cfg loom` each is swapped for its model, so
+//! that loom checks the code that ships.
 
 #[cfg(loom)]
-pub(crate) use super::model::{AtomicU64, fence, futex_wait, futex_wake, light_fence};
+pub(crate) use super::model::{AtomicBool, AtomicU64, Mutex, fence, futex_wait, futex_wake, light_fence};
 #[cfg(not(loom))]
-pub(crate) use real::{AtomicU64, fence, futex_wait, futex_wake, light_fence};
+pub(crate) use real::{AtomicBool, AtomicU64, Mutex, fence, futex_wait, futex_wake, light_fence};
 
 #[cfg(not(loom))]
 mod real {
-    pub(crate) use std::sync::atomic::{AtomicU64, fence};
+    pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, fence};
     use std::sync::atomic::{Ordering, compiler_fence};
     use std::time::Duration;
+
+    pub(crate) use parking_lot::Mutex;
 
     /// Keeps a store before a later load in program order, and costs nothing. The store may still
     /// sit in the core's store buffer; the other side allows for that with a short sleep.
