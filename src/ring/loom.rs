@@ -117,7 +117,8 @@ fn a_lane_wraps_under_back_pressure() {
 
 #[test]
 fn a_large_record_waits_for_the_padding_before_it() {
-    check(1, || stream(1, &[120, 128]));
+    // It takes three preemptions to pass the padding just before the sender asks for that.
+    check(2, || stream(1, &[120, 128]));
 }
 
 #[test]
