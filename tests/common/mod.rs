@@ -95,6 +95,7 @@ pub fn is_permitted(wrapper: &[&str]) -> bool {
 }
 
 /// Says that a test is skipped, past the test runner's capture.
+#[expect(clippy::explicit_write, reason = "`eprintln!` is captured")]
 pub fn skip(why: impl Display) {
     writeln!(std::io::stderr(), "skipped {}: {why}", thread::current().name().unwrap_or("a test")).unwrap();
 }
