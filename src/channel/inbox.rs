@@ -13,24 +13,24 @@ pub(super) struct Inbox {
     pub current: usize,
     /// The reader that the last glance took in besides the current one.
     glanced: usize,
-    /// For each sender's slot, whether its lane has a reader. Empty for a broadcast.
-    has_reader: Vec<bool>,
+    /// For each sender's slot, the index of its lane's reader. Empty for a broadcast.
+    reader_of: Vec<Option<usize>>,
     pub watch: Watch,
     pub member: Arc<Member>,
 }
 
 impl Inbox {
     pub fn of_lanes(member: Arc<Member>) -> Result<Self> {
-        let (watch, has_reader) =
-            (member.channel.watch_senders()?, vec![false; member.channel.geometry.senders]);
-        let readers = Vec::with_capacity(has_reader.len());
-        let mut inbox = Self { readers, current: 0, glanced: 0, has_reader, watch, member };
+        let (watch, reader_of) =
+            (member.channel.watch_senders()?, vec![None; member.channel.geometry.senders]);
+        let readers = Vec::with_capacity(reader_of.len());
+        let mut inbox = Self { readers, current: 0, glanced: 0, reader_of, watch, member };
         inbox.open_new_lanes()?;
         Ok(inbox)
     }
 
     pub fn of_broadcast(member: Arc<Member>, watch: Watch, reader: Reader) -> Self {
-        Self { readers: vec![reader], current: 0, glanced: 0, has_reader: Vec::new(), watch, member }
+        Self { readers: vec![reader], current: 0, glanced: 0, reader_of: Vec::new(), watch, member }
     }
 
     fn open_new_lanes(&mut self) -> Result<()> {
@@ -40,14 +40,14 @@ impl Inbox {
         }
         for (slot, _) in self.watch.states() {
             let index = slot - channel.geometry.sender_slots().start;
-            if !self.has_reader[index] {
+            if self.reader_of[index].is_none() {
                 // The first lane was prepared on attaching, so that the first message finds it mapped.
                 if index > 0 {
                     channel.prepare_rings(slot)?;
                 }
                 let reader = channel.lane(slot).reader(channel.segment.origin());
                 self.readers.push(reader.map_err(|damage| channel.damaged(damage))?);
-                self.has_reader[index] = true;
+                self.reader_of[index] = Some(self.readers.len() - 1);
             }
         }
         Ok(())
@@ -78,6 +78,10 @@ impl Inbox {
         if look == Look::Probe {
             self.watch.probe()?;
             self.open_new_lanes()?;
+            // The other lanes may never run dry, so a death waits only for its own.
+            if self.watch.unreported().is_some_and(|slot| self.is_drained(slot)) {
+                self.watch.report()?;
+            }
         }
         // The rings are read after the census, so a sender's messages all come before its end.
         let found = self.next_turn()?;
@@ -88,6 +92,12 @@ impl Inbox {
             }
         }
         Ok(found)
+    }
+
+    /// Whether the sender in `slot` has a lane of its own, with nothing left to read.
+    fn is_drained(&self, slot: usize) -> bool {
+        let reader = self.reader_of.get(slot - self.member.channel.geometry.sender_slots().start);
+        reader.copied().flatten().is_some_and(|index| !self.readers[index].is_ready())
     }
 
     /// Gives the turn to the next reader that has a message.

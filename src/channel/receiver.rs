@@ -137,7 +137,12 @@ impl Receiver {
         if max == 0 {
             return Ok(0);
         }
-        let (first, mut count) = (self.next::<T>(patience)?, 0);
+        let (mut first, mut count) = (self.next::<T>(patience)?, 0);
+        // Batches from a backlog may never wait, and must still hear of deaths.
+        if self.waiter.is_probe_due() {
+            self.await_message(&T::TYPE, patience)?;
+            first = self.next::<T>(patience)?;
+        }
         loop {
             let (turn, before) = (Turn(&mut self.inbox.readers[self.inbox.current]), count);
             while count < max
@@ -178,7 +183,7 @@ impl Receiver {
         self.waiter.admit(patience)?;
         let inbox = &mut self.inbox;
         let turn_is_over = inbox.readers.get(inbox.current).is_some_and(Reader::is_ready);
-        let found = match if turn_is_over { inbox.next_turn()? } else { None } {
+        let found = match if turn_is_over { inbox.look(self.waiter.next_look())? } else { None } {
             None => self.waiter.until(patience, |look| inbox.look(look))?,
             found => found,
         };

@@ -122,13 +122,16 @@ impl Waiter {
         }
     }
 
+    pub fn is_probe_due(&self) -> bool {
+        TIMED && clock::coarse() >= self.next_probe
+    }
+
     /// A thorough look, with a probe if one is due.
     pub fn next_look(&mut self) -> Look {
-        let now = clock::coarse();
-        if !TIMED || now < self.next_probe {
+        if !self.is_probe_due() {
             return Look::Thorough;
         }
-        self.next_probe = now + PROBE_INTERVAL;
+        self.next_probe = clock::coarse() + PROBE_INTERVAL;
         Look::Probe
     }
 

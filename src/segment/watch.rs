@@ -132,6 +132,11 @@ impl Watch {
         self.visited && self.present == 0 && !self.is_stale()
     }
 
+    /// The slot whose death [`report`](Self::report) would tell next.
+    pub fn unreported(&self) -> Option<usize> {
+        self.unreported
+    }
+
     /// Fails once for each death, and for as long as the segment is cut off from its name.
     pub fn report(&mut self) -> Result<()> {
         if let Some(slot) = self.unreported {

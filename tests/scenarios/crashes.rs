@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nix::unistd::{ForkResult, fork};
-use ringshard::{Error, PeerState};
+use ringshard::{Error, PeerState, Receiver, Result};
 
 use crate::common::{files_in, hear, say, wait_until};
 use crate::fixture::{Channel, Kind, LAP, assert_died, expect, numbered, recv, send};
@@ -75,6 +75,32 @@ fn m1_a_sender_is_killed_at_full_speed(kind: Kind) {
             next += 1;
         };
         assert_died(end, "sender", pid);
+    }
+}
+
+#[test]
+fn m1_a_sender_is_killed_while_another_keeps_the_receiver_busy() {
+    let ways: [fn(&mut Receiver) -> Result<usize>; 2] =
+        [|receiver| recv(receiver).map(|_| 1), |receiver| receiver.recv_batch(4, |_: &[u64]| {})];
+    for (kind, receive) in Kind::ALL.into_iter().flat_map(|kind| ways.map(|way| (kind, way))) {
+        if !kind.has_many_senders() {
+            continue;
+        }
+        let channel = Channel::new(kind);
+        let (mut busy, mut receiver) = (channel.sender().unwrap(), channel.receiver().unwrap());
+        let pid = channel.puppet(&["sender", "send 0 50"]).kill();
+        send(&mut busy, 0..10).unwrap();
+        let (mut received, mut outcome) = (0, Ok(0));
+        wait_until("the death is reported", || {
+            outcome = receive(&mut receiver);
+            let Ok(count) = outcome else { return true };
+            received += count;
+            // The busy lane is topped up, and never runs dry.
+            while busy.try_send(&numbered(0)[..]).is_ok() {}
+            false
+        });
+        assert_died(outcome, "sender", pid);
+        assert!(received >= 50, "the death came before the sender's last message");
     }
 }
 
