@@ -22,6 +22,7 @@ struct Process {
     /// Readable once it has ended.
     ended: OwnedFd,
     errors: File,
+    core: Option<usize>,
 }
 
 impl Process {
@@ -93,7 +94,19 @@ impl Job {
             let _ = child.kill().and_then(|()| child.wait());
             failed(cause)
         })?;
-        self.running.push(Process { role, child, ended, errors });
+        self.running.push(Process { role, child, ended, errors, core: None });
+        Ok(pid)
+    }
+
+    /// As [`spawn`](Self::spawn), on a core that no other of this job's processes is pinned to. If
+    /// none is left, the process is not pinned.
+    pub fn spawn_pinned(&mut self, role: impl Into<String>, mut command: Command) -> Result<u32> {
+        let failed = |cause| Error::io("choose a core", cause);
+        let is_free = |core: &usize| self.running.iter().all(|process| process.core != Some(*core));
+        let core = process::allowed_cores().map_err(failed)?.into_iter().find(is_free);
+        core.map(|core| process::pin(&mut command, &[core])).transpose().map_err(failed)?;
+        let pid = self.spawn(role, command)?;
+        self.running.last_mut().expect("just started").core = core;
         Ok(pid)
     }
 

@@ -138,8 +138,22 @@ impl<M: Message + ?Sized, B: DerefMut<Target = [u8]>> FrameBuilder<'_, M, B> {
     where
         M: KnownLayout<PointerMetadata = usize>,
     {
-        let place = self.place(M::size_for_metadata(len).ok_or(FrameFull)?)?;
-        fill(M::mut_from_bytes_with_elems(&mut self.buffer[place.clone()], len).map_err(|_| FrameFull)?);
+        self.stack_bytes(M::size_for_metadata(len).ok_or(FrameFull)?, fill)
+    }
+
+    /// Adds a message of a fixed size. `fill` writes it in place, over whatever the buffer held.
+    #[inline]
+    pub fn stack_in_place(&mut self, fill: impl FnOnce(&mut M)) -> Result<(), FrameFull>
+    where
+        M: Sized,
+    {
+        self.stack_bytes(size_of::<M>(), fill)
+    }
+
+    #[inline(always)]
+    fn stack_bytes(&mut self, bytes: usize, fill: impl FnOnce(&mut M)) -> Result<(), FrameFull> {
+        let place = self.place(bytes)?;
+        fill(M::mut_from_bytes(&mut self.buffer[place.clone()]).map_err(|_| FrameFull)?);
         let (stacked, rest) = self.buffer.split_at_mut(place.start);
         if !(M::JOINS && self.framer.join(stacked, &rest[..place.len()], 1)) {
             self.append(place, 1);

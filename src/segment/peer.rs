@@ -53,16 +53,8 @@ impl Peer {
         }))
     }
 
-    pub fn segment(&self) -> &Arc<Segment> {
-        &self.segment
-    }
-
     pub fn slot(&self) -> usize {
         self.slot
-    }
-
-    pub fn generation(&self) -> u32 {
-        self.state.generation()
     }
 
     /// Tells the others that this peer has left. Dropping it does too.

@@ -20,7 +20,9 @@ const CAPACITY: usize = 128 << 10;
 /// let mut shards = [0, 1].map(|index| Exchange::join(&dir, "doc-exchange", index, 2).unwrap());
 /// shards[0].post(1, |part| part[0] = 2.0)?;
 /// shards[1].post(1, |part| part[0] = 0.5)?;
-/// assert_eq!(shards[0].collect()?, [2.5]);
+/// let mut sum = Vec::new();
+/// shards[0].collect(&mut sum)?;
+/// assert_eq!(sum, [2.5]);
 /// # Ok::<(), ringshard::Error>(())
 /// ```
 #[derive(Debug)]
@@ -33,7 +35,6 @@ pub struct Exchange {
     posted: VecDeque<Vec<f32>>,
     /// The buffer of the part that was collected last.
     spare: Vec<f32>,
-    sum: Vec<f32>,
     kernels: Kernels,
 }
 
@@ -57,7 +58,6 @@ impl Exchange {
             have_met: false,
             posted: VecDeque::new(),
             spare: Vec::new(),
-            sum: Vec::new(),
             kernels: Kernels::new()?,
         })
     }
@@ -78,10 +78,10 @@ impl Exchange {
         Ok(())
     }
 
-    /// Waits for every shard's oldest part, and returns their sum.
-    pub fn collect(&mut self) -> Result<&[f32]> {
+    /// Waits for every shard's oldest part, and replaces `sum` with their sum.
+    pub fn collect(&mut self, sum: &mut Vec<f32>) -> Result<()> {
         self.spare = self.posted.pop_front().ok_or_else(|| Error::Invalid("no part is posted".into()))?;
-        self.sum.clear();
+        sum.clear();
         for (shard, receiver) in self.receivers.iter_mut().enumerate() {
             let received = receiver.as_mut().map(Receiver::recv::<[f32]>).transpose()?;
             let part = received.as_deref().unwrap_or(&self.spare);
@@ -92,11 +92,11 @@ impl Exchange {
                 )));
             }
             if shard == 0 {
-                self.sum.extend_from_slice(part);
+                sum.extend_from_slice(part);
             } else {
-                self.kernels.axpy(1.0, part, &mut self.sum);
+                self.kernels.axpy(1.0, part, sum);
             }
         }
-        Ok(&self.sum)
+        Ok(())
     }
 }

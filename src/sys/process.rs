@@ -9,7 +9,9 @@ use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags};
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::unistd::Pid;
 
 use crate::PeerState;
 
@@ -86,4 +88,19 @@ pub(crate) fn wait_readable<'a>(
         Err(Errno::EINTR) => Ok(false),
         Err(errno) => Err(errno.into()),
     }
+}
+
+/// The cores that this thread may run on, starting with the one that it is on.
+pub(crate) fn allowed_cores() -> io::Result<Vec<usize>> {
+    let (allowed, here) = (sched_getaffinity(Pid::from_raw(0))?, sched_getcpu()?);
+    Ok((here..CpuSet::count()).chain(0..here).filter(|&core| allowed.is_set(core) == Ok(true)).collect())
+}
+
+/// Keeps the child on these cores.
+pub(crate) fn pin(command: &mut Command, cores: &[usize]) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    cores.iter().try_for_each(|&core| set.set(core))?;
+    // SAFETY: the closure allocates nothing and makes one system call.
+    unsafe { command.pre_exec(move || Ok(sched_setaffinity(Pid::from_raw(0), &set)?)) };
+    Ok(())
 }

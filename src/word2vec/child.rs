@@ -74,13 +74,13 @@ fn shard(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
         }
         Mode::Hogwild => vec![plan.queue(scope, index).receiver()?],
     };
-    let has_some_columns = plan.settings.mode == Mode::Sharded && plan.shards > 1;
     let exchange = || Exchange::join(scope.dir(), &scope.name("scores"), index, plan.shards);
     let mut handler = Windows {
         plan,
         shard: index,
         kernels: Kernels::new()?,
-        exchange: has_some_columns.then(exchange).transpose()?,
+        exchange: plan.exchanges().then(exchange).transpose()?,
+        sums: Vec::new(),
         reports: plan.reports(scope).sender()?,
         loss: Loss::default(),
     };

@@ -15,6 +15,8 @@ pub(super) struct Windows<'a> {
     pub kernels: Kernels,
     /// Only where a shard has some of the columns.
     pub exchange: Option<Exchange>,
+    /// The scores of the step that is being applied.
+    pub sums: Vec<f32>,
     pub reports: Sender,
     /// Of the present frame.
     pub loss: Loss,
@@ -38,43 +40,53 @@ impl Handler for Windows<'_> {
 }
 
 fn rows<'a>(windows: &[&'a Window], index: usize) -> &'a [u32] {
-    windows.get(index).map_or(&[], |window| &window.rows)
+    windows.get(index).map_or(&[], |window| window.rows())
 }
 
 fn floats(window: &Window) -> usize {
-    usize::from(window.inputs) * Tile::SCORE_LANES
+    window.inputs() * Tile::SCORE_LANES
 }
 
 impl Windows<'_> {
     fn apply_all(&mut self, part: Matrix<'_>, windows: &[&Window]) -> Result<()> {
-        let Self { kernels, loss, .. } = self;
+        let Self { kernels, loss, sums, .. } = self;
         let Some(exchange) = &mut self.exchange else {
             for (index, window) in windows.iter().enumerate() {
-                kernels.train(part, window.tile()?.prefetching(rows(windows, index + LOOKAHEAD)), loss);
+                kernels.train(part, window.tile().prefetching(rows(windows, index + LOOKAHEAD)), loss);
             }
             return Ok(());
         };
 
-        // Each step is scored before the one ahead of it is applied, so that the other shards' scores
-        // for that one have time to arrive.
-        let size = self.plan.step;
-        let post = |exchange: &mut Exchange, step: &[&Window]| {
-            exchange.post(step.iter().copied().map(floats).sum(), |mut scores| {
-                for window in step {
-                    let own = scores.split_off_mut(..floats(window)).expect("sized to fit");
-                    // A malformed window is reported when it is applied.
-                    window.tile().into_iter().for_each(|tile| kernels.scores(part, tile, own));
+        // Each window is scored two steps before it is applied, so the other shards' scores have a
+        // whole step in which to arrive. Taking turns by window keeps the memory busy throughout.
+        let (size, lead) = (self.plan.step, 2 * self.plan.step);
+        let step = |start: usize| &windows[start.min(windows.len())..(start + size).min(windows.len())];
+        for start in (0..windows.len() + lead).step_by(size) {
+            let (scored, applied) = (step(start), start.checked_sub(lead).map_or(&[][..], step));
+            if start >= lead {
+                exchange.collect(sums)?;
+            }
+            let mut sums = sums.as_slice();
+            let mut work = |mut scores: &mut [f32]| {
+                for index in 0..size {
+                    if let Some(window) = applied.get(index) {
+                        let sums = sums.split_off(..floats(window)).expect("as long as what was posted");
+                        let tile = window.tile().prefetching(rows(windows, start + index + LOOKAHEAD));
+                        kernels.update(part, tile, sums, loss);
+                    }
+                    if let Some(window) = scored.get(index) {
+                        kernels.scores(
+                            part,
+                            window.tile(),
+                            scores.split_off_mut(..floats(window)).expect("sized to fit"),
+                        );
+                    }
                 }
-            })
-        };
-        let mut upcoming = windows.chunks(size);
-        upcoming.next().map(|step| post(exchange, step)).transpose()?;
-        for (number, step) in windows.chunks(size).enumerate() {
-            upcoming.next().map(|step| post(exchange, step)).transpose()?;
-            let mut scores = exchange.collect()?;
-            for (window, ahead) in step.iter().zip((number + 2) * size..) {
-                let own = scores.split_off(..floats(window)).expect("as long as what was posted");
-                kernels.update(part, window.tile()?.prefetching(rows(windows, ahead)), own, loss);
+            };
+            if scored.is_empty() {
+                work(&mut []);
+            } else {
+                exchange.post(scored.iter().copied().map(floats).sum(), work)?;
             }
         }
         Ok(())

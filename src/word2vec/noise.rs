@@ -1,19 +1,47 @@
 //! word2vec's two distributions: which words are thinned out, and which are drawn as noise.
 
-use rand_distr::weighted::WeightedAliasIndex;
-
-use crate::{Error, Result};
-
 const EXPONENT: f64 = 0.75;
 
 fn weights(counts: &[u64]) -> impl Iterator<Item = f64> {
     counts.iter().map(|&count| (count as f64).powf(EXPONENT))
 }
 
-/// Draws words in proportion to their counts to the power of 0.75.
-pub(super) fn noise(counts: &[u64]) -> Result<WeightedAliasIndex<f64>> {
-    WeightedAliasIndex::new(weights(counts).collect())
-        .map_err(|cause| Error::Invalid(format!("cannot draw noise words from these counts: {cause}")))
+/// Draws words in proportion to their counts to the power of 0.75. It is Walker's alias table, with
+/// one load and no branch for a draw; `rand_distr`'s made the worker three times slower.
+#[derive(Debug)]
+pub(super) struct Noise(Vec<Bucket>);
+
+/// It gives its own index to a random `u32` below `own`, and otherwise `alias`.
+#[derive(Clone, Copy, Debug)]
+struct Bucket {
+    own: u32,
+    alias: u32,
+}
+
+impl Noise {
+    /// There must be a count.
+    pub fn new(counts: &[u64]) -> Self {
+        let scale = counts.len() as f64 / weights(counts).sum::<f64>();
+        let mut heights: Vec<f64> = weights(counts).map(|weight| weight * scale).collect();
+        let mut buckets: Vec<_> = (0..counts.len() as u32).map(|alias| Bucket { own: 0, alias }).collect();
+        let (mut short, mut tall): (Vec<_>, Vec<_>) = (0..counts.len()).partition(|&id| heights[id] < 1.0);
+        while let (Some(low), Some(&high)) = (short.pop(), tall.last()) {
+            buckets[low] = Bucket { own: (heights[low] * 2_f64.powi(32)) as u32, alias: high as u32 };
+            heights[high] -= 1.0 - heights[low];
+            if heights[high] < 1.0 {
+                short.extend(tall.pop());
+            }
+        }
+        Self(buckets)
+    }
+
+    /// The word that these random bits select.
+    #[inline(always)]
+    pub fn draw(&self, random: u64) -> u32 {
+        let index = ((random >> 32) * self.0.len() as u64) >> 32;
+        let Bucket { own, alias } = self.0[index as usize];
+        std::hint::select_unpredictable((random as u32) < own, index as u32, alias)
+    }
 }
 
 /// For each word, the chance that an occurrence is kept.
@@ -33,4 +61,16 @@ pub(super) fn hottest_share(counts: &[u64], sample: f64) -> f64 {
     }
     let kept = survival(counts, sample).zip(counts).map(|(chance, &count)| chance * count as f64);
     share(kept).max(share(weights(counts)))
+}
+
+#[cfg(test)]
+#[test]
+fn noise_follows_the_counts_to_the_power_of_three_quarters() {
+    let (noise, mut drawn) = (Noise::new(&[10_000, 256, 81, 16, 1]), [0.0; 5]);
+    for draw in 0..1_000_000_u64 {
+        drawn[noise.draw(draw.wrapping_mul(0x9e37_79b9_7f4a_7c15)) as usize] += 1100.0 / 1e6;
+    }
+    for (found, expected) in drawn.into_iter().zip([1000.0_f64, 64.0, 27.0, 8.0, 1.0]) {
+        assert!((found / expected - 1.0).abs() < 0.03, "{drawn:?}");
+    }
 }

@@ -18,7 +18,8 @@ use crate::{Broadcast, Queue};
 const FRAME_BYTES: usize = 256 << 10;
 const FRAME_HEADER_BYTES: usize = 24;
 const FRAMES_IN_RING: usize = 4;
-const MAX_STEP: f64 = 16.0;
+/// Longer steps no longer keep their rows in the cache between scoring and applying.
+const MAX_STEP: f64 = 8.0;
 /// What the learning rate falls to, as a share of its first value. It is gensim's 0.0001 of 0.025.
 const FINAL_RATE: f64 = 0.004;
 
@@ -36,7 +37,7 @@ pub(super) struct Plan {
     pub step: usize,
 }
 
-/// Column shards score two steps before they apply the first, so a row's gradients are stale. This
+/// Column shards score a window two steps before they apply it, so a row's gradients are stale. This
 /// bounds how far the hottest row can move meanwhile.
 pub(super) fn step(settings: &Settings, counts: &[u64]) -> usize {
     let movement = f64::from(settings.lr) * noise::hottest_share(counts, settings.sample);
@@ -47,9 +48,7 @@ impl Plan {
     /// The most that one centre word takes in a frame.
     fn centre_bytes(&self) -> usize {
         let Settings { window, negative, .. } = self.settings;
-        (2 * window).div_ceil(Window::MAX_INPUTS)
-            * (1 + negative).div_ceil(Tile::MAX_OUTPUTS)
-            * Window::MAX_BYTES
+        (2 * window).div_ceil(Window::MAX_INPUTS) * (1 + negative).div_ceil(Tile::MAX_OUTPUTS) * Window::BYTES
     }
 
     pub fn chunk_tokens(&self) -> u64 {
@@ -72,6 +71,11 @@ impl Plan {
     pub fn rate(&self, chunks: u64) -> f32 {
         (f64::from(self.settings.lr) * (1.0 - (1.0 - FINAL_RATE) * chunks as f64 / self.chunks() as f64))
             as f32
+    }
+
+    /// Whether each shard has only some of the columns, and so needs the others' scores.
+    pub fn exchanges(&self) -> bool {
+        self.settings.mode == Mode::Sharded && self.shards > 1
     }
 
     pub fn table(&self, scope: &Scope) -> TableBuilder {

@@ -1,14 +1,13 @@
 //! One skip-gram pair as a message that stands alone, and the handler that applies it.
 //!
-//! The trainer sends whole windows instead, which is half as fast again.
+//! The trainer sends whole windows instead, which is faster.
 
-use rand::SeedableRng;
-use rand_distr::Distribution;
-use rand_distr::weighted::WeightedAliasIndex;
+use rand::{Rng, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::noise::noise;
+use super::noise::Noise;
+use super::settings::check_range;
 use crate::kernel::{Kernels, Loss, Matrix, Tile};
 use crate::message::MessageType;
 use crate::shard::Handler;
@@ -95,7 +94,7 @@ impl SkipGramRequest {
 #[derive(Debug)]
 pub struct SkipGram {
     words: u32,
-    noise: WeightedAliasIndex<f64>,
+    noise: Noise,
     kernels: Kernels,
     /// The present request's output rows, each with its label.
     outputs: Vec<(u32, bool)>,
@@ -104,9 +103,10 @@ pub struct SkipGram {
 impl SkipGram {
     /// A handler for words that occur this often.
     pub fn new(counts: &[u64]) -> Result<Self> {
+        check_range("the vocabulary", counts.len(), 1..=1 << 30)?;
         Ok(Self {
             words: counts.len() as u32,
-            noise: noise(counts)?,
+            noise: Noise::new(counts),
             kernels: Kernels::new()?,
             outputs: Vec::new(),
         })
@@ -130,8 +130,8 @@ impl Handler for SkipGram {
             points.iter().zip(0..).map(|(point, n)| (2 * words + point, request.codes >> n & 1 == 0)),
         );
         if request.negatives > 0 {
-            let random = Xoshiro256PlusPlus::seed_from_u64(request.random_state);
-            let noise = (&self.noise).sample_iter(random).take(request.negatives.into()).map(|id| id as u32);
+            let mut random = Xoshiro256PlusPlus::seed_from_u64(request.random_state);
+            let noise = (0..request.negatives).map(|_| self.noise.draw(random.next_u64()));
             self.outputs.push((words + request.word, true));
             self.outputs.extend(noise.filter(|&id| id != request.word).map(|id| (words + id, false)));
         }

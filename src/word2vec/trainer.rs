@@ -25,7 +25,7 @@ use crate::{Error, Receiver, Result};
 /// How often the reports are read. Waking for each would take the core from a shard.
 const POLL: Duration = Duration::from_millis(10);
 /// A column shard pays for its exchange only with about this many columns of its own.
-const SHARD_COLUMNS: usize = 48;
+const SHARD_COLUMNS: usize = 128;
 /// A worker makes windows several times as fast as a shard applies them.
 const SHARDS_PER_WORKER: usize = 4;
 
@@ -161,10 +161,14 @@ impl Trainer {
     fn start(&self, plan: &Plan, job: &mut Job, observer: Observer<'_>) -> Result<()> {
         for role in (0..plan.shards).map(Role::Shard).chain((0..plan.workers).map(Role::Worker)) {
             let orders = serde_json::to_string(&(role, plan)).expect("a plan is plain data");
+            // Two shards that wait for each other would otherwise often take turns on one core.
+            let is_pinned =
+                matches!(role, Role::Shard(_)) && plan.exchanges();
             let role = role.to_string();
             let mut command = (self.command)(&role);
             command.env(child::VARIABLE, orders);
-            observer(Progress::Started { pid: job.spawn(&role, command)?, role: &role })?;
+            let pid = if is_pinned { job.spawn_pinned(&role, command) } else { job.spawn(&role, command) }?;
+            observer(Progress::Started { role: &role, pid })?;
         }
         Ok(())
     }

@@ -55,6 +55,7 @@ impl Vocabulary {
         self.words.len()
     }
 
+    #[cfg(test)]
     pub fn word(&self, id: usize) -> &[u8] {
         self.words.get(id)
     }

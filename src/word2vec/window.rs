@@ -4,39 +4,51 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::kernel::Tile;
 use crate::message::MessageType;
-use crate::{Error, Result};
 
-/// One centre word with its contexts and their shared noise words, or a part of them, as rows.
+/// One centre word with its contexts and their shared noise words, or a part of them, as rows. Its
+/// fixed size spares the worker a mispredicted branch or two for each.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
 pub(super) struct Window {
     pub rate: f32,
-    pub inputs: u16,
+    pub outputs: u8,
+    pub inputs: u8,
     /// Bit `j` is the label of output `j`.
     pub positives: u16,
-    /// The inputs, then the outputs.
-    pub rows: [u32],
+    /// The outputs, then the inputs, then anything.
+    pub rows: [u32; Tile::MAX_OUTPUTS + Window::MAX_INPUTS],
 }
-crate::message!(Window { rate, inputs, positives, ..rows }, type_id = MessageType::FIRST_BUILT_IN_ID + 0x100);
+crate::message!(
+    Window { rate, outputs, inputs, positives, rows },
+    type_id = MessageType::FIRST_BUILT_IN_ID + 0x100
+);
 
+// A worker's windows always fit. The bounds here keep any other bytes from doing worse than nonsense.
 impl Window {
     /// More would move the outputs that they share too far in one step.
     pub const MAX_INPUTS: usize = 12;
-    /// What the largest takes in a frame.
-    pub const MAX_BYTES: usize = 16 + 4 * (Self::MAX_INPUTS + Tile::MAX_OUTPUTS);
+    /// What it takes in a frame.
+    pub const BYTES: usize = 8 + size_of::<Self>();
 
     #[inline(always)]
-    pub fn tile(&self) -> Result<Tile<'_>> {
-        match self.rows.split_at_checked(self.inputs.into()) {
-            Some((inputs, outputs)) if (1..=Tile::MAX_OUTPUTS).contains(&outputs.len()) => {
-                Ok(Tile::new(inputs, outputs, self.positives as u8, self.rate))
-            }
-            _ => Err(Error::Corrupt(format!(
-                "a window of {} rows has {} inputs",
-                self.rows.len(),
-                self.inputs
-            ))),
-        }
+    fn outputs(&self) -> usize {
+        usize::from(self.outputs).clamp(1, Tile::MAX_OUTPUTS)
+    }
+
+    #[inline(always)]
+    pub fn inputs(&self) -> usize {
+        usize::from(self.inputs).min(Self::MAX_INPUTS)
+    }
+
+    #[inline(always)]
+    pub fn rows(&self) -> &[u32] {
+        &self.rows[..self.outputs() + self.inputs()]
+    }
+
+    #[inline(always)]
+    pub fn tile(&self) -> Tile<'_> {
+        let (outputs, inputs) = self.rows().split_at(self.outputs());
+        Tile::new(inputs, outputs, self.positives as u8, self.rate)
     }
 }
 

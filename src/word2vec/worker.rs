@@ -1,16 +1,15 @@
 //! The worker: it turns chunks of the corpus into frames of windows.
 
 use std::fs::File;
+use std::hint::select_unpredictable;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use rand::{Rng, SeedableRng};
-use rand_distr::Distribution;
-use rand_distr::weighted::WeightedAliasIndex;
 use rand_xoshiro::Xoshiro256PlusPlus;
 use zerocopy::IntoBytes;
 
-use super::noise;
+use super::noise::{self, Noise};
 use super::plan::Plan;
 use super::tokens::{ID_MASK, SENTENCE_START, temporary_error};
 use super::window::Window;
@@ -23,8 +22,9 @@ pub(super) struct Worker<'a> {
     file: File,
     /// For each word, an occurrence is kept if a random `u32` is at most this.
     keep_up_to: Vec<u32>,
-    noise: WeightedAliasIndex<f64>,
-    /// The chunk's tokens, with a margin on each side in which its windows find contexts.
+    noise: Noise,
+    /// The chunk's tokens, with a margin on each side in which its windows find contexts. A few
+    /// starts of empty sentences follow, so that a window can be copied at its full size.
     tokens: Vec<u32>,
 }
 
@@ -35,7 +35,7 @@ impl<'a> Worker<'a> {
         file.read_exact_at(counts.as_mut_bytes(), 4 * plan.tokens).map_err(temporary_error)?;
         let chances = noise::survival(&counts, plan.settings.sample);
         let keep_up_to = chances.map(|chance| (chance * f64::from(u32::MAX)) as u32).collect();
-        Ok(Self { plan, file, keep_up_to, noise: noise::noise(&counts)?, tokens: Vec::new() })
+        Ok(Self { plan, file, keep_up_to, noise: Noise::new(&counts), tokens: Vec::new() })
     }
 
     /// Sends this worker's chunks, each to the first of `outputs` that has room.
@@ -62,11 +62,12 @@ impl<'a> Worker<'a> {
     }
 
     fn fill(&mut self, chunk: u64, frame: &mut FrameBuilder<'_, Window, FrameClaim<'_>>) -> Result<()> {
-        let mut random = stream(self.plan.settings.seed, chunk);
-        let centres = self.read(chunk, &mut random)?;
+        let [thinning, random] = [0, 1].map(|which| stream(self.plan.settings.seed, 2 * chunk + which));
+        let centres = self.read(chunk, thinning)?;
         let (first_rate, last_rate) = (self.plan.rate(chunk), self.plan.rate(chunk + 1));
         let fall = (first_rate - last_rate) / centres.len() as f32;
-        let mut sentence = 0..0;
+        let (mut sentence, mut noise) =
+            (0..0, Draws { noise: &self.noise, random, words: [0; _], next: usize::MAX });
         for centre in centres.clone() {
             if centre >= sentence.end {
                 let is_start = |token: &u32| token & SENTENCE_START != 0;
@@ -75,17 +76,17 @@ impl<'a> Worker<'a> {
                     ..before.len() + after.iter().position(is_start).unwrap_or(after.len());
             }
             let reach =
-                1 + ((u64::from(random.next_u32()) * self.plan.settings.window as u64) >> 32) as usize;
+                1 + ((u64::from(noise.random.next_u32()) * self.plan.settings.window as u64) >> 32) as usize;
             let span =
                 centre.saturating_sub(reach).max(sentence.start)..(centre + reach + 1).min(sentence.end);
             let rate = first_rate - fall * (centre - centres.start) as f32;
-            self.stack(frame, span, centre, rate, &mut random).expect("a frame has room for its chunk");
+            self.stack(frame, span, centre, rate, &mut noise).expect("a frame has room for its chunk");
         }
         Ok(())
     }
 
     /// Reads a chunk and its margins, and thins them out. Returns where the chunk's own words are.
-    fn read(&mut self, chunk: u64, random: &mut Xoshiro256PlusPlus) -> Result<Range<usize>> {
+    fn read(&mut self, chunk: u64, mut random: Xoshiro256PlusPlus) -> Result<Range<usize>> {
         let (size, margin) = (self.plan.chunk_tokens(), 4 * self.plan.settings.window as u64);
         let start = scatter(chunk, self.plan.epoch_chunks()) * size;
         let first = start.saturating_sub(margin);
@@ -95,18 +96,21 @@ impl<'a> Worker<'a> {
         self.file.read_exact_at(self.tokens.as_mut_bytes(), 4 * first).map_err(temporary_error)?;
 
         // A dropped word hands its sentence's start on to the next word.
-        let (mut next, mut kept, mut starts) = (0, 0, 0);
-        let [before, within, all] = ends.map(|end| {
-            for index in std::mem::replace(&mut next, end)..end {
-                let token = self.tokens[index];
-                let keeps = random.next_u32() <= self.keep_up_to[(token & ID_MASK) as usize];
-                self.tokens[kept] = token | starts;
+        let (tokens, keep_up_to) = (&mut self.tokens[..], &self.keep_up_to[..]);
+        let (mut next, mut kept, mut starts, mut kept_before) = (0, 0, 0, [0; 3]);
+        for (end, kept_before) in ends.into_iter().zip(&mut kept_before) {
+            for index in next..end {
+                let token = tokens[index];
+                let keeps = random.next_u32() <= keep_up_to[(token & ID_MASK) as usize];
+                tokens[kept] = token | starts;
                 kept += usize::from(keeps);
                 starts = (starts | token) & u32::from(!keeps) << 31;
             }
-            kept
-        });
+            (next, *kept_before) = (end, kept);
+        }
+        let [before, within, all] = kept_before;
         self.tokens.truncate(all);
+        self.tokens.extend([SENTENCE_START; Window::MAX_INPUTS]);
         Ok(before..within)
     }
 
@@ -118,36 +122,59 @@ impl<'a> Worker<'a> {
         span: Range<usize>,
         centre: usize,
         rate: f32,
-        random: &mut Xoshiro256PlusPlus,
+        noise: &mut Draws<'_>,
     ) -> Result<(), FrameFull> {
         let (word, words) = (self.tokens[centre] & ID_MASK, self.plan.words as u32);
         let mut first = span.start;
         while first < span.end - 1 {
             let inputs = (span.end - 1 - first).min(Window::MAX_INPUTS);
+            let tokens: &[u32; Window::MAX_INPUTS + 1] = self.tokens[first..].first_chunk().expect("padded");
+            let before = centre.saturating_sub(first) as i32;
+            let contexts: [u32; Window::MAX_INPUTS] = std::array::from_fn(|index| {
+                ID_MASK & select_unpredictable((index as i32) < before, tokens[index], tokens[index + 1])
+            });
             let (mut positives, mut left) = (1, 1 + self.plan.settings.negative);
             while left > 0 {
-                let (mut outputs, mut count) = ([words + word; Tile::MAX_OUTPUTS], positives);
                 let drawn = left.min(Tile::MAX_OUTPUTS);
-                for _ in positives..drawn {
-                    let noise = self.noise.sample(random) as u32;
-                    outputs[count] = words + noise;
-                    count += usize::from(noise != word);
-                }
-                if count > 0 {
-                    frame.stack_with(inputs + count, |window| {
-                        (window.rate, window.inputs, window.positives) =
-                            (rate, inputs as u16, positives as u16);
-                        for (row, index) in window.rows[..inputs].iter_mut().zip(first..) {
-                            *row = self.tokens[index + usize::from(index >= centre)] & ID_MASK;
-                        }
-                        window.rows[inputs..].copy_from_slice(&outputs[..count]);
-                    })?;
-                }
+                frame.stack_in_place(|window| {
+                    let mut outputs = positives;
+                    window.rows[0] = words + word;
+                    for &noise in noise.take(drawn - positives) {
+                        window.rows[outputs] = words + noise;
+                        outputs += usize::from(noise != word);
+                    }
+                    window.rows[outputs..][..Window::MAX_INPUTS].copy_from_slice(&contexts);
+                    (window.rate, window.positives) = (rate, positives as u16);
+                    // If every noise word was the centre, there is nothing to train.
+                    (window.outputs, window.inputs) =
+                        if outputs == 0 { (1, 0) } else { (outputs as u8, inputs as u8) };
+                })?;
                 (positives, left) = (0, left - drawn);
             }
             first += inputs;
         }
         Ok(())
+    }
+}
+
+/// Noise words, drawn many at a time so that the cache misses overlap.
+struct Draws<'a> {
+    noise: &'a Noise,
+    random: Xoshiro256PlusPlus,
+    words: [u32; 256],
+    next: usize,
+}
+
+impl Draws<'_> {
+    #[inline(always)]
+    fn take(&mut self, count: usize) -> &[u32] {
+        if self.next > self.words.len() - count {
+            let mut random = self.random.clone();
+            self.words.fill_with(|| self.noise.draw(random.next_u64()));
+            (self.random, self.next) = (random, 0);
+        }
+        self.next += count;
+        &self.words[self.next - count..self.next]
     }
 }
 

@@ -1,0 +1,12 @@
+//! The trainer, through the command and with real processes.
+
+#![cfg(feature = "cli")]
+
+#[path = "../common/mod.rs"]
+mod common;
+mod failures;
+mod fixture;
+mod learning;
+mod request;
+
+common::roles!(request::send_joined_requests);
