@@ -104,8 +104,9 @@ fn tiles(criterion: &mut Criterion) {
                 b.iter(|| {
                     next = (next + 1) % WINDOWS;
                     let (outputs, inputs) = windows[next].split_at(Tile::MAX_OUTPUTS);
-                    let tile =
-                        Tile::new(inputs, outputs, 1, RATE).prefetching(&windows[(next + 2) % WINDOWS]);
+                    let ahead = &windows[(next + 2) % WINDOWS];
+                    let upcoming = std::array::from_fn(|index| ahead[index.min(ahead.len() - 1)]);
+                    let tile = Tile::new(inputs, outputs, 1, RATE).prefetching(&upcoming);
                     step(tile, inputs.len(), &mut loss);
                 })
             });

@@ -24,3 +24,8 @@ pub use channel::{Broadcast, Claim, FrameClaim, Kept, Queue, Received, Receiver,
 pub use error::{Error, PeerInfo, PeerState, Result};
 pub use message::{Frame, Framer, Message, Untyped};
 pub use ring::{Canceller, Wait};
+
+/// Runs the examples in the documents as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Documents;

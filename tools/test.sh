@@ -20,7 +20,7 @@ RUSTFLAGS="--cfg loom" step cargo test --locked --release --lib --no-default-fea
 
 venv=target/venv
 if [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"; then
-    step "$venv/bin/pip" install --quiet --disable-pip-version-check 'ruff==0.14.*' 'mypy==1.18.*'
+    step "$venv/bin/pip" install --quiet --disable-pip-version-check 'ruff==0.14.*' 'mypy==1.18.*' 'numpy==2.*'
     step "$venv/bin/ruff" check
     step "$venv/bin/ruff" format --check
     step "$venv/bin/mypy"

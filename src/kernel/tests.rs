@@ -122,7 +122,7 @@ proptest! {
         offset in 0..4usize,
         inputs in prop_oneof![8 => vec(0..ROWS, 0..=13), 1 => vec(0..ROWS, 60..140)],
         outputs in vec(0..ROWS, 1..=Tile::MAX_OUTPUTS),
-        upcoming in vec(any::<u32>(), 0..20),
+        upcoming in any::<[u32; 8]>(),
         positives: u8,
         rate in 0.01..0.1f32,
         seed: u64,

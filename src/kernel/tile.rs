@@ -31,7 +31,7 @@ pub struct Tile<'a> {
     pub(super) inputs: &'a [u32],
     /// From 1 to [`Self::MAX_OUTPUTS`] ids.
     pub(super) outputs: &'a [u32],
-    pub(super) upcoming: &'a [u32],
+    pub(super) upcoming: &'a [u32; 8],
     pub(super) positives: u8,
     pub(super) rate: f32,
 }
@@ -55,7 +55,7 @@ impl<'a> Tile<'a> {
     pub fn new(inputs: &'a [u32], outputs: &'a [u32], positives: u8, rate: f32) -> Self {
         let count = outputs.len();
         assert!((1..=Self::MAX_OUTPUTS).contains(&count), "a tile has 1 to 6 outputs, not {count}");
-        Self { inputs, outputs, upcoming: &[], positives, rate }
+        Self { inputs, outputs, upcoming: &[0; 8], positives, rate }
     }
 
     /// Makes `train` and `update` prefetch these rows, such as those of a later tile, in between their
@@ -63,7 +63,7 @@ impl<'a> Tile<'a> {
     /// Any id is harmless.
     #[inline]
     #[must_use]
-    pub fn prefetching(self, upcoming: &'a [u32]) -> Self {
+    pub fn prefetching(self, upcoming: &'a [u32; 8]) -> Self {
         Self { upcoming, ..self }
     }
 }

@@ -211,9 +211,9 @@ impl<'a> Rows<'a> {
     /// `inputs` equals the tile's inputs, and `gradients` is valid for reading one [`Lanes`] for each.
     #[inline(always)]
     unsafe fn apply_to<S: Simd, V: Vector<S>>(&self, simd: S, inputs: &[u32], gradients: *const Lanes) {
-        let mut column = 0;
+        let (mut column, upcoming) = (0, self.tile.upcoming.map(|id| self.matrix.address(id)));
         while column < self.matrix.columns() {
-            self.prefetch_share(column, V::LEN);
+            prefetch_share(&upcoming, column, V::LEN);
             let mut outputs = [V::splat(simd, 0.0); OUTPUTS];
             let mut deltas = outputs;
             // SAFETY: every id is checked, a vector that starts in a row ends within its padding, and the
@@ -241,19 +241,18 @@ impl<'a> Rows<'a> {
             column += V::LEN;
         }
         while !column.is_multiple_of(LINE_FLOATS) {
-            self.prefetch_share(column, V::LEN);
+            prefetch_share(&upcoming, column, V::LEN);
             column += V::LEN;
         }
     }
+}
 
-    /// Prefetches the line at `column` in some of the upcoming rows. The vectors of one line share the rows
-    /// out among themselves, so that misses start at an even pace whatever the width of a row.
-    #[inline(always)]
-    fn prefetch_share(&self, column: usize, vector_floats: usize) {
-        let mut index = column % LINE_FLOATS / vector_floats;
-        while let Some(&id) = self.tile.upcoming.get(index) {
-            prefetch_line(self.matrix.address(id).wrapping_add(column));
-            index += LINE_FLOATS / vector_floats;
-        }
+/// Prefetches the line at `column` in some of `rows`. The vectors of one line share the rows out among
+/// themselves, so that misses start at an even pace whatever the width of a row.
+#[inline(always)]
+fn prefetch_share(rows: &[*mut f32; 8], column: usize, vector_floats: usize) {
+    let (first, count) = (column % LINE_FLOATS / vector_floats, rows.len() * vector_floats / LINE_FLOATS);
+    for index in 0..count {
+        prefetch_line(rows[first * count + index].wrapping_add(column));
     }
 }

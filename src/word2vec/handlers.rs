@@ -39,8 +39,8 @@ impl Handler for Windows<'_> {
     }
 }
 
-fn rows<'a>(windows: &[&'a Window], index: usize) -> &'a [u32] {
-    windows.get(index).map_or(&[], |window| window.rows())
+fn rows<'a>(windows: &[&'a Window], index: usize) -> &'a [u32; 8] {
+    windows.get(index).map_or(&[0; 8], |window| window.fresh_rows())
 }
 
 fn floats(window: &Window) -> usize {

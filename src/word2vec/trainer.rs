@@ -24,7 +24,8 @@ use crate::{Error, Receiver, Result};
 
 /// How often the reports are read. Waking for each would take the core from a shard.
 const POLL: Duration = Duration::from_millis(10);
-/// A column shard pays for its exchange only with about this many columns of its own.
+/// A column shard pays for its exchange only with about this many columns of its own, and only if a
+/// core is left for the workers: one that preempts a shard stalls them all.
 const SHARD_COLUMNS: usize = 128;
 /// A worker makes windows several times as fast as a shard applies them.
 const SHARDS_PER_WORKER: usize = 4;
@@ -153,7 +154,7 @@ impl Trainer {
     fn shards(&self) -> usize {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         self.settings.shards.unwrap_or(match self.settings.mode {
-            Mode::Sharded => (self.settings.dim / SHARD_COLUMNS).clamp(1, cores.min(8)),
+            Mode::Sharded => (self.settings.dim / SHARD_COLUMNS).clamp(1, (cores - 1).clamp(1, 8)),
             Mode::Hogwild => cores.min(16),
         })
     }
@@ -162,8 +163,7 @@ impl Trainer {
         for role in (0..plan.shards).map(Role::Shard).chain((0..plan.workers).map(Role::Worker)) {
             let orders = serde_json::to_string(&(role, plan)).expect("a plan is plain data");
             // Two shards that wait for each other would otherwise often take turns on one core.
-            let is_pinned =
-                matches!(role, Role::Shard(_)) && plan.exchanges();
+            let is_pinned = matches!(role, Role::Shard(_)) && plan.exchanges();
             let role = role.to_string();
             let mut command = (self.command)(&role);
             command.env(child::VARIABLE, orders);

@@ -15,8 +15,8 @@ pub(super) struct Window {
     pub inputs: u8,
     /// Bit `j` is the label of output `j`.
     pub positives: u16,
-    /// The outputs, then the inputs, then anything.
-    pub rows: [u32; Tile::MAX_OUTPUTS + Window::MAX_INPUTS],
+    /// An input of a later window, then the outputs, then the inputs, then anything.
+    pub rows: [u32; 1 + Tile::MAX_OUTPUTS + Window::MAX_INPUTS],
 }
 crate::message!(
     Window { rate, outputs, inputs, positives, rows },
@@ -28,7 +28,7 @@ impl Window {
     /// More would move the outputs that they share too far in one step.
     pub const MAX_INPUTS: usize = 12;
     /// What it takes in a frame.
-    pub const BYTES: usize = 8 + size_of::<Self>();
+    pub const BYTES: usize = 8 + size_of::<Self>().next_multiple_of(8);
 
     #[inline(always)]
     fn outputs(&self) -> usize {
@@ -40,14 +40,15 @@ impl Window {
         usize::from(self.inputs).min(Self::MAX_INPUTS)
     }
 
+    /// The rows that earlier windows are unlikely to have left in the cache.
     #[inline(always)]
-    pub fn rows(&self) -> &[u32] {
-        &self.rows[..self.outputs() + self.inputs()]
+    pub fn fresh_rows(&self) -> &[u32; 8] {
+        self.rows.first_chunk().expect("there are more")
     }
 
     #[inline(always)]
     pub fn tile(&self) -> Tile<'_> {
-        let (outputs, inputs) = self.rows().split_at(self.outputs());
+        let (outputs, inputs) = self.rows[1..][..self.outputs() + self.inputs()].split_at(self.outputs());
         Tile::new(inputs, outputs, self.positives as u8, self.rate)
     }
 }

@@ -125,6 +125,7 @@ impl<'a> Worker<'a> {
         noise: &mut Draws<'_>,
     ) -> Result<(), FrameFull> {
         let (word, words) = (self.tokens[centre] & ID_MASK, self.plan.words as u32);
+        let entering = self.tokens.get(centre + self.plan.settings.window).map_or(0, |token| token & ID_MASK);
         let mut first = span.start;
         while first < span.end - 1 {
             let inputs = (span.end - 1 - first).min(Window::MAX_INPUTS);
@@ -137,13 +138,13 @@ impl<'a> Worker<'a> {
             while left > 0 {
                 let drawn = left.min(Tile::MAX_OUTPUTS);
                 frame.stack_in_place(|window| {
-                    let mut outputs = positives;
-                    window.rows[0] = words + word;
+                    let ([ahead, rows @ ..], mut outputs) = (&mut window.rows, positives);
+                    (*ahead, rows[0]) = (entering, words + word);
                     for &noise in noise.take(drawn - positives) {
-                        window.rows[outputs] = words + noise;
+                        rows[outputs] = words + noise;
                         outputs += usize::from(noise != word);
                     }
-                    window.rows[outputs..][..Window::MAX_INPUTS].copy_from_slice(&contexts);
+                    rows[outputs..][..Window::MAX_INPUTS].copy_from_slice(&contexts);
                     (window.rate, window.positives) = (rate, positives as u16);
                     // If every noise word was the centre, there is nothing to train.
                     (window.outputs, window.inputs) =
@@ -189,9 +190,6 @@ pub(super) fn stream(seed: u64, number: u64) -> Xoshiro256PlusPlus {
 fn scatter(chunk: u64, count: u64) -> u64 {
     fn gcd(a: u64, b: u64) -> u64 {
         if b == 0 { a } else { gcd(b, a % b) }
-    }
-    if std::env::var_os("SEQ").is_some() {
-        return chunk % count;
     }
     let stride = ((count as f64 * 0.618) as u64..).find(|&stride| gcd(stride, count) == 1).unwrap_or(1);
     (u128::from(chunk) * u128::from(stride) % u128::from(count)) as u64

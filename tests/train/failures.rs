@@ -49,7 +49,9 @@ fn t7_a_signal_to_the_trainer_leaves_nothing_behind() {
             signal(&run, "trainer", sent);
             let output = run.end();
             assert_eq!(output.status.signal(), Some(sent as i32));
-            assert!(sent == Signal::SIGKILL || String::from_utf8_lossy(&output.stderr).contains(sent.as_str()));
+            assert!(
+                sent == Signal::SIGKILL || String::from_utf8_lossy(&output.stderr).contains(sent.as_str())
+            );
             assert_untouched(&bench);
         }
     }
@@ -86,7 +88,8 @@ fn the_next_run_removes_what_a_run_that_was_killed_whole_left() {
 
 #[test]
 fn t4_an_unusable_corpus_is_named() {
-    let cases: [(&[u8], &str); 3] = [(b"", "is empty"), (b"all words differ", "--min-count"), (b"PK\x03\x04\0\0", "binary")];
+    let cases: [(&[u8], &str); 3] =
+        [(b"", "is empty"), (b"all words differ", "--min-count"), (b"PK\x03\x04\0\0", "binary")];
     for (corpus, cause) in cases {
         assert_failed(&Bench::new(corpus).run("train corpus -o out"), 1, &[cause]);
     }
@@ -97,22 +100,36 @@ fn t4_an_unusable_corpus_is_named() {
 fn t6_an_absurd_learning_rate_stops_the_run() {
     let bench = bench();
     for flags in ["--lr 50", "--lr 1e20", "--lr 50 --shards 2", "--lr 50 --mode hogwild"] {
-        assert_failed(&bench.run(&format!("train corpus -o out.bin --epochs 1000000 {flags}")), 1, &["diverged", "--lr"]);
+        assert_failed(
+            &bench.run(&format!("train corpus -o out.bin --epochs 1000000 {flags}")),
+            1,
+            &["diverged", "--lr"],
+        );
         assert_untouched(&bench);
     }
 }
 
 #[test]
 fn settings_out_of_range_are_wrong_usage() {
-    for flag in ["--dim 0", "--window 0", "--lr nan", "--epochs 0", "--workers 0", "--shards 101", "--sample 2"] {
-        assert_failed(&bench().run(&format!("train corpus -o out.bin {flag}")), 2, &[flag.split(' ').next().unwrap()]);
+    for flag in
+        ["--dim 0", "--window 0", "--lr nan", "--epochs 0", "--workers 0", "--shards 101", "--sample 2"]
+    {
+        assert_failed(
+            &bench().run(&format!("train corpus -o out.bin {flag}")),
+            2,
+            &[flag.split(' ').next().unwrap()],
+        );
     }
 }
 
 #[test]
 fn t7_an_output_that_cannot_be_written_is_refused_before_training() {
     for output in ["missing/out.bin", "."] {
-        assert_failed(&bench().run(&format!("train corpus -o {output} --epochs 1000000")), 1, &["cannot write"]);
+        assert_failed(
+            &bench().run(&format!("train corpus -o {output} --epochs 1000000")),
+            1,
+            &["cannot write"],
+        );
     }
 }
 
@@ -131,7 +148,9 @@ fn m4_t7_full_filesystems_are_errors() {
     assert_failed(&output, 1, &["it needs", "64.0 KiB free"]);
     assert_untouched(&bench);
 
-    let output = on_small_disk(r#"cp out.bin /mnt && ! "$0" train corpus -o /mnt/out.bin && ls -A /mnt && cat /mnt/*"#);
+    let output = on_small_disk(
+        r#"cp out.bin /mnt && ! "$0" train corpus -o /mnt/out.bin && ls -A /mnt && cat /mnt/*"#,
+    );
     assert_failed(&output, 0, &["No space left"]);
     assert_eq!(output.stdout, b"out.bin\nearlier");
 }

@@ -17,7 +17,8 @@ pub const COMMAND: &str = env!("CARGO_BIN_EXE_ringshard");
 pub fn topics(topics: usize, words: usize, length: usize, sentences: usize) -> String {
     let mut random = rand_xoshiro::Xoshiro256PlusPlus::seed_from_u64(7);
     let mut sentence = |topic| {
-        let words: Vec<_> = (0..length).map(|_| format!("t{topic}w{}", random.random_range(0..words))).collect();
+        let words: Vec<_> =
+            (0..length).map(|_| format!("t{topic}w{}", random.random_range(0..words))).collect();
         words.join(" ") + "\n"
     };
     (0..sentences).map(|number| sentence(number % topics)).collect()
@@ -103,7 +104,8 @@ pub fn children(trainer: u32) -> Vec<(String, i32)> {
         let role = line.split('\0').skip(1).take(2).collect::<Vec<_>>().join(" ");
         (role.starts_with("shard") || role.starts_with("worker")).then_some((role, pid))
     };
-    let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let pids =
+        fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     pids.filter_map(child).collect()
 }
 
@@ -122,7 +124,9 @@ impl Run {
     pub fn end(mut self) -> Output {
         wait_until("the trainer ends", || self.trainer.try_wait().unwrap().is_some());
         // An orphan that nobody reaps has an empty command line.
-        let is_gone = |(_, pid): &(String, i32)| fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default().is_empty();
+        let is_gone = |(_, pid): &(String, i32)| {
+            fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default().is_empty()
+        };
         wait_until("the children end", || self.children.iter().all(is_gone));
         let stderr = std::io::read_to_string(self.trainer.stderr.take().unwrap()).unwrap().into();
         Output { status: self.trainer.wait().unwrap(), stdout: Vec::new(), stderr }

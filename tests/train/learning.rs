@@ -9,11 +9,14 @@ use crate::fixture::{Bench, assert_failed, assert_learned_topics, topics};
 #[test]
 fn every_mode_learns_and_reports() {
     let bench = Bench::new(topics(20, 10, 8, 5000));
-    for flags in ["--shards 1", "--shards 3", "--mode hogwild --shards 3 --workers 2", "--window 30 --negative 13"] {
+    for flags in
+        ["--shards 1", "--shards 3", "--mode hogwild --shards 3 --workers 2", "--window 30 --negative 13"]
+    {
         let (vectors, report) = bench.train(&format!("--dim 40 --sample 0 --epochs 3 {flags}"));
         assert_learned_topics(&vectors);
         assert_eq!((&report["vocabulary"], &report["corpus_words"]), (&200.into(), &40_000.into()));
-        let loss: Vec<_> = report["loss"].as_array().unwrap().iter().map(|loss| loss.as_f64().unwrap()).collect();
+        let loss: Vec<_> =
+            report["loss"].as_array().unwrap().iter().map(|loss| loss.as_f64().unwrap()).collect();
         assert!(loss.len() == 3 && loss[0] < 0.7 && loss[2] < loss[0], "{loss:?}");
         let words = report["words_per_s"].as_f64().unwrap() * report["seconds"]["train"].as_f64().unwrap();
         assert_eq!(words.round(), 120_000.0);
@@ -67,8 +70,12 @@ fn windows_stop_at_the_end_of_a_line() {
 fn t5_tiny_corpora_train() {
     let three = Bench::new("the cat sat\nthe dog sat\na bird flew\n");
     for mode in ["sharded", "hogwild"] {
-        let (vectors, _) = three.train(&format!("--min-count 1 --workers 4 --shards 2 --mode {mode} --sample 0"));
-        assert!(vectors.len() == 7 && (0..7).flat_map(|index| vectors.vector(index)).all(|value| value.is_finite()));
+        let (vectors, _) =
+            three.train(&format!("--min-count 1 --workers 4 --shards 2 --mode {mode} --sample 0"));
+        assert!(
+            vectors.len() == 7
+                && (0..7).flat_map(|index| vectors.vector(index)).all(|value| value.is_finite())
+        );
     }
     let twenty = Bench::new(topics(4, 5, 12, 4000));
     for flags in ["--shards 1", "--shards 2", "--shards 2 --lr 0.05"] {
