@@ -20,7 +20,12 @@ pub mod shard;
 #[cfg(feature = "word2vec")]
 pub mod word2vec;
 
-pub use channel::{Broadcast, Claim, FrameClaim, Kept, Queue, Received, Receiver, Sender};
+#[cfg(feature = "tokio")]
+pub use channel::Async;
+pub use channel::{
+    Broadcast, Caller, Claim, Client, ExternalLane, FrameClaim, Kept, Queue, Received, Receiver, Replier,
+    RequestId, Selectable, Sender, Server, Service, Task, WorkQueue, WorkReceiver, select,
+};
 pub use error::{Error, PeerInfo, PeerState, Result};
 pub use message::{Frame, Framer, Message, Untyped};
 pub use ring::{Canceller, Wait};

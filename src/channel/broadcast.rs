@@ -4,8 +4,10 @@ use super::inbox::Inbox;
 use super::member::Channel;
 use super::options::{Options, option_methods};
 use super::{Receiver, Sender};
-use crate::Result;
+use crate::ring::Follower;
 use crate::segment::Kind;
+use crate::sys::Region;
+use crate::{Error, Result};
 
 /// A channel on which every receiver gets every message that is sent after it attaches. The slowest
 /// live receiver sets the pace, and a dead one is dropped.
@@ -28,12 +30,13 @@ use crate::segment::Kind;
 pub struct Broadcast {
     options: Options,
     from_latest: bool,
+    lossy: bool,
 }
 
 impl Broadcast {
     /// The broadcast of this name: 1 to 200 bytes, with no slash and no dot at its start.
     pub fn named(name: impl Into<String>) -> Self {
-        Self { options: Options { name: name.into(), ..Options::default() }, from_latest: false }
+        Self { options: Options::named(name), from_latest: false, lossy: false }
     }
 
     option_methods!();
@@ -51,6 +54,14 @@ impl Broadcast {
         self
     }
 
+    /// Makes this receiver one that never holds the sender up. If it falls a ring behind, it goes on
+    /// from the latest message, and [`Receiver::missed`] counts the rest. It copies each message to a
+    /// private ring of the same capacity, so none is ever torn.
+    pub fn lossy(mut self, yes: bool) -> Self {
+        self.lossy = yes;
+        self
+    }
+
     /// Attaches the sender. To lose nothing at the start, call [`Sender::wait_for_receivers`].
     pub fn sender(&self) -> Result<Sender> {
         let channel = Channel::open(&self.options, Kind::Broadcast)?;
@@ -64,11 +75,21 @@ impl Broadcast {
         let channel = Channel::open(&self.options, Kind::Broadcast)?;
         // Before the sender can know of this receiver, or one that came and went would be missed.
         let watch = channel.watch_senders()?;
-        let (member, reader) = channel.join_receivers(|channel, slot| {
+        let (member, (reader, follower)) = channel.join_receivers(|channel, slot| {
+            let (ring, origin) = (channel.broadcast_ring(), channel.segment.origin());
             let index = slot - channel.geometry.receiver_slots().start;
-            let reader = channel.broadcast_ring().reader(index, self.from_latest, channel.segment.origin());
-            reader.map_err(|damage| channel.damaged(damage))
+            let opened = if self.lossy {
+                let private = Region::anonymous(Follower::private_bytes(channel.geometry.capacity));
+                let private = private.map_err(|cause| Error::io("map a private ring", cause))?;
+                private.prefault();
+                Follower::new(ring, index, self.from_latest, &private, origin)
+                    .map(|(follower, reader)| (reader, Some(follower)))
+            } else {
+                ring.reader(index, self.from_latest, origin).map(|reader| (reader, None))
+            };
+            opened.map_err(|damage| channel.damaged(damage))
         })?;
-        Ok(Receiver::new(Inbox::of_broadcast(member, watch, reader)))
+        let bell = member.channel.message_bell();
+        Ok(Receiver::new(Inbox::of_one(member, watch, reader, follower), bell))
     }
 }

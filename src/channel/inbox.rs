@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::member::Member;
-use crate::ring::{Look, Reader, Record};
-use crate::segment::{Kind, Watch};
+use crate::ring::{Follower, Look, Reader, Record};
+use crate::segment::{Role, Watch};
 use crate::{Error, Result};
 
 pub(super) struct Inbox {
@@ -13,8 +13,12 @@ pub(super) struct Inbox {
     pub current: usize,
     /// The reader that the last glance took in besides the current one.
     glanced: usize,
-    /// For each sender's slot, the index of its lane's reader. Empty for a broadcast.
+    /// For each sender's slot, the index of its lane's reader. Empty if there is only ever one.
     reader_of: Vec<Option<usize>>,
+    /// For each reader of a lane, its sender's slot.
+    slots: Vec<usize>,
+    /// A lossy receiver's, which feeds the one reader.
+    pub follower: Option<Box<Follower>>,
     pub watch: Watch,
     pub member: Arc<Member>,
 }
@@ -24,18 +28,43 @@ impl Inbox {
         let (watch, reader_of) =
             (member.channel.watch_senders()?, vec![None; member.channel.geometry.senders]);
         let readers = Vec::with_capacity(reader_of.len());
-        let mut inbox = Self { readers, current: 0, glanced: 0, reader_of, watch, member };
+        let mut inbox = Self {
+            readers,
+            current: 0,
+            glanced: 0,
+            reader_of,
+            slots: Vec::new(),
+            follower: None,
+            watch,
+            member,
+        };
         inbox.open_new_lanes()?;
         Ok(inbox)
     }
 
-    pub fn of_broadcast(member: Arc<Member>, watch: Watch, reader: Reader) -> Self {
-        Self { readers: vec![reader], current: 0, glanced: 0, reader_of: Vec::new(), watch, member }
+    pub fn of_one(member: Arc<Member>, watch: Watch, reader: Reader, follower: Option<Follower>) -> Self {
+        let (reader_of, slots, follower) = (Vec::new(), Vec::new(), follower.map(Box::new));
+        Self { readers: vec![reader], current: 0, glanced: 0, reader_of, slots, follower, watch, member }
+    }
+
+    /// The slot of the sender whose lane has the turn.
+    pub fn current_slot(&self) -> usize {
+        self.slots[self.current]
+    }
+
+    #[inline(always)]
+    fn seek(&mut self, index: usize) -> Result<Option<Record>> {
+        let Some(reader) = self.readers.get_mut(index) else { return Ok(None) };
+        let found = match (reader.seek(), &mut self.follower) {
+            (Ok(None), Some(follower)) => follower.copy().and_then(|()| reader.seek()),
+            (found, _) => found,
+        };
+        found.map_err(|damage| self.member.channel.damaged(damage))
     }
 
     fn open_new_lanes(&mut self) -> Result<()> {
         let channel = &self.member.channel;
-        if channel.geometry.kind == Kind::Broadcast {
+        if self.reader_of.is_empty() {
             return Ok(());
         }
         for (slot, _) in self.watch.states() {
@@ -47,6 +76,7 @@ impl Inbox {
                 }
                 let reader = channel.lane(slot).reader(channel.segment.origin());
                 self.readers.push(reader.map_err(|damage| channel.damaged(damage))?);
+                self.slots.push(slot);
                 self.reader_of[index] = Some(self.readers.len() - 1);
             }
         }
@@ -67,10 +97,7 @@ impl Inbox {
                 self.current = self.glanced;
             }
         }
-        match self.readers.get_mut(self.current) {
-            Some(reader) => reader.seek().map_err(|damage| self.member.channel.damaged(damage)),
-            None => Ok(None),
-        }
+        self.seek(self.current)
     }
 
     #[inline(never)]
@@ -87,8 +114,10 @@ impl Inbox {
         let found = self.next_turn()?;
         if found.is_none() {
             self.watch.report()?;
-            if self.watch.is_deserted() && !self.member.channel.options.keep_open {
-                return Err(Error::Closed);
+            match (self.member.channel.options.keep_open, self.member.other_role()) {
+                (false, Role::Server) => self.watch.require_peer()?,
+                (false, _) if self.watch.is_deserted() => return Err(Error::Closed),
+                _ => {}
             }
         }
         Ok(found)
@@ -96,7 +125,7 @@ impl Inbox {
 
     /// Whether the sender in `slot` has a lane of its own, with nothing left to read.
     fn is_drained(&self, slot: usize) -> bool {
-        let reader = self.reader_of.get(slot - self.member.channel.geometry.sender_slots().start);
+        let reader = self.reader_of.get(slot.wrapping_sub(self.member.channel.geometry.sender_slots().start));
         reader.copied().flatten().is_some_and(|index| !self.readers[index].is_ready())
     }
 
@@ -107,9 +136,7 @@ impl Inbox {
         }
         let after = (self.current + 1).min(self.readers.len());
         for index in (after..self.readers.len()).chain(0..after) {
-            if let Some(record) =
-                self.readers[index].seek().map_err(|damage| self.member.channel.damaged(damage))?
-            {
+            if let Some(record) = self.seek(index)? {
                 self.current = index;
                 return Ok(Some(record));
             }

@@ -23,6 +23,12 @@ pub(crate) const MAX_PEERS: usize = 1024;
 
 /// In the control page: where receivers sleep.
 pub(crate) const MESSAGE_BELL: usize = 0;
+/// In the control page: how many messages of a work queue have been given back.
+pub(crate) const RETURNS: usize = 128;
+/// In the trailer of a lane of replies: where the client sleeps.
+pub(crate) const REPLY_BELL: usize = 1024;
+/// There too: requests with a lower id came from an earlier client.
+pub(crate) const FIRST_REQUEST: usize = 1032;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
@@ -104,6 +110,11 @@ impl Geometry {
         let align = if self.capacity >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { PAGE_BYTES };
         let (cursors, bytes) = self.broadcast_control();
         (cursors + bytes).next_multiple_of(align) + index * self.ring_bytes().next_multiple_of(align)
+    }
+
+    /// The offset and size of a work queue's tickets for a ring.
+    pub fn tickets(&self, index: usize) -> (usize, usize) {
+        (self.ring(index) + self.capacity + PAGE_BYTES, self.capacity / 8)
     }
 
     pub fn bytes(&self) -> usize {

@@ -3,12 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::layout::{Geometry, MESSAGE_BELL};
+use super::layout::{FIRST_REQUEST, Geometry, MESSAGE_BELL, REPLY_BELL, RETURNS};
 use super::options::Options;
+use crate::ring::layout::Holder;
 use crate::ring::layout::lane::TRAILER_BYTES;
-use crate::ring::{Bell, BroadcastRing, Damage, Lane, Waiter};
+use crate::ring::{Bell, BroadcastRing, Damage, Lane, Seeker, Waiter};
 use crate::segment::layout::{PAGE_BYTES, Status};
-use crate::segment::{Blueprint, Kind, Peer, Role, Segment, Since, Watch};
+use crate::segment::{Awaited, Blueprint, Doorbells, Kind, Peer, Role, Segment, Since, Types, Watch};
+use crate::sys::Word;
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -59,21 +61,58 @@ impl Channel {
         Ok(())
     }
 
+    fn doorbells(&self, slots: Range<usize>, awaited: Awaited) -> Doorbells {
+        Doorbells::new(&self.segment, slots, awaited)
+    }
+
     /// The lane on which the sender in `slot` sends.
     pub fn lane(&self, slot: usize) -> Lane {
-        lane(&self.segment, &self.geometry, self.geometry.rings_of(slot).start)
+        let lane = lane(&self.segment, &self.geometry, self.geometry.rings_of(slot).start);
+        lane.knocking(self.doorbells(slot..slot + 1, Awaited::Room))
+    }
+
+    /// The lane on which the client in `slot` is answered.
+    pub fn reply_lane(&self, slot: usize) -> Lane {
+        lane(&self.segment, &self.geometry, self.geometry.rings_of(slot).start + 1)
+    }
+
+    fn reply_word(&self, slot: usize, offset: usize) -> Word {
+        let ring = self.geometry.ring(self.geometry.rings_of(slot).start + 1);
+        self.segment.region().word(ring + self.geometry.capacity + offset)
+    }
+
+    pub fn reply_bell(&self, slot: usize) -> Bell {
+        Bell::new(self.reply_word(slot, REPLY_BELL))
+            .knocking(Some(self.doorbells(slot..slot + 1, Awaited::Message)))
+    }
+
+    pub fn first_request(&self, slot: usize) -> Word {
+        self.reply_word(slot, FIRST_REQUEST)
+    }
+
+    pub fn returns(&self) -> Word {
+        self.segment.region().word(self.geometry.control() + RETURNS)
+    }
+
+    /// A search by `me` for the work that the sender in `slot` sends.
+    pub fn seeker(&self, slot: usize, me: Holder) -> Seeker {
+        let (offset, bytes) = self.geometry.tickets(self.geometry.rings_of(slot).start);
+        let tickets = self.segment.region().part(offset, bytes);
+        Seeker::new(&self.lane(slot), tickets, self.returns(), self.message_bell(), me, self.segment.origin())
     }
 
     pub fn broadcast_ring(&self) -> BroadcastRing {
         let (region, (control, bytes)) = (self.segment.region(), self.geometry.broadcast_control());
-        BroadcastRing::new(
+        let ring = BroadcastRing::new(
             region.part(self.geometry.ring(0), self.geometry.capacity),
             region.part(control, bytes),
-        )
+        );
+        ring.knocking(self.doorbells(self.geometry.sender_slots(), Awaited::Room))
     }
 
     pub fn message_bell(&self) -> Bell {
-        Bell::new(self.segment.region().word(self.geometry.control() + MESSAGE_BELL))
+        let bell = Bell::new(self.segment.region().word(self.geometry.control() + MESSAGE_BELL));
+        bell.knocking(Some(self.doorbells(self.geometry.receiver_slots(), Awaited::Message)))
     }
 
     pub fn waiter(&self, bell: Bell) -> Waiter {
@@ -127,7 +166,7 @@ impl Channel {
         prepare: impl FnOnce(&Self, usize) -> Result<T>,
     ) -> Result<(Arc<Member>, T)> {
         let (peer, prepared) = Peer::join(&self.segment, role, slots, |slot| prepare(&self, slot))?;
-        let member = Member { peer, channel: self };
+        let member = Member { peer, types: self.segment.types(), channel: self };
         member.wake_other_end();
         Ok((Arc::new(member), prepared))
     }
@@ -142,33 +181,49 @@ fn senders_seen<'a>(segment: &'a Segment, geometry: &Geometry) -> impl Iterator<
     segment.used(&geometry.sender_slots()).filter(|&slot| segment.state(slot).status() != Status::Unused)
 }
 
+/// Whether a message is unread, or a Java or C program may be attached.
 fn has_unread(segment: &Segment) -> bool {
     Geometry::of(segment.header()).is_none_or(|geometry| {
-        senders_seen(segment, &geometry)
-            .any(|slot| lane(segment, &geometry, geometry.rings_of(slot).start).has_unread())
+        (0..geometry.slots()).any(|slot| segment.state(slot).status() == Status::External)
+            || senders_seen(segment, &geometry)
+                .any(|slot| lane(segment, &geometry, geometry.rings_of(slot).start).has_unread())
     })
 }
 
 /// A handle shares this with the messages that it keeps, so its slot is held until the last goes.
 pub(super) struct Member {
     pub peer: Peer,
+    pub types: Types,
     pub channel: Channel,
 }
 
 impl Member {
-    fn is_sender(&self) -> bool {
+    pub fn is_sender(&self) -> bool {
         self.channel.geometry.sender_slots().contains(&self.peer.slot())
+    }
+
+    pub fn other_role(&self) -> Role {
+        let (sending, receiving) = self.channel.geometry.roles();
+        if self.is_sender() { receiving } else { sending }
     }
 
     /// Makes the peers at the other end look at the peer table.
     fn wake_other_end(&self) {
-        let Channel { segment, geometry, .. } = &self.channel;
+        let (channel, kind) = (&self.channel, self.channel.geometry.kind);
         if self.is_sender() {
-            self.channel.message_bell().wake();
-        } else if geometry.kind == Kind::Broadcast {
-            self.channel.broadcast_ring().room_bell().wake();
+            channel.message_bell().wake();
+            if kind == Kind::Service {
+                channel.reply_lane(self.peer.slot()).room_bell().wake();
+            }
+        } else if kind == Kind::Broadcast {
+            channel.broadcast_ring().room_bell().wake();
         } else {
-            senders_seen(segment, geometry).for_each(|slot| self.channel.lane(slot).room_bell().wake());
+            for slot in senders_seen(&channel.segment, &channel.geometry) {
+                channel.lane(slot).room_bell().wake();
+                if kind == Kind::Service {
+                    channel.reply_bell(slot).wake();
+                }
+            }
         }
     }
 }

@@ -1,7 +1,11 @@
 //! What users open: channels by name, and the handles at their ends.
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod broadcast;
 mod claim;
+mod client;
+mod external;
 mod inbox;
 pub(crate) mod layout;
 mod member;
@@ -9,12 +13,26 @@ mod options;
 mod queue;
 mod received;
 mod receiver;
+mod select;
 mod sender;
+mod server;
+mod service;
 mod stall;
+mod work_queue;
+mod work_receiver;
 
+#[cfg(feature = "tokio")]
+pub use asynchronous::Async;
 pub use broadcast::Broadcast;
 pub use claim::{Claim, FrameClaim};
+pub use client::Client;
+pub use external::ExternalLane;
 pub use queue::Queue;
 pub use received::{Kept, Received};
 pub use receiver::Receiver;
+pub use select::{Selectable, select};
 pub use sender::Sender;
+pub use server::{Caller, Replier, Server};
+pub use service::{RequestId, Service};
+pub use work_queue::WorkQueue;
+pub use work_receiver::{Task, WorkReceiver};

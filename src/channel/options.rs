@@ -32,6 +32,10 @@ pub(super) struct Options {
 }
 
 impl Options {
+    pub fn named(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
     pub fn place(&self) -> Result<Place> {
         Place::new(self.folder.as_deref(), &self.name)
     }

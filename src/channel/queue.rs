@@ -3,7 +3,7 @@
 use super::inbox::Inbox;
 use super::member::Channel;
 use super::options::{Options, option_methods};
-use super::{Receiver, Sender};
+use super::{ExternalLane, Receiver, Sender};
 use crate::Result;
 use crate::segment::Kind;
 
@@ -30,7 +30,7 @@ pub struct Queue {
 impl Queue {
     /// The queue of this name: 1 to 200 bytes, with no slash and no dot at its start.
     pub fn named(name: impl Into<String>) -> Self {
-        Self { options: Options { name: name.into(), ..Options::default() } }
+        Self { options: Options::named(name) }
     }
 
     option_methods!();
@@ -50,6 +50,21 @@ impl Queue {
     /// Attaches the receiver. It goes on from the first message that no earlier one released.
     pub fn receiver(&self) -> Result<Receiver> {
         let (member, ()) = Channel::open(&self.options, Kind::Queue)?.join_receivers(|_, _| Ok(()))?;
-        Ok(Receiver::new(Inbox::of_lanes(member)?))
+        let bell = member.channel.message_bell();
+        Ok(Receiver::new(Inbox::of_lanes(member)?, bell))
+    }
+
+    /// Keeps a sender's place and lane for a Java or C program.
+    pub fn external_sender(&self) -> Result<ExternalLane> {
+        let member = self.sender()?.outlet.member;
+        let slot = member.peer.slot();
+        Ok(ExternalLane::new(member, slot))
+    }
+
+    /// Keeps the receiver's place for a Java or C program. That reads one lane, so the queue has one sender.
+    pub fn external_receiver(&self) -> Result<ExternalLane> {
+        let member = self.clone().max_senders(1).receiver()?.inbox.member;
+        let slot = member.channel.geometry.sender_slots().start;
+        Ok(ExternalLane::new(member, slot))
     }
 }

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use super::Received;
 use super::inbox::Inbox;
+use super::select::{Parts, sealed::Source};
 use super::stall;
 #[cfg(doc)]
 use crate::Error;
 use crate::message::MessageType;
-use crate::ring::{Canceller, Patience, Reader, Record, Waiter};
+use crate::ring::{Bell, Canceller, Look, Patience, Reader, Record, Waiter};
 use crate::segment::Types;
 use crate::{Message, PeerInfo, Result, Untyped};
 
@@ -47,9 +48,9 @@ fn peek<T: Message + ?Sized>(reader: &Reader) -> Option<Record> {
 }
 
 impl Receiver {
-    pub(super) fn new(inbox: Inbox) -> Self {
+    pub(super) fn new(inbox: Inbox, bell: Bell) -> Self {
         let channel = &inbox.member.channel;
-        Self { types: channel.segment.types(), waiter: channel.waiter(channel.message_bell()), inbox }
+        Self { types: channel.segment.types(), waiter: channel.waiter(bell), inbox }
     }
 
     /// Waits for the next message. Its space is freed when the result is dropped.
@@ -96,6 +97,12 @@ impl Receiver {
         handler: impl FnMut(&T),
     ) -> Result<usize> {
         self.receive_batch(Patience::For(timeout), max, handler)
+    }
+
+    /// How many messages a [lossy](crate::Broadcast::lossy) receiver has missed so far. It goes up just
+    /// before the first message after a gap is received.
+    pub fn missed(&self) -> u64 {
+        self.inbox.follower.as_ref().map_or(0, |follower| follower.missed())
     }
 
     /// The senders that are alive now.
@@ -166,7 +173,7 @@ impl Receiver {
 
     /// The next record of the current reader, which has `T`'s id.
     #[inline(always)]
-    fn next<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<Record> {
+    pub(super) fn next<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<Record> {
         if T::TYPE.id != Untyped::ID {
             self.types.check(&T::TYPE)?;
         }
@@ -189,12 +196,32 @@ impl Receiver {
         };
         let Some(record) = found else {
             let kept = inbox.readers.iter().map(Reader::kept).fold(0, u64::saturating_add);
-            return Err(stall::no_message(&inbox.member.channel, &inbox.watch, kept, patience));
+            return Err(stall::no_message(&inbox.member, &inbox.watch, kept, patience));
         };
         let (id, bytes) = (record.type_id(), record.payload_bytes());
         let is_wanted =
             wanted.id == Untyped::ID || wanted.id == id && wanted.exact_size.is_none_or(|size| size == bytes);
         if is_wanted { Ok(()) } else { Err(self.types.wrong_type(wanted, id, bytes)) }
+    }
+}
+
+impl Source for Receiver {
+    fn parts(&mut self) -> Parts<'_> {
+        Parts { waiter: &mut self.waiter, member: &self.inbox.member }
+    }
+
+    fn has_message(&mut self, is_glance: bool) -> Result<bool> {
+        let Self { inbox, waiter, .. } = self;
+        if inbox.readers.get(inbox.current).and_then(Reader::peek).is_some() {
+            return Ok(true);
+        }
+        // A glance at a busy lane would start a new turn, and starve the others.
+        let found = if is_glance {
+            inbox.look(Look::Thorough)
+        } else {
+            waiter.until(Patience::None, |look| inbox.look(look))
+        };
+        Ok(found?.is_some())
     }
 }
 

@@ -1,5 +1,6 @@
 //! The sending handle of a queue, a broadcast or a work queue.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use super::{Claim, FrameClaim, stall};
 use crate::message::{FrameBuilder, MessageType};
 use crate::ring::{Canceller, Damage, Look, Patience, Reserved, Waiter, Writer};
 use crate::segment::layout::Status;
-use crate::segment::{Kind, Types, Watch};
+use crate::segment::{Awaited, Kind, Types, Watch};
 use crate::{Error, Frame, Framer, Message, PeerInfo, Result, Untyped};
 
 /// Sends on a channel: a copy with [`send`](Self::send), or in place with [`claim`](Self::claim).
@@ -58,14 +59,14 @@ impl Sender {
     ) -> Result<Self> {
         let watch = channel.watch_receivers()?;
         let (member, writer) = channel.join_senders(writer)?;
+        Ok(Self::assemble(member, watch, writer))
+    }
+
+    pub(super) fn assemble(member: Arc<Member>, watch: Watch, writer: Writer) -> Self {
         let channel = &member.channel;
         let (types, waiter) = (channel.segment.types(), channel.waiter(writer.room_bell().clone()));
-        Ok(Self {
-            writer: writer.aligned(channel.options.align.unwrap_or(1)),
-            types,
-            waiter,
-            outlet: Outlet { watch, member },
-        })
+        let writer = writer.aligned(channel.options.align.unwrap_or(1));
+        Self { writer, types, waiter, outlet: Outlet { watch, member } }
     }
 
     /// Sends a copy of `message`, and waits for room if need be.
@@ -202,6 +203,13 @@ impl Sender {
         self.writer.max_payload_bytes()
     }
 
+    /// A descriptor for epoll or mio that becomes readable when there may be room, and every 16 ms so
+    /// that deaths are noticed. A `try_` call that fails with [`Error::Full`] arms it. Never read from it.
+    pub fn pollable(&mut self) -> Result<BorrowedFd<'_>> {
+        let Member { channel, peer, .. } = &*self.outlet.member;
+        self.waiter.pollable(|| channel.segment.fit_doorbell(peer.slot(), Awaited::Room))
+    }
+
     /// A handle that ends this sender's waits.
     pub fn canceller(&self) -> Canceller {
         self.waiter.canceller()
@@ -253,7 +261,7 @@ impl Sender {
         let channel = &outlet.member.channel;
         let slowest = writer.slowest().filter(|_| channel.geometry.kind == Kind::Broadcast);
         let slowest = slowest.map(|(index, _)| channel.geometry.receiver_slots().start + index);
-        Err(stall::no_room(channel, writer, &outlet.watch, slowest, patience))
+        Err(stall::no_room(&outlet.member, writer, &outlet.watch, slowest, patience))
     }
 }
 
@@ -268,6 +276,9 @@ impl Outlet {
                 self.member.channel.broadcast_ring().drop_dead(|index| segment.is_locked(first + index))?;
             }
             return self.watch.check_named();
+        }
+        if geometry.kind == Kind::Service && !(options.keep_open && self.member.is_sender()) {
+            return self.watch.report().and_then(|()| self.watch.require_peer());
         }
         // The death of one receiver among several is no reason to give up.
         if geometry.receivers > 1 && self.watch.present() > 0 {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::member::Channel;
+use super::member::{Channel, Member};
 use crate::error::Keeping;
 use crate::ring::{Patience, Writer};
 use crate::segment::{Role, Watch};
@@ -33,9 +33,10 @@ fn suspect(watch: &Watch, role: Role) -> (Option<PeerInfo>, String) {
 }
 
 #[cold]
-pub(super) fn no_message(channel: &Channel, senders: &Watch, kept: u64, patience: Patience) -> Error {
+pub(super) fn no_message(member: &Member, senders: &Watch, kept: u64, patience: Patience) -> Error {
     let Patience::For(timeout) = patience else { return Error::Empty };
-    let (peer, clause) = suspect(senders, channel.geometry.roles().0);
+    let (peer, clause) = suspect(senders, member.other_role());
+    let channel = &member.channel;
     timed_out(
         channel,
         timeout,
@@ -48,12 +49,13 @@ pub(super) fn no_message(channel: &Channel, senders: &Watch, kept: u64, patience
 /// `slowest` is the slot of the receiver that holds `writer` back, if one in particular does.
 #[cold]
 pub(super) fn no_room(
-    channel: &Channel,
+    member: &Member,
     writer: &Writer,
     receivers: &Watch,
     slowest: Option<usize>,
     patience: Patience,
 ) -> Error {
+    let channel = &member.channel;
     let kept = writer.slowest().map_or(0, |(_, kept)| kept);
     let Patience::For(timeout) = patience else { return Error::Full { kept } };
     let (peer, clause) = match slowest.filter(|&slot| channel.segment.state(slot).is_present()) {
@@ -61,7 +63,7 @@ pub(super) fn no_room(
             let peer = channel.segment.describe(slot);
             (Some(peer.clone()), format!("{peer} is {}", peer.state))
         }
-        None => suspect(receivers, channel.geometry.roles().1),
+        None => suspect(receivers, member.other_role()),
     };
     let lag = ByteSize(writer.position().saturating_sub(writer.head()));
     timed_out(channel, timeout, "room", &format!("{clause}, with {lag} unreleased{}", Keeping(kept)), peer)

@@ -9,18 +9,24 @@
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::Duration;
 
+use crate::segment::Doorbells;
 use crate::sys::Word;
 use crate::sys::sync::{futex_wait, futex_wake, light_fence};
 
 /// Someone is asleep, or about to be.
 const ARMED: u64 = 1;
+/// Someone waits for a knock at their doorbell.
+const POLLED: u64 = 2;
 /// The bits from here up count rings, so that a sleeper cannot miss one between looking and sleeping.
 const RING: u64 = 1 << 8;
 
 /// Any number of peers may sleep on a bell, and any may ring it. Each change is one atomic step, so
 /// the worst that a kill leaves is one needless wake, or one sleep that runs to its timeout.
 #[derive(Clone)]
-pub(crate) struct Bell(Word);
+pub(crate) struct Bell {
+    word: Word,
+    doorbells: Option<Doorbells>,
+}
 
 /// The bell as a sleeper left it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,38 +34,53 @@ pub(super) struct Armed(u64);
 
 impl Bell {
     pub fn new(word: Word) -> Self {
-        Self(word)
+        Self { word, doorbells: None }
+    }
+
+    /// Lets it wake peers that wait in epoll too.
+    pub fn knocking(self, doorbells: Option<Doorbells>) -> Self {
+        Self { doorbells, ..self }
+    }
+
+    pub(super) fn word(&self) -> &Word {
+        &self.word
     }
 
     /// Wakes whoever sleeps here. With nobody asleep it is one load of a line that does not change.
     #[inline(always)]
     pub fn ring(&self) {
         light_fence();
-        if self.0.load(Relaxed) & ARMED != 0 {
+        if self.word.load(Relaxed) & (ARMED | POLLED) != 0 {
             self.wake();
         }
     }
 
-    /// Rings, with no chance of a miss. Safe to call in a signal handler.
+    /// Rings, with no chance of a miss. Without doorbells it is safe to call in a signal handler.
     #[cold]
     pub fn wake(&self) {
+        let served = if self.doorbells.is_some() { ARMED | POLLED } else { ARMED };
         // Release: pairs with `arm`, so a sleeper that arms after this sees the work.
-        let rung = self.0.fetch_update(AcqRel, Relaxed, |word| Some(word.wrapping_add(RING) & !ARMED));
-        if rung.is_ok_and(|before| before & ARMED != 0) {
-            futex_wake(&self.0);
+        let rung = self.word.fetch_update(AcqRel, Relaxed, |word| Some(word.wrapping_add(RING) & !served));
+        let before = rung.unwrap_or_default();
+        if before & ARMED != 0 {
+            futex_wake(&self.word);
+        }
+        if let Some(doorbells) = self.doorbells.as_ref().filter(|_| before & POLLED != 0) {
+            doorbells.knock();
         }
     }
 
-    /// The caller must look for work after this, and before it sleeps.
-    pub(super) fn arm(&self) -> Armed {
+    /// The caller must look for work after this, and before it sleeps on the futex or polls.
+    pub(super) fn arm(&self, polls: bool) -> Armed {
+        let flag = if polls { POLLED } else { ARMED };
         // Acquire: pairs with `wake`.
-        let armed = Armed(self.0.fetch_or(ARMED, AcqRel) | ARMED);
+        let armed = Armed(self.word.fetch_or(flag, AcqRel) | flag);
         light_fence();
         armed
     }
 
     /// Returns at once if the bell has rung since it was armed.
     pub(super) fn sleep(&self, armed: Armed, timeout: Duration) {
-        futex_wait(&self.0, armed.0, timeout);
+        futex_wait(&self.word, armed.0, timeout);
     }
 }

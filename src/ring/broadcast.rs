@@ -14,6 +14,7 @@ use super::layout::cursor::LOSSLESS;
 use super::layout::{BLOCK_BYTES, MAX_CAPACITY, Mark};
 use super::writer::Gate;
 use super::{Bell, Reader, Writer};
+use crate::segment::Doorbells;
 use crate::sys::sync::fence;
 use crate::sys::{Origin, Region, Word};
 
@@ -23,14 +24,20 @@ use crate::sys::{Origin, Region, Word};
 pub(crate) struct BroadcastRing {
     pub(super) data: Data,
     control: Region,
+    doorbells: Option<Doorbells>,
 }
 
 impl BroadcastRing {
     pub fn new(data: Region, control: Region) -> Self {
-        Self { data: Data::new(data), control }
+        Self { data: Data::new(data), control, doorbells: None }
     }
 
-    fn cursor(&self, index: usize) -> Cursor {
+    /// Lets a sender that waits for room do so in epoll.
+    pub fn knocking(self, doorbells: Doorbells) -> Self {
+        Self { doorbells: Some(doorbells), ..self }
+    }
+
+    pub(super) fn cursor(&self, index: usize) -> Cursor {
         Cursor::new(&self.control, CURSORS + index * BLOCK_BYTES)
     }
 
@@ -39,7 +46,7 @@ impl BroadcastRing {
     }
 
     fn room(&self) -> Room {
-        Room::new(&self.control, ROOM)
+        Room::new(&self.control, ROOM, self.doorbells.clone())
     }
 
     /// Where the sender sleeps.

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::Bell;
 use super::layout::{BLOCK_BYTES, cursor, room};
+use crate::segment::Doorbells;
 use crate::sys::sync::{AtomicU64, light_fence};
 use crate::sys::{Region, Word};
 
@@ -15,8 +16,11 @@ pub(super) struct Room {
 }
 
 impl Room {
-    pub fn new(region: &Region, offset: usize) -> Self {
-        Self { bell: Bell::new(region.word(offset + room::BELL)), wanted: region.word(offset + room::WANTED) }
+    pub fn new(region: &Region, offset: usize, doorbells: Option<Doorbells>) -> Self {
+        Self {
+            bell: Bell::new(region.word(offset + room::BELL)).knocking(doorbells),
+            wanted: region.word(offset + room::WANTED),
+        }
     }
 
     /// Asks for a ring when a head reaches `position`. It may be missed just as the bell may, so

@@ -37,7 +37,7 @@ impl Record {
     }
 
     #[inline(always)]
-    pub(super) fn end(self) -> u64 {
+    pub fn end(self) -> u64 {
         self.position + self.header.stride() as u64
     }
 

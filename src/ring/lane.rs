@@ -7,6 +7,8 @@ use super::data::{Damage, Data};
 use super::layout::lane::{CURSOR, HEAD_CACHE, ROOM, TAIL, TRAILER_BYTES};
 use super::writer::Gate;
 use super::{Bell, Reader, Writer};
+use crate::segment::Doorbells;
+use crate::sys::sync::fence;
 use crate::sys::{Origin, Region, Word};
 
 /// A lane's memory. The caller sees to it that there is one writer and one reader at a time.
@@ -14,13 +16,23 @@ use crate::sys::{Origin, Region, Word};
 pub(crate) struct Lane {
     pub(super) data: Data,
     trailer: Region,
+    doorbells: Option<Doorbells>,
 }
 
 impl Lane {
     /// `region` is the data and the trailer.
     pub fn new(region: &Region) -> Self {
         let capacity = region.len() - TRAILER_BYTES;
-        Self { data: Data::new(region.part(0, capacity)), trailer: region.part(capacity, TRAILER_BYTES) }
+        Self {
+            data: Data::new(region.part(0, capacity)),
+            trailer: region.part(capacity, TRAILER_BYTES),
+            doorbells: None,
+        }
+    }
+
+    /// Lets a sender that waits for room do so in epoll.
+    pub fn knocking(self, doorbells: Doorbells) -> Self {
+        Self { doorbells: Some(doorbells), ..self }
     }
 
     pub(super) fn cursor(&self) -> Cursor {
@@ -28,7 +40,7 @@ impl Lane {
     }
 
     pub(super) fn room(&self) -> Room {
-        Room::new(&self.trailer, ROOM)
+        Room::new(&self.trailer, ROOM, self.doorbells.clone())
     }
 
     /// Where the sender sleeps.
@@ -79,6 +91,8 @@ pub(super) struct LaneGate {
 impl LaneGate {
     pub fn free_until(&self, tail: u64, capacity: u64) -> u64 {
         let head = self.cursor.head().min(tail);
+        // Pairs with `Data::header` in `Seeker::find`: whoever sees an overwritten byte sees this head.
+        fence(Release);
         // An Agrona writer that takes over this lane starts from its cache.
         self.head_cache.store(head, Relaxed);
         head + capacity

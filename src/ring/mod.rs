@@ -10,6 +10,7 @@ mod bell;
 mod broadcast;
 mod cursor;
 mod data;
+mod follower;
 mod lane;
 pub(crate) mod layout;
 #[cfg(all(test, loom))]
@@ -17,14 +18,17 @@ mod loom;
 mod pins;
 mod reader;
 mod wait;
+mod work;
 mod writer;
 
 pub(crate) use bell::Bell;
 pub(crate) use broadcast::BroadcastRing;
 pub(crate) use data::{Damage, Record};
+pub(crate) use follower::Follower;
 pub(crate) use lane::Lane;
 pub(crate) use pins::Pinned;
 pub(crate) use reader::{Reader, Taken};
 pub use wait::{Canceller, Wait};
 pub(crate) use wait::{Look, Patience, Waiter};
+pub(crate) use work::{Held, Offer, Seeker};
 pub(crate) use writer::{Reserved, Writer};

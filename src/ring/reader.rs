@@ -122,6 +122,18 @@ impl Reader {
         self.next = Progress { position: record.end(), messages: self.next.messages.wrapping_add(1) };
     }
 
+    /// Releases every message that is ready, unread.
+    pub fn skip_all(&mut self) -> Result<(), Damage> {
+        let end = self.next.position + self.data.capacity();
+        while self.next.position < end
+            && let Some(record) = self.seek()?
+        {
+            self.pass(record);
+        }
+        self.release();
+        Ok(())
+    }
+
     /// Gives back all that has been passed and is not kept. In a forked child it does nothing.
     #[inline(always)]
     pub fn release(&mut self) {

@@ -1,12 +1,15 @@
 //! The one way to wait: spin, then yield, then sleep, and all along check that the peers are alive.
 
+use std::fs::File;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Bell;
+use super::bell::Armed;
 use crate::sys::sync::AtomicBool;
-use crate::sys::{Origin, clock};
+use crate::sys::{Alarm, Origin, clock};
 use crate::{Error, Result};
 
 /// Loom needs every run to take the same steps, so there no clock decides anything.
@@ -73,17 +76,30 @@ pub(crate) enum Look {
 /// ```
 #[derive(Clone)]
 pub struct Canceller {
-    cancelled: Arc<AtomicBool>,
-    bells: Vec<Bell>,
+    /// Each handle's flag, and the bell on which it sleeps.
+    waiters: Vec<(Arc<AtomicBool>, Bell)>,
 }
 
 impl Canceller {
     /// Makes the present wait and all later ones fail with [`Error::Cancelled`]. The `try_` calls
     /// go on working. This takes no lock and allocates nothing.
     pub fn cancel(&self) {
-        // Relaxed: `wake` releases it to the `arm` after which a sleeper checks it.
-        self.cancelled.store(true, Relaxed);
-        self.bells.iter().for_each(Bell::wake);
+        for (cancelled, bell) in &self.waiters {
+            // Relaxed: `wake` releases it to the `arm` after which a sleeper checks it.
+            cancelled.store(true, Relaxed);
+            bell.wake();
+        }
+    }
+
+    pub(crate) fn and(mut self, other: Self) -> Self {
+        self.waiters.extend(other.waiters);
+        self
+    }
+}
+
+impl std::fmt::Debug for Canceller {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Canceller").finish_non_exhaustive()
     }
 }
 
@@ -98,21 +114,63 @@ pub(crate) struct Waiter {
     next_probe: Duration,
     /// Counts waits, so that a handle whose waits are all short still probes now and then.
     waits: u8,
+    /// Once the handle is pollable: its descriptor, and how the bell was last left for it.
+    alarm: Option<(Alarm, Option<Armed>)>,
+    /// Found by a call that could not return it.
+    deferred: Option<Box<Error>>,
 }
 
 impl Waiter {
     pub fn new(bell: Bell, mode: Wait, origin: Origin) -> Self {
         let next_probe = clock::coarse() + PROBE_INTERVAL;
-        Self { bell, mode, origin, cancelled: Arc::default(), yielding: MAX_YIELDING, next_probe, waits: 0 }
+        Self {
+            bell,
+            mode,
+            origin,
+            cancelled: Arc::default(),
+            yielding: MAX_YIELDING,
+            next_probe,
+            waits: 0,
+            alarm: None,
+            deferred: None,
+        }
     }
 
     pub fn canceller(&self) -> Canceller {
-        Canceller { cancelled: self.cancelled.clone(), bells: vec![self.bell.clone()] }
+        Canceller { waiters: vec![(self.cancelled.clone(), Bell::new(self.bell.word().clone()))] }
+    }
+
+    /// Makes `canceller` end this waiter's waits too, by the end of a sleep.
+    pub fn obey(&mut self, canceller: &Canceller) {
+        self.cancelled = canceller.waiters[0].0.clone();
+    }
+
+    /// The descriptor that each call without patience arms from now on, if it finds nothing.
+    pub fn pollable(&mut self, fit_doorbell: impl FnOnce() -> Result<File>) -> Result<BorrowedFd<'_>> {
+        if !self.origin.is_here() {
+            return Err(Error::Forked);
+        }
+        if self.alarm.is_none() {
+            let alarm = Alarm::new(fit_doorbell()?)
+                .map_err(|cause| Error::io("make a pollable descriptor", cause))?;
+            self.alarm = Some((alarm, None));
+        }
+        Ok(self.alarm.as_ref().expect("just made").0.descriptor())
+    }
+
+    /// Keeps `error` for the next call, unless that would find it out by itself.
+    pub fn defer(&mut self, error: Error) {
+        if !matches!(error, Error::Empty | Error::WrongType(_)) {
+            self.deferred = Some(Box::new(error));
+        }
     }
 
     /// Fails if a call with this patience must not go ahead.
     #[inline]
-    pub fn admit(&self, patience: Patience) -> Result<()> {
+    pub fn admit(&mut self, patience: Patience) -> Result<()> {
+        if let Some(error) = self.deferred.take() {
+            return Err(*error);
+        }
         if !self.origin.is_here() {
             Err(Error::Forked)
         } else if self.cancelled.load(Relaxed) && patience != Patience::None {
@@ -160,7 +218,18 @@ impl Waiter {
         mut look: impl FnMut(Look) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let timeout = match patience {
-            Patience::None => return look(self.next_look()),
+            Patience::None => {
+                let found = look(self.next_look())?;
+                let Some((alarm, armed)) = self.alarm.as_mut().filter(|_| found.is_none()) else {
+                    return Ok(found);
+                };
+                alarm.silence();
+                let now = Some(self.bell.arm(true));
+                if std::mem::replace(armed, now) != now {
+                    alarm.schedule(FIRST_SLEEP, SLEEP);
+                }
+                return look(Look::Thorough);
+            }
             Patience::For(timeout) => timeout,
             Patience::Endless => Duration::MAX,
         };
@@ -184,7 +253,7 @@ impl Waiter {
             } else if waited < self.yielding {
                 std::thread::yield_now();
             } else {
-                let armed = self.bell.arm();
+                let armed = self.bell.arm(false);
                 if let Some(found) = look(Look::Thorough)? {
                     break Some(found);
                 }

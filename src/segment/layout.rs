@@ -172,6 +172,8 @@ pub(crate) mod slot {
     pub const STATE: usize = 0;
     /// How many of this slot's deaths a receiver has reported.
     pub const DEATHS_REPORTED: usize = 8;
+    /// A bit for each doorbell that the peer listens to.
+    pub const DOORBELLS: usize = 16;
     /// The [`Identity`](super::Identity) of the present or last peer.
     pub const IDENTITY: usize = 64;
     /// That of the last one that died, once a successor has come.

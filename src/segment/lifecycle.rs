@@ -160,7 +160,9 @@ impl Segment {
     }
 
     fn remove_if_abandoned(&self, locker: &Locker) -> io::Result<bool> {
-        remove_unless(&self.place, &self.file, locker, || self.is_durable() && (self.worth_keeping)(self))
+        remove_unless(&self.place, &self.file, self.header.id, locker, || {
+            self.is_durable() && (self.worth_keeping)(self)
+        })
     }
 
     /// Removes the segment at `place`, whatever it holds, unless a live process has it open.
@@ -171,8 +173,8 @@ impl Segment {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(false),
             file => file.map_err(failed)?,
         };
-        read_header(place, &file)?;
-        remove_unless(place, &file, &Locker::new(&file).map_err(failed)?, || false).map_err(failed)
+        let id = read_header(place, &file)?.id;
+        remove_unless(place, &file, id, &Locker::new(&file).map_err(failed)?, || false).map_err(failed)
     }
 }
 
@@ -190,10 +192,18 @@ fn names(place: &Place, file: &File) -> bool {
     matches!((place.path().symlink_metadata().map(inode), file.metadata().map(inode)), (Ok(a), Ok(b)) if a == b)
 }
 
-fn remove_unless(place: &Place, file: &File, locker: &Locker, keep: impl Fn() -> bool) -> io::Result<bool> {
+fn remove_unless(
+    place: &Place,
+    file: &File,
+    id: u64,
+    locker: &Locker,
+    keep: impl Fn() -> bool,
+) -> io::Result<bool> {
     if !locker.try_lock(PRESENCE_LOCK, Mode::Exclusive)? || !names(place, file) || keep() {
         return Ok(false);
     }
+    // Most segments have none.
+    let _ = fs::remove_dir_all(super::doorbell::folder(place, id));
     fs::remove_file(place.path())?;
     Ok(true)
 }

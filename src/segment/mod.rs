@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+mod doorbell;
 mod folder;
 pub(crate) mod layout;
 mod lifecycle;
@@ -16,6 +17,7 @@ use std::io;
 
 use bytesize::ByteSize;
 
+pub(crate) use doorbell::{Awaited, Doorbells};
 pub(crate) use folder::Place;
 use layout::Header;
 pub(crate) use layout::{Kind, Role};

@@ -34,8 +34,17 @@ impl Peer {
         let locker = Locker::new(&segment.file).map_err(failed)?;
         for slot in slots.clone() {
             let is_ours = || segment.state(slot).status() != Status::External;
+            let try_lock = || locker.try_lock(slot_lock(slot), Mode::Exclusive).map_err(failed);
+            let mut is_locked = is_ours() && try_lock()?;
+            // A peer says that it has closed a moment before it unlocks.
+            for _ in 0..if slots.len() == 1 { 100 } else { 0 } {
+                if !is_locked && segment.state(slot).status() == Status::Closed {
+                    std::thread::sleep(std::time::Duration::from_millis(1));
+                    is_locked = try_lock()?;
+                }
+            }
             // The second look is under the lock, which an external peer's maker also holds.
-            if is_ours() && locker.try_lock(slot_lock(slot), Mode::Exclusive).map_err(failed)? && is_ours() {
+            if is_locked && is_ours() {
                 let lock = locker.hold().map_err(failed)?;
                 segment.bury_predecessor(slot);
                 let prepared = prepare(slot)?;
@@ -57,14 +66,28 @@ impl Peer {
         self.slot
     }
 
-    /// Tells the others that this peer has left. Dropping it does too.
-    pub fn close(&self) {
-        self.leave_as(Status::Closed);
+    pub fn generation(&self) -> u32 {
+        self.state.generation()
     }
 
-    fn leave_as(&self, status: Status) {
+    /// Tells the others that this peer has left. Dropping it does too.
+    pub fn close(&self) {
+        self.change(Status::Attached, Status::Closed);
+    }
+
+    /// Leaves the slot to a program that holds no lock.
+    pub fn hand_over(&self) {
+        self.change(Status::Attached, Status::External);
+    }
+
+    /// Undoes [`hand_over`](Self::hand_over).
+    pub fn take_back(&self) {
+        self.change(Status::External, Status::Attached);
+    }
+
+    fn change(&self, from: Status, to: Status) {
         if self.segment.origin.is_here() {
-            self.segment.change(self.slot, self.state, self.state.with(status));
+            self.segment.change(self.slot, self.state.with(from), self.state.with(to));
         }
     }
 }
@@ -141,6 +164,7 @@ impl Segment {
         // Pairs with the fence in `describe_dead`: whoever reads this identity sees the burial.
         fence(Release);
         self.region.store(slot_offset(slot) + slot::IDENTITY, identity.as_bytes());
+        self.slot_word(slot, slot::DOORBELLS).store(0, Relaxed);
         self.region.atomic(SLOTS_USED).fetch_max(slot as u64 + 1, Relaxed);
         let state = self.state(slot).taken(Status::Attached);
         // Release: pairs with `state`.

@@ -155,6 +155,15 @@ impl Watch {
         self.check_named()
     }
 
+    /// Fails for as long as the one watched peer has closed or died, and has no successor.
+    pub fn require_peer(&self) -> Result<()> {
+        match self.states().next().map(|(slot, state)| (slot, state.status())) {
+            Some((slot, Status::Dead)) => Err(Error::PeerDied(Box::new(self.segment.describe_dead(slot)))),
+            Some((_, Status::Closed)) => Err(Error::Closed),
+            _ => Ok(()),
+        }
+    }
+
     pub fn check_named(&self) -> Result<()> {
         if self.removed {
             return Err(Error::Removed(format!(

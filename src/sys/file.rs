@@ -43,6 +43,10 @@ pub(crate) fn in_memory() -> io::Result<File> {
     Ok(nix::sys::memfd::memfd_create("ringshard", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?.into())
 }
 
+pub(crate) fn make_fifo(path: &Path) -> io::Result<()> {
+    Ok(nix::unistd::mkfifo(path, nix::sys::stat::Mode::S_IRUSR | nix::sys::stat::Mode::S_IWUSR)?)
+}
+
 /// Names a file from [`create_unnamed`]. Fails if the name is taken.
 pub(crate) fn link(file: &File, path: &Path) -> io::Result<()> {
     Ok(nix::unistd::linkat(AT_FDCWD, &proc_path(file), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)?)

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod alarm;
 pub(crate) mod clock;
 pub(crate) mod file;
 mod fork;
@@ -13,6 +14,7 @@ pub(crate) mod process;
 mod region;
 pub(crate) mod sync;
 
+pub(crate) use alarm::Alarm;
 pub(crate) use fork::Origin;
 pub(crate) use mapping::HUGE_PAGE_BYTES;
 pub(crate) use region::{Region, Word};

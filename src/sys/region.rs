@@ -38,7 +38,6 @@ impl Region {
     }
 
     /// Zeroed memory of this process alone.
-    #[cfg(all(test, loom))]
     pub fn anonymous(len: usize) -> io::Result<Self> {
         Ok(Self::whole(Mapping::anonymous(len)?, len))
     }

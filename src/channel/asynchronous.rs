@@ -1,0 +1,163 @@
+//! Sending and receiving on tokio.
+
+use std::ops::Deref;
+use std::os::fd::BorrowedFd;
+
+use tokio::net::unix::pipe;
+use tokio::task::coop::consume_budget;
+
+use super::{Client, Received, Receiver, Replier, RequestId, Selectable, Sender, Server, Task, WorkReceiver};
+use crate::ring::Patience;
+use crate::{Error, Message, Result};
+
+/// A handle whose waits are `async`, on a tokio runtime with I/O enabled. Every call is cancel-safe:
+/// if its future is dropped, nothing has been sent or received.
+///
+/// ```
+/// use ringshard::{Async, Queue};
+///
+/// # tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+/// let queue = Queue::named("doc-async");
+/// let (mut sender, mut receiver) = (Async::new(queue.sender()?), Async::new(queue.receiver()?));
+/// let (number, sent) = tokio::join!(receiver.recv::<u64>(), sender.send(&7_u64));
+/// assert_eq!((*number?, sent?), (7, ()));
+/// # Ok::<(), ringshard::Error>(()) })?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Async<H> {
+    handle: H,
+    message: Registration,
+    room: Registration,
+}
+
+/// Made at the first wait, so that a handle may be wrapped outside the runtime. It is never read: a
+/// pipe is only the one kind of owned descriptor that tokio registers without `unsafe`.
+#[derive(Debug, Default)]
+struct Registration(Option<pipe::Receiver>);
+
+impl Registration {
+    async fn readable(&mut self, descriptor: BorrowedFd<'_>) -> Result<()> {
+        let failed = |cause| Error::io("wait on the tokio runtime", cause);
+        let registered = match &mut self.0 {
+            Some(registered) => registered,
+            None => {
+                let own = descriptor.try_clone_to_owned().map_err(failed)?;
+                self.0.insert(pipe::Receiver::from_owned_fd_unchecked(own).map_err(failed)?)
+            }
+        };
+        registered.readable().await.map_err(failed)?;
+        // This clears the readiness. The caller looks for work next, so no event is lost.
+        let _ = registered.try_io(|| Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));
+        Ok(())
+    }
+
+    async fn send<T: Message + ?Sized>(&mut self, sender: &mut Sender, message: &T) -> Result<()> {
+        consume_budget().await;
+        loop {
+            match sender.try_send(message) {
+                Err(Error::Full { .. }) => sender.waiter.admit(Patience::Endless)?,
+                sent => return sent,
+            }
+            self.readable(sender.pollable()?).await?;
+        }
+    }
+}
+
+impl<H> Async<H> {
+    /// Wraps a [`Sender`], [`Receiver`], [`WorkReceiver`], [`Client`] or [`Server`].
+    pub fn new(handle: H) -> Self {
+        Self { handle, message: Registration::default(), room: Registration::default() }
+    }
+
+    /// The handle, for its `try_` calls.
+    pub fn get_mut(&mut self) -> &mut H {
+        &mut self.handle
+    }
+
+    /// Unwraps the handle.
+    pub fn into_inner(self) -> H {
+        self.handle
+    }
+}
+
+impl<H> Deref for Async<H> {
+    type Target = H;
+
+    fn deref(&self) -> &H {
+        &self.handle
+    }
+}
+
+impl<H: Selectable> Async<H> {
+    /// Waits until the handle [is ready](Selectable::is_ready).
+    pub async fn ready(&mut self) -> Result<()> {
+        consume_budget().await;
+        while !self.handle.is_ready() {
+            self.handle.parts().waiter.admit(Patience::Endless)?;
+            self.message.readable(self.handle.pollable()?).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Async<Sender> {
+    /// As [`Sender::send`].
+    pub async fn send<T: Message + ?Sized>(&mut self, message: &T) -> Result<()> {
+        self.room.send(&mut self.handle, message).await
+    }
+}
+
+impl Async<Receiver> {
+    /// As [`Receiver::recv`].
+    pub async fn recv<T: Message + ?Sized>(&mut self) -> Result<Received<'_, T>> {
+        self.ready().await?;
+        self.handle.try_recv()
+    }
+}
+
+impl Async<WorkReceiver> {
+    /// As [`WorkReceiver::recv`].
+    pub async fn recv<T: Message + ?Sized>(&mut self) -> Result<Task<T>> {
+        loop {
+            self.ready().await?;
+            match self.handle.try_recv() {
+                Err(Error::Empty) => {}
+                task => return task,
+            }
+        }
+    }
+}
+
+impl Async<Client> {
+    /// As [`Client::send`].
+    pub async fn send<T: Message + ?Sized>(&mut self, request: &T) -> Result<RequestId> {
+        self.room.send(&mut self.handle.requests, request).await?;
+        Ok(self.handle.last_request())
+    }
+
+    /// As [`Client::recv`].
+    pub async fn recv<T: Message + ?Sized>(&mut self) -> Result<(RequestId, Received<'_, T>)> {
+        self.ready().await?;
+        self.handle.try_recv()
+    }
+
+    /// As [`Client::call`]. If its future is dropped the request may have been sent, and the next
+    /// call drops the reply.
+    pub async fn call<Q: Message + ?Sized, R: Message + ?Sized>(
+        &mut self,
+        request: &Q,
+    ) -> Result<Received<'_, R>> {
+        let id = self.send(request).await?;
+        self.handle.want_only(id);
+        Ok(self.recv().await?.1)
+    }
+}
+
+impl Async<Server> {
+    /// As [`Server::recv`]. Answer with [`Replier::try_send`], which never blocks the runtime.
+    pub async fn recv<T: Message + ?Sized>(&mut self) -> Result<(Received<'_, T>, Replier<'_>)> {
+        self.ready().await?;
+        self.handle.try_recv()
+    }
+}

@@ -1,0 +1,211 @@
+//! The answering end of a service.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::inbox::Inbox;
+use super::member::{Channel, Member};
+use super::select::{Parts, sealed::Source};
+use super::service::ReplyTo;
+use super::{Received, Receiver, Sender};
+use crate::ring::{Canceller, Patience};
+use crate::segment::{Since, Watch};
+use crate::sys::Word;
+use crate::{Error, Message, PeerInfo, Result};
+
+/// Receives the requests of a [`Service`](crate::Service) in place, fairly between clients.
+///
+/// A client's death is [`Error::PeerDied`] from `recv`, once. Replies to a client that has gone are dropped.
+///
+/// ```
+/// let service = ringshard::Service::named("doc-server");
+/// let (mut client, mut server) = (service.client()?, service.server()?);
+/// client.send(b"echo".as_slice())?;
+///
+/// let (request, reply) = server.recv::<[u8]>()?;
+/// reply.send(&*request)?;
+/// assert_eq!(&*client.recv::<[u8]>()?.1, b"echo");
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+pub struct Server {
+    requests: Receiver,
+    replies: Replies,
+}
+
+struct Replies {
+    /// For each slot, once it has been answered: its sender, and its present client's first request.
+    lanes: Vec<Option<(Sender, Word)>>,
+    /// Shared by all the senders.
+    canceller: Canceller,
+    member: Arc<Member>,
+}
+
+impl Replies {
+    #[cold]
+    fn open(&self, slot: usize) -> Result<(Sender, Word)> {
+        let channel = &self.member.channel;
+        let writer = channel.reply_lane(slot).writer(channel.reply_bell(slot), channel.segment.origin());
+        let client = Watch::new(&channel.segment, slot..slot + 1, Since::Now)?;
+        let mut sender =
+            Sender::assemble(self.member.clone(), client, writer.map_err(|damage| channel.damaged(damage))?);
+        sender.waiter.obey(&self.canceller);
+        Ok((sender, channel.first_request(slot)))
+    }
+}
+
+impl Server {
+    pub(super) fn new(channel: Channel) -> Result<Self> {
+        let (member, ()) = channel.join_receivers(|_, _| Ok(()))?;
+        let requests = Receiver::new(Inbox::of_lanes(member.clone())?, member.channel.message_bell());
+        let lanes = (0..member.channel.geometry.slots()).map(|_| None).collect();
+        Ok(Self { replies: Replies { lanes, canceller: requests.canceller(), member }, requests })
+    }
+
+    /// Waits for the next request. Its space is freed when it is dropped.
+    #[inline]
+    pub fn recv<T: Message + ?Sized>(&mut self) -> Result<(Received<'_, T>, Replier<'_>)> {
+        self.receive(Patience::Endless)
+    }
+
+    /// As [`recv`](Self::recv), but fails with [`Error::Empty`] instead of waiting.
+    #[inline]
+    pub fn try_recv<T: Message + ?Sized>(&mut self) -> Result<(Received<'_, T>, Replier<'_>)> {
+        self.receive(Patience::None)
+    }
+
+    /// As [`recv`](Self::recv), but fails with [`Error::TimedOut`] after `timeout`.
+    #[inline]
+    pub fn recv_timeout<T: Message + ?Sized>(
+        &mut self,
+        timeout: Duration,
+    ) -> Result<(Received<'_, T>, Replier<'_>)> {
+        self.receive(Patience::For(timeout))
+    }
+
+    /// Answers a request later, in any order, or again.
+    pub fn replier(&mut self, caller: Caller) -> Replier<'_> {
+        Replier { replies: &mut self.replies, caller }
+    }
+
+    /// The clients that are alive now.
+    pub fn peers(&self) -> Vec<PeerInfo> {
+        self.requests.peers()
+    }
+
+    /// A handle that ends this server's waits.
+    pub fn canceller(&self) -> Canceller {
+        self.requests.canceller()
+    }
+
+    #[inline]
+    fn receive<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<(Received<'_, T>, Replier<'_>)> {
+        let request = self.requests.next::<T>(patience)?.end();
+        let service = self.replies.member.channel.segment.header().id;
+        let caller = Caller { service, slot: self.requests.inbox.current_slot(), request };
+        Ok((self.requests.receive(patience)?, Replier { replies: &mut self.replies, caller }))
+    }
+}
+
+impl Source for Server {
+    fn parts(&mut self) -> Parts<'_> {
+        self.requests.parts()
+    }
+
+    fn has_message(&mut self, is_glance: bool) -> Result<bool> {
+        self.requests.has_message(is_glance)
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Server of {}", self.replies.member.channel.segment.place())
+    }
+}
+
+/// Whom a reply is for. [`Replier`] has an example.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Caller {
+    service: u64,
+    slot: usize,
+    request: u64,
+}
+
+/// Answers one request. To answer later, keep its [`Caller`].
+///
+/// ```
+/// let service = ringshard::Service::named("doc-replier");
+/// let (mut client, mut server) = (service.client()?, service.server()?);
+/// let id = client.send(&1_u8)?;
+///
+/// let caller = server.recv::<u8>()?.1.caller();
+/// server.replier(caller).send_with(|sender| {
+///     let mut numbers = sender.claim_slice::<[u64]>(1000)?;
+///     numbers.fill(7);
+///     Ok(numbers.commit())
+/// })?;
+/// assert_eq!(client.recv::<[u64]>()?.0, id);
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[must_use = "the client waits for a reply"]
+pub struct Replier<'a> {
+    replies: &'a mut Replies,
+    caller: Caller,
+}
+
+impl Replier<'_> {
+    /// Whom the reply is for.
+    pub fn caller(&self) -> Caller {
+        self.caller
+    }
+
+    /// Sends a copy of `reply`, and waits for room if the client is behind.
+    #[inline]
+    pub fn send<T: Message + ?Sized>(self, reply: &T) -> Result<()> {
+        self.send_with(|sender| sender.send(reply))
+    }
+
+    /// As [`send`](Self::send), but fails with [`Error::Full`] instead of waiting.
+    #[inline]
+    pub fn try_send<T: Message + ?Sized>(self, reply: &T) -> Result<()> {
+        self.answer(Patience::None, |sender| sender.try_send(reply))
+    }
+
+    /// As [`send`](Self::send), but fails with [`Error::TimedOut`] after `timeout`.
+    #[inline]
+    pub fn send_timeout<T: Message + ?Sized>(self, reply: &T, timeout: Duration) -> Result<()> {
+        self.answer(Patience::For(timeout), |sender| sender.send_timeout(reply, timeout))
+    }
+
+    /// Lends the [`Sender`] to this client, such as to write in place. All that it sends answers the request.
+    #[inline]
+    pub fn send_with(self, send: impl FnOnce(&mut Sender) -> Result<()>) -> Result<()> {
+        self.answer(Patience::Endless, send)
+    }
+
+    #[inline]
+    fn answer(self, patience: Patience, send: impl FnOnce(&mut Sender) -> Result<()>) -> Result<()> {
+        let Self { replies, caller: Caller { service, slot, request } } = self;
+        if service != replies.member.channel.segment.header().id || slot >= replies.lanes.len() {
+            return Err(Error::Invalid("this caller belongs to another service".into()));
+        }
+        if replies.lanes[slot].is_none() {
+            replies.lanes[slot] = Some(replies.open(slot)?);
+        }
+        let (sender, first_request) = replies.lanes[slot].as_mut().expect("just opened");
+        if request < first_request.load(Relaxed) {
+            return Ok(());
+        }
+        match sender.write(&ReplyTo { request }, patience).and_then(|()| send(sender)) {
+            Err(Error::Closed | Error::PeerDied(_)) => Ok(()),
+            sent => sent,
+        }
+    }
+}
+
+impl fmt::Debug for Replier<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Replier").field(&self.caller).finish()
+    }
+}

@@ -1,0 +1,69 @@
+//! Request and reply: many clients, one server.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::member::Channel;
+use super::options::{Options, option_methods};
+use super::{Client, Server};
+use crate::Result;
+use crate::message::MessageType;
+use crate::segment::Kind;
+
+/// A channel on which clients send requests to one server, and each gets its own replies.
+///
+/// This is a builder: whoever first asks it for a handle creates the channel.
+///
+/// ```
+/// let squares = ringshard::Service::named("doc-service");
+/// let mut server = squares.server()?;
+/// std::thread::spawn(move || {
+///     let (number, reply) = server.recv::<u64>()?;
+///     reply.send(&number.pow(2))
+/// });
+/// assert_eq!(*squares.client()?.call::<u64, u64>(&7)?, 49);
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Service {
+    options: Options,
+}
+
+impl Service {
+    /// The service of this name: 1 to 200 bytes, with no slash and no dot at its start.
+    pub fn named(name: impl Into<String>) -> Self {
+        Self { options: Options::named(name) }
+    }
+
+    option_methods!();
+
+    /// How many clients it can have at once, up to 1,024. The default is the existing service's, or
+    /// 128. Only lanes that have been used take memory: two for each client.
+    pub fn max_clients(mut self, count: usize) -> Self {
+        self.options.senders = Some(count);
+        self
+    }
+
+    /// Attaches a client. Its requests wait for the first server.
+    pub fn client(&self) -> Result<Client> {
+        Client::new(Channel::open(&self.options, Kind::Service)?)
+    }
+
+    /// Attaches the server. It goes on from the first request that no earlier one released, and waits
+    /// for new clients when all have gone.
+    pub fn server(&self) -> Result<Server> {
+        Server::new(Channel::open(&self.clone().keep_open(true).options, Kind::Service)?)
+    }
+}
+
+/// Tells a client's requests apart. Later ones are greater. [`Client`] has an example.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub(super) u64);
+
+/// In a lane of replies: what follows answers the request whose record ends at this position.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+pub(super) struct ReplyTo {
+    pub request: u64,
+}
+crate::message!(ReplyTo { request }, type_id = MessageType::FIRST_BUILT_IN_ID + 0x20);

@@ -1,0 +1,299 @@
+//! The receiving handle of a work queue.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
+
+use super::member::{Channel, Member};
+use super::select::{Parts, sealed::Source};
+use super::stall;
+use crate::ring::layout::Holder;
+use crate::ring::{Canceller, Held, Look, Offer, Patience, Seeker, Waiter};
+use crate::segment::{Since, Types, Watch};
+use crate::sys::Word;
+use crate::{Error, Message, PeerInfo, Result, Untyped};
+
+/// Takes messages from a [`WorkQueue`](crate::WorkQueue), in place. It may hold several at once.
+///
+/// The calls fail as those of a [`Receiver`](crate::Receiver) do, except that [`Error::Closed`] waits
+/// until no other receiver holds a message, since that one may yet die.
+///
+/// ```
+/// let work = ringshard::WorkQueue::named("doc-work-receiver");
+/// let (mut first, mut second) = (work.receiver()?, work.receiver()?);
+/// work.sender()?.send(b"job".as_slice())?;
+///
+/// drop(first.recv::<[u8]>()?); // not acknowledged, as if the process had died
+/// let task = second.recv::<[u8]>()?;
+/// assert_eq!(task.deliveries(), 2);
+/// task.ack();
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+pub struct WorkReceiver {
+    search: Search,
+    types: Types,
+    waiter: Waiter,
+}
+
+struct Search {
+    /// For each sender's slot that has been used, in order of discovery.
+    seekers: Vec<(usize, Seeker)>,
+    /// The seeker that had the last message.
+    current: usize,
+    senders: Watch,
+    receivers: Watch,
+    returns: Word,
+    returns_seen: u64,
+    member: Arc<Member>,
+}
+
+impl Search {
+    fn open_new_lanes(&mut self) -> Result<()> {
+        let Member { channel, peer, .. } = &*self.member;
+        let me = Holder::new(peer.slot(), peer.generation());
+        for (slot, _) in self.senders.states() {
+            if self.seekers.iter().all(|(known, _)| *known != slot) {
+                channel.prepare_rings(slot)?;
+                self.seekers.push((slot, channel.seeker(slot, me)));
+            }
+        }
+        Ok(())
+    }
+
+    fn find(&mut self, index: usize) -> Result<Option<Offer>> {
+        let channel = &self.member.channel;
+        let is_alive = |holder: Holder| {
+            let state = channel
+                .geometry
+                .receiver_slots()
+                .contains(&holder.slot())
+                .then(|| channel.segment.state(holder.slot()));
+            state.is_some_and(|state| {
+                state.is_present() && Holder::new(holder.slot(), state.generation()) == holder
+            })
+        };
+        self.seekers[index].1.find(is_alive).map_err(|damage| channel.damaged(damage))
+    }
+
+    /// Finds a message on the next lane that has one, and makes that the current one.
+    fn look(&mut self, look: Look) -> Result<Option<Offer>> {
+        if look == Look::Probe {
+            self.senders.probe()?;
+            self.receivers.probe()?;
+        }
+        if self.senders.refresh() || look == Look::Probe {
+            self.open_new_lanes()?;
+        }
+        // Acquire: pairs with the receiver that gave a message back.
+        let returns = self.returns.load(Acquire);
+        if self.receivers.refresh() | (returns != self.returns_seen) || look == Look::Probe {
+            self.returns_seen = returns;
+            self.seekers.iter_mut().for_each(|(_, seeker)| seeker.rewind());
+        }
+        // The other lanes may never run dry, so a death waits only for its own.
+        if let Some(dead) = self.senders.unreported()
+            && let Some(index) = self.seekers.iter().position(|(slot, _)| *slot == dead)
+            && self.find(index)?.is_none()
+        {
+            self.senders.report()?;
+        }
+        let after = (self.current + 1).min(self.seekers.len());
+        for index in (after..self.seekers.len()).chain(0..after) {
+            if let Some(offer) = self.find(index)? {
+                self.current = index;
+                return Ok(Some(offer));
+            }
+        }
+        self.senders.report()?;
+        let is_over =
+            self.senders.is_deserted() && !self.seekers.iter().any(|(_, seeker)| seeker.may_get_more());
+        if is_over && !self.member.channel.options.keep_open { Err(Error::Closed) } else { Ok(None) }
+    }
+}
+
+impl WorkReceiver {
+    pub(super) fn new(channel: Channel) -> Result<Self> {
+        let (member, ()) = channel.join_receivers(|_, _| Ok(()))?;
+        let channel = &member.channel;
+        let (types, waiter) = (channel.segment.types(), channel.waiter(channel.message_bell()));
+        let mut search = Search {
+            seekers: Vec::new(),
+            current: 0,
+            senders: channel.watch_senders()?,
+            receivers: Watch::new(&channel.segment, channel.geometry.receiver_slots(), Since::Now)?,
+            returns: channel.returns(),
+            returns_seen: 0,
+            member,
+        };
+        search.open_new_lanes()?;
+        search.seekers.iter_mut().for_each(|(_, seeker)| seeker.rewind());
+        Ok(Self { search, types, waiter })
+    }
+
+    /// Waits for a message that no live receiver holds.
+    pub fn recv<T: Message + ?Sized>(&mut self) -> Result<Task<T>> {
+        self.receive(Patience::Endless)
+    }
+
+    /// As [`recv`](Self::recv), but fails with [`Error::Empty`] instead of waiting.
+    pub fn try_recv<T: Message + ?Sized>(&mut self) -> Result<Task<T>> {
+        self.receive(Patience::None)
+    }
+
+    /// As [`recv`](Self::recv), but fails with [`Error::TimedOut`] after `timeout`.
+    pub fn recv_timeout<T: Message + ?Sized>(&mut self, timeout: Duration) -> Result<Task<T>> {
+        self.receive(Patience::For(timeout))
+    }
+
+    /// Waits for one message, then hands it and those that are ready to `handler`, `max` in all.
+    /// Returns how many there were.
+    pub fn recv_batch<T: Message + ?Sized>(
+        &mut self,
+        max: usize,
+        mut handler: impl FnMut(Task<T>),
+    ) -> Result<usize> {
+        for count in 0..max {
+            match self.receive(if count == 0 { Patience::Endless } else { Patience::None }) {
+                Ok(task) => handler(task),
+                Err(error) if count == 0 => return Err(error),
+                Err(error) => {
+                    self.waiter.defer(error);
+                    return Ok(count);
+                }
+            }
+        }
+        Ok(max)
+    }
+
+    /// The senders that are alive now.
+    pub fn peers(&self) -> Vec<PeerInfo> {
+        self.search.senders.peers()
+    }
+
+    /// A handle that ends this receiver's waits.
+    pub fn canceller(&self) -> Canceller {
+        self.waiter.canceller()
+    }
+
+    fn receive<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<Task<T>> {
+        let Self { search, types, waiter } = self;
+        waiter.admit(patience)?;
+        if T::TYPE.id != Untyped::ID {
+            types.check(&T::TYPE)?;
+        }
+        let mut take = |look| {
+            while let Some(offer) = search.look(look)? {
+                let (id, bytes) = (offer.record.type_id(), offer.record.payload_bytes());
+                if T::TYPE.id != id && T::TYPE.id != Untyped::ID {
+                    // The lane keeps its turn, so that the next call gets this message.
+                    search.current = search.current.checked_sub(1).unwrap_or(search.seekers.len());
+                    return Err(types.wrong_type(&T::TYPE, id, bytes));
+                }
+                if let Some(held) = search.seekers[search.current].1.take(offer) {
+                    return held.cast().map(Some).ok_or_else(|| types.wrong_type(&T::TYPE, id, bytes));
+                }
+            }
+            Ok(None)
+        };
+        // A receiver that never has to wait must still hear of deaths.
+        let held = match take(waiter.next_look())? {
+            None => waiter.until(patience, take)?,
+            held => held,
+        };
+        let held = held.ok_or_else(|| stall::no_message(&search.member, &search.senders, 0, patience))?;
+        Ok(Task { held, member: search.member.clone() })
+    }
+}
+
+impl Source for WorkReceiver {
+    fn parts(&mut self) -> Parts<'_> {
+        Parts { waiter: &mut self.waiter, member: &self.search.member }
+    }
+
+    fn has_message(&mut self, is_glance: bool) -> Result<bool> {
+        let Self { search, waiter, .. } = self;
+        let current = search.current;
+        let found = if is_glance {
+            search.look(Look::Glance)
+        } else {
+            waiter.until(Patience::None, |look| search.look(look))
+        };
+        search.current = current;
+        Ok(found?.is_some())
+    }
+}
+
+impl fmt::Debug for WorkReceiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "WorkReceiver on {}", self.search.member.channel.segment.place())
+    }
+}
+
+/// A message of a work queue that this process holds, in the ring. [Acknowledge](Self::ack) it when
+/// its work is done. If it is dropped instead, or the process dies, it is delivered again.
+///
+/// A lane reuses nothing past its oldest task, so a long task needs a ring that holds all that its
+/// sender sends meanwhile, or that sender waits.
+///
+/// ```
+/// let work = ringshard::WorkQueue::named("doc-task");
+/// work.sender()?.send(&1_u8)?;
+///
+/// let task = work.receiver()?.recv::<u8>()?;
+/// if task.deliveries() > 3 {
+///     eprintln!("setting {} aside: it has killed three receivers", *task);
+/// }
+/// task.ack();
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[must_use = "a task that is not acknowledged is delivered again"]
+pub struct Task<T: ?Sized> {
+    /// Dropped before the slot is given up.
+    held: Held<T>,
+    member: Arc<Member>,
+}
+
+impl<T: ?Sized> Task<T> {
+    /// Says that the work is done, and frees the message's space.
+    pub fn ack(self) {
+        self.held.ack();
+    }
+
+    /// How often the message has been delivered, this time included. It stops at 4,095.
+    pub fn deliveries(&self) -> u32 {
+        self.held.deliveries().into()
+    }
+}
+
+impl Task<Untyped> {
+    /// The id of the message's type.
+    pub fn type_id(&self) -> i32 {
+        self.held.record().type_id()
+    }
+
+    /// Whether the message has `T`'s id.
+    pub fn is<T: Message + ?Sized>(&self) -> bool {
+        self.type_id() == T::TYPE.id
+    }
+
+    /// The message as a `T`, if it is one.
+    pub fn get<T: Message + ?Sized>(&self) -> Result<&T> {
+        self.member.types.view(self.type_id(), self.bytes())
+    }
+}
+
+impl<T: ?Sized> Deref for Task<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.held
+    }
+}
+
+impl<T: ?Sized + fmt::Debug> fmt::Debug for Task<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        T::fmt(self, f)
+    }
+}
