@@ -3,8 +3,12 @@
 mod demo;
 mod interrupt;
 mod output;
+mod queue;
+mod recv;
+mod send;
 mod similar;
 mod train;
+mod units;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -19,6 +23,8 @@ enum Command {
     Demo(demo::Demo),
     Train(train::Train),
     Similar(similar::Similar),
+    Send(send::Send),
+    Recv(recv::Recv),
 }
 
 /// A mistake on the command line that the parser cannot see.
@@ -32,6 +38,8 @@ fn main() -> ExitCode {
         Command::Demo(demo) => demo.run(),
         Command::Train(train) => train.run(),
         Command::Similar(similar) => similar.run(),
+        Command::Send(send) => send.run(),
+        Command::Recv(recv) => recv.run(),
     };
     let Err(error) = done else { return ExitCode::SUCCESS };
     let code = match (error.downcast_ref::<Error>(), error.downcast_ref::<std::io::Error>()) {
