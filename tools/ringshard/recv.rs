@@ -12,6 +12,8 @@ use crate::queue::QueueArgs;
 use crate::units;
 
 const WRITE_BYTES: usize = 64 << 10;
+/// Payloads this close are in the same ring, since a trailer of 768 bytes follows each ring.
+const MAX_GAP_BYTES: usize = 128;
 
 /// Print each message of a queue as a line
 ///
@@ -74,19 +76,27 @@ struct Lines {
     /// Standard output with no buffer, so that what has been written is known.
     out: File,
     text: Vec<u8>,
+    /// The first of each run of neighbours in a ring. It holds the rest of its run on the queue too.
     kept: Vec<Kept<Untyped>>,
+    /// The address at which the last message ended.
+    end: usize,
 }
 
 impl Lines {
     fn new() -> io::Result<Self> {
         let out = io::stdout().as_fd().try_clone_to_owned()?.into();
-        Ok(Self { out, text: Vec::new(), kept: Vec::new() })
+        Ok(Self { out, text: Vec::new(), kept: Vec::new(), end: 0 })
     }
 
     fn push(&mut self, message: Received<Untyped>) {
         self.text.extend_from_slice(message.bytes());
         self.text.push(b'\n');
-        self.kept.push(message.keep());
+        let place = message.bytes().as_ptr_range();
+        let gap_bytes = place.start.addr().wrapping_sub(self.end);
+        self.end = place.end.addr();
+        if self.kept.is_empty() || gap_bytes > MAX_GAP_BYTES {
+            self.kept.push(message.keep());
+        }
     }
 
     fn flush(&mut self) -> Result<()> {
