@@ -33,4 +33,5 @@ pub use ring::{Canceller, Wait};
 /// Runs the examples in the documents as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/channels.md")]
 struct Documents;

@@ -75,7 +75,11 @@ impl Inbox {
                     channel.prepare_rings(slot)?;
                 }
                 let reader = channel.lane(slot).reader(channel.segment.origin());
-                self.readers.push(reader.map_err(|damage| channel.damaged(damage))?);
+                let mut reader = reader.map_err(|damage| channel.damaged(damage))?;
+                if channel.options.manual_release {
+                    reader.release_manually();
+                }
+                self.readers.push(reader);
                 self.slots.push(slot);
                 self.reader_of[index] = Some(self.readers.len() - 1);
             }

@@ -27,6 +27,7 @@ pub(super) struct Options {
     pub align: Option<usize>,
     pub wait: Wait,
     pub keep_open: bool,
+    pub manual_release: bool,
     pub lock_memory: bool,
     pub group_access: bool,
 }

@@ -42,6 +42,14 @@ impl Queue {
         self
     }
 
+    /// Makes the receiver's messages stay on the queue until [`Receiver::release`], and not only until
+    /// they are dropped. If it ends first, the next receiver gets them again. Release before a long
+    /// wait: the senders may need the room.
+    pub fn manual_release(mut self, yes: bool) -> Self {
+        self.options.manual_release = yes;
+        self
+    }
+
     /// Attaches a sender.
     pub fn sender(&self) -> Result<Sender> {
         Sender::on_lane(Channel::open(&self.options, Kind::Queue)?)

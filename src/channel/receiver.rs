@@ -99,6 +99,14 @@ impl Receiver {
         self.receive_batch(Patience::For(timeout), max, handler)
     }
 
+    /// With [`manual_release`](crate::Queue::manual_release), frees all that has been received and is
+    /// not kept. Otherwise there is nothing to free.
+    pub fn release(&mut self) {
+        if self.inbox.member.channel.options.manual_release {
+            self.inbox.readers.iter_mut().for_each(Reader::release_manually);
+        }
+    }
+
     /// How many messages a [lossy](crate::Broadcast::lossy) receiver has missed so far. It goes up just
     /// before the first message after a gap is received.
     pub fn missed(&self) -> u64 {

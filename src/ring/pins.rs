@@ -15,7 +15,7 @@ struct Ledger {
     /// Where each pin starts, oldest first, and whether it is still held. The first always is.
     pins: VecDeque<(Progress, bool)>,
     held: u64,
-    /// How far the reader has come.
+    /// How far the reader has released what is not pinned.
     read: Progress,
 }
 
@@ -34,14 +34,13 @@ impl Pins {
     }
 
     /// # Safety
-    /// `value` is a valid `T` in the record at `start`, which the head has not passed. From now
-    /// until [`read_up_to`](Self::read_up_to) returns false, nothing else moves the head.
+    /// `value` is a valid `T` in the record at `start`, which the head has not passed. Since the
+    /// last [`read_up_to`](Self::read_up_to), and until one returns false, nothing else moves the head.
     pub unsafe fn pin<T: ?Sized>(self: &Arc<Self>, start: Progress, value: NonNull<T>) -> Pinned<T> {
         if self.origin.is_here() {
             let mut ledger = self.ledger.lock();
             ledger.pins.push_back((start, true));
             ledger.held += 1;
-            ledger.read = start;
         }
         Pinned { pins: self.clone(), position: start.position, value }
     }
@@ -64,7 +63,8 @@ impl Pins {
     }
 
     fn publish(&self, ledger: &Ledger) {
-        let head = ledger.pins.front().map_or(ledger.read, |&(start, _)| start);
+        let oldest = ledger.pins.front().map(|&(start, _)| start);
+        let head = oldest.filter(|start| start.position < ledger.read.position).unwrap_or(ledger.read);
         let before = self.cursor.head().min(head.position);
         self.cursor.set_kept(ledger.held);
         self.cursor.publish(head);

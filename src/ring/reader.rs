@@ -31,6 +31,8 @@ pub(crate) struct Reader {
     /// Whether a kept message may be holding the head back. If so, only `pins` publishes.
     pinned: bool,
     pins: Arc<Pins>,
+    /// If releasing is manual, how many messages have been. `pinned` then stays set.
+    manually_released: Option<u64>,
 }
 
 impl Reader {
@@ -40,7 +42,18 @@ impl Reader {
         let head = check_position(next.position)?;
         cursor.set_kept(0);
         let pins = Arc::new(Pins::new(data.clone(), cursor.clone(), room.clone(), origin));
-        Ok(Self { data, next, stop: head, origin, cursor, room, head, pinned: false, pins })
+        Ok(Self {
+            data,
+            next,
+            stop: head,
+            origin,
+            cursor,
+            room,
+            head,
+            pinned: false,
+            pins,
+            manually_released: None,
+        })
     }
 
     pub fn kept(&self) -> u64 {
@@ -141,12 +154,26 @@ impl Reader {
             return;
         }
         if self.pinned {
-            self.pinned = self.pins.read_up_to(self.next);
+            self.release_through_pins();
         } else {
             self.cursor.publish(self.next);
             self.room.head_moved(self.head, self.next.position);
         }
         self.head = self.next.position;
+    }
+
+    #[cold]
+    fn release_through_pins(&mut self) {
+        // Padding needs nobody's word.
+        if self.manually_released.is_none_or(|messages| messages == self.next.messages) {
+            self.pinned = self.pins.read_up_to(self.next) || self.manually_released.is_some();
+        }
+    }
+
+    /// Releases what has been passed. From now on, only this call does.
+    pub fn release_manually(&mut self) {
+        (self.pinned, self.manually_released) = (true, Some(self.next.messages));
+        self.release();
     }
 }
 
@@ -171,7 +198,9 @@ impl<T: ?Sized> Taken<'_, T> {
 
     /// Lets the reader move on while this message stays where it is.
     pub fn pin(self) -> Pinned<T> {
-        self.reader.pinned = true;
+        if !std::mem::replace(&mut self.reader.pinned, true) && self.reader.origin.is_here() {
+            self.reader.pins.read_up_to(self.reader.next);
+        }
         // SAFETY: `value` lies in the record at `next`, which the head has not passed, and with
         // `pinned` set the reader leaves the head to `pins`.
         unsafe { self.reader.pins.pin(self.reader.next, self.value) }

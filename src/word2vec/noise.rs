@@ -6,10 +6,21 @@ fn weights(counts: &[u64]) -> impl Iterator<Item = f64> {
     counts.iter().map(|&count| (count as f64).powf(EXPONENT))
 }
 
+/// The largest weight's share of the sum.
+fn hottest(weights: impl Iterator<Item = f64>) -> f64 {
+    let (most, sum) = weights.fold((0.0, 0.0), |(most, sum), weight| (weight.max(most), sum + weight));
+    most / sum
+}
+
 /// Draws words in proportion to their counts to the power of 0.75. It is Walker's alias table, with
 /// one load and no branch for a draw; `rand_distr`'s made the worker three times slower.
 #[derive(Debug)]
-pub(super) struct Noise(Vec<Bucket>);
+pub(super) struct Noise {
+    buckets: Vec<Bucket>,
+    /// Bucket `n` is that of word `first + n * step`.
+    first: u32,
+    step: u32,
+}
 
 /// It gives its own index to a random `u32` below `own`, and otherwise `alias`.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +32,18 @@ struct Bucket {
 impl Noise {
     /// There must be a count.
     pub fn new(counts: &[u64]) -> Self {
+        Self::of_part(counts, 0, 1)
+    }
+
+    /// Deals the words out to at most `most` parts of nearly equal weight.
+    pub fn parts(counts: &[u64], most: usize) -> Vec<Self> {
+        // No two parts differ by more than the commonest word.
+        let parts = ((0.125 / hottest(weights(counts))) as usize).clamp(1, most);
+        (0..parts).map(|part| Self::of_part(counts, part, parts)).collect()
+    }
+
+    fn of_part(counts: &[u64], first: usize, step: usize) -> Self {
+        let counts: &[u64] = &counts[first..].iter().step_by(step).copied().collect::<Vec<_>>();
         let scale = counts.len() as f64 / weights(counts).sum::<f64>();
         let mut heights: Vec<f64> = weights(counts).map(|weight| weight * scale).collect();
         let mut buckets: Vec<_> = (0..counts.len() as u32).map(|alias| Bucket { own: 0, alias }).collect();
@@ -32,15 +55,15 @@ impl Noise {
                 short.extend(tall.pop());
             }
         }
-        Self(buckets)
+        Self { buckets, first: first as u32, step: step as u32 }
     }
 
     /// The word that these random bits select.
     #[inline(always)]
     pub fn draw(&self, random: u64) -> u32 {
-        let index = ((random >> 32) * self.0.len() as u64) >> 32;
-        let Bucket { own, alias } = self.0[index as usize];
-        std::hint::select_unpredictable((random as u32) < own, index as u32, alias)
+        let index = ((random >> 32) * self.buckets.len() as u64) >> 32;
+        let Bucket { own, alias } = self.buckets[index as usize];
+        self.first + self.step * std::hint::select_unpredictable((random as u32) < own, index as u32, alias)
     }
 }
 
@@ -55,12 +78,8 @@ pub(super) fn survival(counts: &[u64], sample: f64) -> impl Iterator<Item = f64>
 
 /// The commonest word's share of the centres or of the noise, whichever is larger.
 pub(super) fn hottest_share(counts: &[u64], sample: f64) -> f64 {
-    fn share(weights: impl Iterator<Item = f64>) -> f64 {
-        let (most, sum) = weights.fold((0.0, 0.0), |(most, sum), weight| (weight.max(most), sum + weight));
-        most / sum
-    }
     let kept = survival(counts, sample).zip(counts).map(|(chance, &count)| chance * count as f64);
-    share(kept).max(share(weights(counts)))
+    hottest(kept).max(hottest(weights(counts)))
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use rand::{Rng, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use zerocopy::IntoBytes;
 
+use super::Mode;
 use super::noise::{self, Noise};
 use super::plan::Plan;
 use super::tokens::{ID_MASK, SENTENCE_START, temporary_error};
@@ -22,7 +23,11 @@ pub(super) struct Worker<'a> {
     file: File,
     /// For each word, an occurrence is kept if a random `u32` is at most this.
     keep_up_to: Vec<u32>,
-    noise: Noise,
+    /// Hogwild shards each draw from a part of their own, so that most output rows stay in one core's
+    /// cache. Otherwise there is one part.
+    noise: Vec<Noise>,
+    /// How many chunks have drawn from each part.
+    noise_uses: Vec<u64>,
     /// The chunk's tokens, with a margin on each side in which its windows find contexts. A few
     /// starts of empty sentences follow, so that a window can be copied at its full size.
     tokens: Vec<u32>,
@@ -35,7 +40,8 @@ impl<'a> Worker<'a> {
         file.read_exact_at(counts.as_mut_bytes(), 4 * plan.tokens).map_err(temporary_error)?;
         let chances = noise::survival(&counts, plan.settings.sample);
         let keep_up_to = chances.map(|chance| (chance * f64::from(u32::MAX)) as u32).collect();
-        Ok(Self { plan, file, keep_up_to, noise: Noise::new(&counts), tokens: Vec::new() })
+        let noise = Noise::parts(&counts, if plan.settings.mode == Mode::Hogwild { plan.shards } else { 1 });
+        Ok(Self { plan, file, keep_up_to, noise_uses: vec![0; noise.len()], noise, tokens: Vec::new() })
     }
 
     /// Sends this worker's chunks, each to the first of `outputs` that has room.
@@ -52,7 +58,8 @@ impl<'a> Worker<'a> {
                 };
                 if !matches!(claimed, Err(Error::Full { .. })) {
                     let mut frame = claimed?;
-                    self.fill(chunk, &mut frame)?;
+                    let part = self.choose_noise(turn);
+                    self.fill(chunk, part, &mut frame)?;
                     frame.commit();
                     break;
                 }
@@ -61,13 +68,27 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    fn fill(&mut self, chunk: u64, frame: &mut FrameBuilder<'_, Window, FrameClaim<'_>>) -> Result<()> {
+    /// The shard's own part, unless a slow shard has left another far behind.
+    fn choose_noise(&mut self, shard: usize) -> usize {
+        let (uses, own) = (&mut self.noise_uses, shard % self.noise.len());
+        let least = (0..uses.len()).min_by_key(|&part| uses[part]).unwrap_or(own);
+        let part = if uses[own] > uses[least] + 8 { least } else { own };
+        uses[part] += 1;
+        part
+    }
+
+    fn fill(
+        &mut self,
+        chunk: u64,
+        part: usize,
+        frame: &mut FrameBuilder<'_, Window, FrameClaim<'_>>,
+    ) -> Result<()> {
         let [thinning, random] = [0, 1].map(|which| stream(self.plan.settings.seed, 2 * chunk + which));
         let centres = self.read(chunk, thinning)?;
         let (first_rate, last_rate) = (self.plan.rate(chunk), self.plan.rate(chunk + 1));
         let fall = (first_rate - last_rate) / centres.len() as f32;
         let (mut sentence, mut noise) =
-            (0..0, Draws { noise: &self.noise, random, words: [0; _], next: usize::MAX });
+            (0..0, Draws { noise: &self.noise[part], random, words: [0; _], next: usize::MAX });
         for centre in centres.clone() {
             if centre >= sentence.end {
                 let is_start = |token: &u32| token & SENTENCE_START != 0;

@@ -6,14 +6,13 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use ringshard::{Error, Kept, Received, Untyped};
+use ringshard::{Error, Untyped};
 
 use crate::queue::QueueArgs;
 use crate::units;
 
 const WRITE_BYTES: usize = 64 << 10;
-/// Payloads this close are in the same ring, since a trailer of 768 bytes follows each ring.
-const MAX_GAP_BYTES: usize = 128;
+const BATCH: usize = 256;
 
 /// Print each message of a queue as a line
 ///
@@ -29,7 +28,7 @@ pub struct Recv {
     queue: QueueArgs,
     /// End after this many messages, and leave the rest on the queue
     #[arg(long, value_name = "N")]
-    count: Option<u64>,
+    count: Option<usize>,
     /// End with 4 if a wait for a message lasts this long, such as 500ms or 2s
     #[arg(long, value_name = "T", value_parser = units::duration)]
     timeout: Option<Duration>,
@@ -37,76 +36,40 @@ pub struct Recv {
 
 impl Recv {
     pub fn run(self) -> Result<()> {
-        let mut lines = Lines::new().context("cannot use standard output")?;
-        let mut receiver = self.queue.builder().receiver()?;
-        let (mut left, mut death) = (self.count.unwrap_or(u64::MAX), None);
+        // With no buffer, so that what has been written is known.
+        let mut out =
+            File::from(io::stdout().as_fd().try_clone_to_owned().context("cannot use standard output")?);
+        let mut receiver = self.queue.builder().manual_release(true).receiver()?;
+        let (mut left, mut text, mut death) = (self.count.unwrap_or(usize::MAX), Vec::new(), None);
         while left > 0 {
             // It waits only with everything written.
-            let received = if lines.kept.is_empty() {
-                receiver.recv_timeout(self.timeout.unwrap_or(Duration::MAX))
-            } else {
-                receiver.try_recv()
+            let waits = text.is_empty();
+            let push = |message: &Untyped| {
+                text.extend_from_slice(message.bytes());
+                text.push(b'\n');
             };
-            let Err(error) = received.map(|message| lines.push(message)) else {
-                left -= 1;
-                if lines.text.len() >= WRITE_BYTES {
-                    lines.flush()?;
-                }
-                continue;
+            let received = match waits {
+                true => receiver.recv_batch_timeout(1, self.timeout.unwrap_or(Duration::MAX), push),
+                false => receiver.try_recv_batch(left.min(BATCH), push),
             };
-            lines.flush()?;
-            match error {
-                Error::Empty => {}
-                Error::PeerDied(_) => {
+            left -= received.as_ref().unwrap_or(&0);
+            if received.is_err() || left == 0 || text.len() >= WRITE_BYTES {
+                out.write_all(&text).context("cannot write to standard output")?;
+                text.clear();
+                receiver.release();
+            }
+            match received {
+                Ok(_) | Err(Error::Empty) => {}
+                Err(error @ Error::PeerDied(_)) => {
                     if !receiver.peers().is_empty() {
                         let _ = writeln!(io::stderr(), "warning: {error}; other senders go on");
                     }
                     death = Some(error);
                 }
-                Error::Closed => return death.map_or(Ok(()), |death| Err(death.into())),
-                _ => return Err(error.into()),
+                Err(Error::Closed) => return death.map_or(Ok(()), |death| Err(death.into())),
+                Err(error) => return Err(error.into()),
             }
         }
-        lines.flush()
-    }
-}
-
-/// Lines on their way out, and the messages that stay on the queue until then.
-struct Lines {
-    /// Standard output with no buffer, so that what has been written is known.
-    out: File,
-    text: Vec<u8>,
-    /// The first of each run of neighbours in a ring. It holds the rest of its run on the queue too.
-    kept: Vec<Kept<Untyped>>,
-    /// The address at which the last message ended.
-    end: usize,
-}
-
-impl Lines {
-    fn new() -> io::Result<Self> {
-        let out = io::stdout().as_fd().try_clone_to_owned()?.into();
-        Ok(Self { out, text: Vec::new(), kept: Vec::new(), end: 0 })
-    }
-
-    fn push(&mut self, message: Received<Untyped>) {
-        self.text.extend_from_slice(message.bytes());
-        self.text.push(b'\n');
-        let place = message.bytes().as_ptr_range();
-        let gap_bytes = place.start.addr().wrapping_sub(self.end);
-        self.end = place.end.addr();
-        if self.kept.is_empty() || gap_bytes > MAX_GAP_BYTES {
-            self.kept.push(message.keep());
-        }
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        if let Err(error) = self.out.write_all(&self.text) {
-            // Dropping them would take them off the queue.
-            self.kept.drain(..).for_each(std::mem::forget);
-            return Err(error).context("cannot write to standard output");
-        }
-        self.text.clear();
-        self.kept.clear();
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! A queue between two processes. Run `ticks send` and `ticks`, in either order.
+//! A queue between two processes. Run `queue send` and `queue`, in either order.
 
 use ringshard::{Error, Queue};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
