@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Builds Aeron from crates.io, and runs one program of tools/peers/messaging. As root on Debian, it
+# Builds Aeron and iceoryx2 from crates.io, and runs one program of tools/peers/messaging. As root on Debian, it
 # installs the libraries that Aeron's build needs.
 #
 # usage: tools/peers/messaging.sh [PROGRAM [ARGUMENT...]]
-#   interop   Aeron's C ring writes a lane that ringshard reads, and the other way round (the default)
+#   compare   ringshard, Aeron and iceoryx2 on the same work, interleaved (the default)
+#   interop   Aeron's C ring writes a lane that ringshard reads, and the other way round
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../.." && pwd)
@@ -23,4 +24,4 @@ fi
 "$venv/bin/pip" install --quiet --disable-pip-version-check 'cmake>=3.30,<4' >&2
 
 PATH=$venv/bin:$PATH exec cargo run --release --locked \
-    --manifest-path "$root/tools/peers/messaging/Cargo.toml" --bin "${1:-interop}" -- "${@:2}"
+    --manifest-path "$root/tools/peers/messaging/Cargo.toml" --bin "${1:-compare}" -- "${@:2}"

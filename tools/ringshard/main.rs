@@ -1,5 +1,6 @@
 //! The `ringshard` command. It uses the library's public API alone.
 
+mod bench;
 mod demo;
 mod interrupt;
 mod output;
@@ -25,6 +26,8 @@ enum Command {
     Similar(similar::Similar),
     Send(send::Send),
     Recv(recv::Recv),
+    #[command(subcommand)]
+    Bench(bench::Bench),
 }
 
 /// A mistake on the command line that the parser cannot see.
@@ -34,12 +37,14 @@ struct Usage(String);
 
 fn main() -> ExitCode {
     ringshard::word2vec::serve_if_child();
+    bench::play_if_child();
     let done = match Command::parse() {
         Command::Demo(demo) => demo.run(),
         Command::Train(train) => train.run(),
         Command::Similar(similar) => similar.run(),
         Command::Send(send) => send.run(),
         Command::Recv(recv) => recv.run(),
+        Command::Bench(bench) => bench.run(),
     };
     let Err(error) = done else { return ExitCode::SUCCESS };
     let code = match (error.downcast_ref::<Error>(), error.downcast_ref::<std::io::Error>()) {

@@ -1,0 +1,159 @@
+//! The machine, and what its hardware allows.
+
+use std::fs;
+use std::hint::{black_box, spin_loop};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use hdrhistogram::Histogram;
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+use serde::Serialize;
+
+use super::workload::{histogram, now_ns};
+
+/// A floor below this means that the two cores share a cache.
+pub const NEAR_NS: u64 = 300;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Machine {
+    pub cpu: String,
+    pub kernel: String,
+    /// Process `n` of a case is pinned to the `n`th, if there are enough.
+    pub cores: Vec<usize>,
+    pub pinned: bool,
+    /// One reading, which every latency includes.
+    pub clock_ns: f64,
+}
+
+pub fn pin(core: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(core)?;
+    Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
+}
+
+/// How many threads of the same physical core come before this one.
+fn sibling_rank(core: usize) -> usize {
+    let siblings =
+        fs::read_to_string(format!("/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"));
+    siblings
+        .ok()
+        .and_then(|list| list.trim().split([',', '-']).position(|one| one == core.to_string()))
+        .unwrap_or(0)
+}
+
+impl Machine {
+    pub fn new(asked: &[usize], pinned: bool) -> Result<Self> {
+        let allowed = sched_getaffinity(Pid::from_raw(0))?;
+        let mut cores: Vec<_> =
+            (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
+        cores.sort_by_key(|&core| sibling_rank(core));
+        if !asked.is_empty() {
+            let is_fine = |(index, core)| cores.contains(core) && !asked[..index].contains(core);
+            ensure!(
+                asked.iter().enumerate().all(is_fine),
+                "--cores takes different cores out of {cores:?}, not {asked:?}"
+            );
+            cores = asked.to_vec();
+        }
+        let info = fs::read_to_string("/proc/cpuinfo")?;
+        let cpu = info
+            .lines()
+            .find_map(|line| line.strip_prefix("model name")?.split_once(": "))
+            .map(|field| field.1);
+        let clock = |_| {
+            let start = now_ns();
+            (0..1000).fold(start, |_, _| black_box(now_ns())) - start
+        };
+        Ok(Self {
+            cpu: cpu.unwrap_or(std::env::consts::ARCH).to_owned(),
+            kernel: fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().to_owned(),
+            cores,
+            pinned,
+            clock_ns: (0..20).map(clock).min().unwrap_or(0) as f64 / 1000.0,
+        })
+    }
+
+    /// The share of the first two cores that other programs use, over a moment.
+    pub fn load(&self) -> Result<f64> {
+        let ticks = || -> Result<(u64, u64)> {
+            let (mut idle, mut all) = (0, 0);
+            for line in fs::read_to_string("/proc/stat")?.lines() {
+                if self.cores.iter().take(2).any(|core| line.starts_with(&format!("cpu{core} "))) {
+                    let fields: Vec<u64> =
+                        line.split(' ').filter_map(|field| field.parse().ok()).take(8).collect();
+                    (idle, all) =
+                        (idle + fields.iter().skip(3).take(2).sum::<u64>(), all + fields.iter().sum::<u64>());
+                }
+            }
+            Ok((all - idle, all))
+        };
+        let before = ticks()?;
+        std::thread::sleep(Duration::from_millis(200));
+        let after = ticks()?;
+        Ok(after.0.saturating_sub(before.0) as f64 / after.1.saturating_sub(before.1).max(1) as f64)
+    }
+
+    /// Round trips of one cache line each way between the first two cores. The hardware does not tell
+    /// threads from processes, and safe code can share a bare word only between threads.
+    pub fn floor(&self, duration: Duration) -> Result<Option<Histogram<u64>>> {
+        #[derive(Default)]
+        #[repr(align(128))]
+        struct Line(AtomicU64);
+        const STOP: u64 = u64::MAX;
+
+        let [first, second, ..] = self.cores[..] else { return Ok(None) };
+        // A line's latency depends on its address, so several take turns.
+        let lines: [[Line; 2]; 32] = Default::default();
+        let line = |round: u64, way: usize| &lines[(round / 256) as usize % lines.len()][way].0;
+        // Each store releases to the load that waits for it.
+        let receive = |round, way| loop {
+            match line(round, way).load(Acquire) {
+                seen if seen >= round => break seen,
+                _ => spin_loop(),
+            }
+        };
+        std::thread::scope(|threads| {
+            let echo = threads.spawn(|| {
+                let pinned = pin(second);
+                (1..)
+                    .take_while(|&round| receive(round, 0) != STOP)
+                    .for_each(|round| line(round, 1).store(round, Release));
+                pinned
+            });
+            let ping = threads.spawn(|| {
+                let (pinned, mut latencies, mut now, mut end) = (pin(first), histogram(), 0, u64::MAX);
+                for round in 1.. {
+                    if now >= end {
+                        line(round, 0).store(STOP, Release);
+                        break;
+                    }
+                    line(round, 0).store(round, Release);
+                    receive(round, 1);
+                    match std::mem::replace(&mut now, now_ns()) {
+                        0 => end = now + duration.as_nanos() as u64,
+                        before => latencies.saturating_record(now - before),
+                    }
+                }
+                pinned.map(|()| Some(latencies))
+            });
+            echo.join().expect("it does not panic")?;
+            ping.join().expect("it does not panic")
+        })
+    }
+}
+
+impl std::fmt::Display for Machine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { cpu, kernel, cores, pinned, clock_ns } = self;
+        let shown = cores.iter().take(8).map(usize::to_string).collect::<Vec<_>>().join(",");
+        let (more, pinned) =
+            (if cores.len() > 8 { ",..." } else { "" }, if *pinned { "pinned to" } else { "unpinned on" });
+        write!(
+            f,
+            "{cpu}, Linux {kernel}, {pinned} cores {shown}{more}; reading the clock costs {clock_ns:.0} ns"
+        )
+    }
+}

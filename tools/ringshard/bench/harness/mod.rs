@@ -1,0 +1,9 @@
+//! Runs messaging benchmarks between real processes. The comparison with other engines in
+//! `tools/peers/messaging` includes this module too, so that all do the same work.
+
+pub mod case;
+pub mod machine;
+pub mod rings;
+pub mod run;
+pub mod summary;
+pub mod workload;

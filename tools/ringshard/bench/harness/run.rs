@@ -1,0 +1,104 @@
+//! Runs cases in interleaved passes, with the floor probed in between.
+
+use std::process::{self, Command};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use ringshard::Queue;
+use ringshard::launch::{Job, Scope};
+
+use super::case::{Case, Part};
+use super::machine::{self, Machine, NEAR_NS};
+use super::workload::Outcome;
+
+/// Holds a child's case, part and core, as JSON.
+const VARIABLE: &str = "RINGSHARD_BENCH";
+const PROBE: Duration = Duration::from_millis(10);
+
+/// One pass of one case.
+pub struct Sample {
+    pub outcomes: Vec<Outcome>,
+    /// The floor's median before and after, where there are two cores.
+    pub floors_ns: Option<[u64; 2]>,
+}
+
+impl Sample {
+    /// Whether the cores were near or far. Nothing if that changed, or is not known.
+    pub fn is_near(&self) -> Option<bool> {
+        let [before, after] = self.floors_ns?.map(|floor| floor < NEAR_NS);
+        (before == after).then_some(before)
+    }
+}
+
+fn outcomes(scope: &Scope) -> Queue {
+    Queue::named(scope.name("outcomes")).dir(scope.dir()).max_senders(256).keep_open(true)
+}
+
+/// If [`in_processes`] started this process, plays its part and exits.
+pub fn play_if_child(play: impl FnOnce(&Scope, &Case, Part) -> Result<Outcome>) {
+    let (Ok(orders), Some(scope)) = (std::env::var(VARIABLE), Scope::inherited()) else { return };
+    let serve = || -> Result<()> {
+        let (case, part, core): (Case, Part, Option<usize>) = serde_json::from_str(&orders)?;
+        scope.end_with_owner();
+        core.map(machine::pin).transpose()?;
+        let outcome = play(&scope, &case, part)?;
+        Ok(outcomes(&scope).sender()?.send(serde_json::to_vec(&outcome)?.as_slice())?)
+    };
+    let Err(error) = serve() else { process::exit(0) };
+    eprintln!("{error:#}");
+    scope.clear_if_orphaned();
+    process::exit(1);
+}
+
+/// One pass of a case, in processes that run this program again.
+pub fn in_processes(machine: &Machine, case: &Case) -> Result<Vec<Outcome>> {
+    let (mut job, parts) = (Job::new("bench", None)?, case.parts());
+    let mut results = outcomes(job.scope()).receiver()?;
+    for (index, part) in parts.iter().enumerate() {
+        let core = (machine.pinned && parts.len() <= machine.cores.len()).then(|| machine.cores[index]);
+        let mut command = Command::new(std::env::current_exe()?);
+        command.env(VARIABLE, serde_json::to_string(&(case, part, core))?);
+        job.spawn(format!("{part:?}").to_lowercase(), command)?;
+    }
+    while let Some(exit) = job.wait(Duration::MAX)? {
+        exit.check()?;
+    }
+    let read = |_| Ok(serde_json::from_slice(&results.try_recv::<[u8]>()?)?);
+    let outcomes: Vec<Outcome> = parts.iter().map(read).collect::<Result<_>>()?;
+    let add = |all: (u64, u64), one: &Outcome| {
+        (all.0.wrapping_add(one.balance.0), all.1.wrapping_add(one.balance.1))
+    };
+    ensure!(
+        outcomes.iter().fold((0, 0), add) == (0, 0),
+        "the messages received are not those that were sent"
+    );
+    Ok(outcomes)
+}
+
+/// Each case's samples. `pass` runs one, and most cases leave that to [`in_processes`].
+pub fn interleave(
+    machine: &Machine,
+    cases: &[Case],
+    passes: usize,
+    mut pass: impl FnMut(&Case) -> Result<Vec<Outcome>>,
+) -> Result<Vec<Vec<Sample>>> {
+    let style = ProgressStyle::with_template("{wide_bar} {msg:32} {eta} left")?;
+    let bar = ProgressBar::new((passes * cases.len()) as u64)
+        .with_style(style)
+        .with_finish(indicatif::ProgressFinish::AndClear);
+    let probe = || anyhow::Ok(machine.floor(PROBE)?.map(|floor| floor.value_at_quantile(0.5)));
+    let (mut samples, mut before) = (cases.iter().map(|_| Vec::new()).collect::<Vec<_>>(), probe()?);
+    for _ in 0..passes {
+        for (case, samples) in cases.iter().zip(&mut samples) {
+            bar.set_message(format!("{}, {} bytes", case.contestant(), case.size));
+            let outcomes =
+                pass(case).with_context(|| format!("{} with {} bytes", case.contestant(), case.size))?;
+            let after = probe()?;
+            samples.push(Sample { outcomes, floors_ns: before.zip(after).map(Into::into) });
+            before = after;
+            bar.inc(1);
+        }
+    }
+    Ok(samples)
+}

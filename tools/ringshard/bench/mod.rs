@@ -1,0 +1,34 @@
+//! `ringshard bench`
+
+mod baselines;
+mod harness;
+mod messaging;
+mod plot;
+mod report;
+
+use anyhow::Result;
+
+/// Measure this machine, between real processes and beside baselines
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  ringshard bench latency")]
+pub enum Bench {
+    Latency(messaging::Latency),
+    Throughput(messaging::Throughput),
+}
+
+impl Bench {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Latency(latency) => latency.run(),
+            Self::Throughput(throughput) => throughput.run(),
+        }
+    }
+}
+
+/// If a benchmark started this process, plays its part and exits.
+pub fn play_if_child() {
+    harness::run::play_if_child(|scope, case, part| match case.transport.as_str() {
+        "ringshard" => harness::rings::run(scope, case, part),
+        _ => baselines::stream(scope, case, part),
+    });
+}
