@@ -136,6 +136,7 @@ impl Client {
         self.requests.canceller().and(self.replies.canceller())
     }
 
+    #[cfg(feature = "tokio")]
     pub(super) fn want_only(&mut self, request: RequestId) {
         self.first_wanted = request;
     }

@@ -87,25 +87,39 @@ impl Inbox {
         Ok(())
     }
 
-    /// Finds a message, and makes its reader the current one. Fails, rather than find none, if the
-    /// senders have gone or one has died.
+    /// Prepares to wait, having read all that the current reader had.
+    #[inline]
+    pub fn settle(&mut self, backs_off: bool) {
+        let Some(reader) = self.readers.get_mut(self.current) else { return };
+        reader.begin_turn();
+        let pauses = reader.back_off();
+        let is_idle = |(index, reader): (usize, &Reader)| index == self.current || !reader.is_ready();
+        if pauses > 0 && backs_off && self.readers.iter().enumerate().all(is_idle) {
+            (0..pauses).for_each(|_| std::hint::spin_loop());
+        }
+    }
+
+    /// Whether a record has come. If so, its reader is the current one.
     #[inline(always)]
-    pub fn look(&mut self, look: Look) -> Result<Option<Record>> {
-        if look != Look::Glance || self.watch.is_stale() {
-            return self.look_thoroughly(look);
+    pub fn has_record(&mut self, look: Look) -> Result<bool> {
+        if look != Look::Glance || self.watch.is_stale() || self.follower.is_some() {
+            return Ok(self.look(look)?.is_some());
         }
         // One other lane at a time, so that idle senders do not slow down a busy one.
         if self.readers.len() > 1 {
             self.glanced = if self.glanced + 1 < self.readers.len() { self.glanced + 1 } else { 0 };
             if self.readers[self.glanced].is_ready() {
                 self.current = self.glanced;
+                self.readers[self.current].begin_turn();
             }
         }
-        self.seek(self.current)
+        Ok(self.readers.get(self.current).is_some_and(Reader::poll))
     }
 
+    /// Finds a message, and makes its reader the current one. Fails, rather than find none, if the
+    /// senders have gone or one has died.
     #[inline(never)]
-    fn look_thoroughly(&mut self, look: Look) -> Result<Option<Record>> {
+    pub fn look(&mut self, look: Look) -> Result<Option<Record>> {
         if look == Look::Probe {
             self.watch.probe()?;
             self.open_new_lanes()?;

@@ -36,6 +36,8 @@ pub struct Receiver {
     pub(super) inbox: Inbox,
     types: Types,
     pub(super) waiter: Waiter,
+    /// Whether the last batch ended for want of messages.
+    has_caught_up: bool,
 }
 
 /// The next record of `reader`, if it is ready and is a `T`.
@@ -50,7 +52,7 @@ fn peek<T: Message + ?Sized>(reader: &Reader) -> Option<Record> {
 impl Receiver {
     pub(super) fn new(inbox: Inbox, bell: Bell) -> Self {
         let channel = &inbox.member.channel;
-        Self { types: channel.segment.types(), waiter: channel.waiter(bell), inbox }
+        Self { types: channel.segment.types(), waiter: channel.waiter(bell), has_caught_up: false, inbox }
     }
 
     /// Waits for the next message. Its space is freed when the result is dropped.
@@ -152,12 +154,11 @@ impl Receiver {
         if max == 0 {
             return Ok(0);
         }
-        let (mut first, mut count) = (self.next::<T>(patience)?, 0);
         // Batches from a backlog may never wait, and must still hear of deaths.
         if self.waiter.is_probe_due() {
             self.await_message(&T::TYPE, patience)?;
-            first = self.next::<T>(patience)?;
         }
+        let (first, mut count) = (self.next::<T>(patience)?, 0);
         loop {
             let (turn, before) = (Turn(&mut self.inbox.readers[self.inbox.current]), count);
             while count < max
@@ -171,6 +172,14 @@ impl Receiver {
             drop(turn);
             if count == 0 {
                 return Err(self.types.wrong_type(&T::TYPE, first.type_id(), first.payload_bytes()));
+            }
+            if let [only] = &mut self.inbox.readers[..]
+                && count < max
+                && !only.is_ready()
+            {
+                only.end_turn();
+                self.has_caught_up = true;
+                return Ok(count);
             }
             // An error here would hide the count. It comes again with the next call.
             if count == max || count == before || !matches!(self.inbox.next_turn(), Ok(Some(_))) {
@@ -193,23 +202,26 @@ impl Receiver {
         }
     }
 
+    /// Returns once there is a record to peek at. After its arrival this does as little as it can.
     #[inline(never)]
     fn await_message(&mut self, wanted: &MessageType, patience: Patience) -> Result<()> {
-        self.waiter.admit(patience)?;
-        let inbox = &mut self.inbox;
-        let turn_is_over = inbox.readers.get(inbox.current).is_some_and(Reader::is_ready);
-        let found = match if turn_is_over { inbox.look(self.waiter.next_look())? } else { None } {
-            None => self.waiter.until(patience, |look| inbox.look(look))?,
-            found => found,
-        };
-        let Some(record) = found else {
-            let kept = inbox.readers.iter().map(Reader::kept).fold(0, u64::saturating_add);
-            return Err(stall::no_message(&inbox.member, &inbox.watch, kept, patience));
-        };
-        let (id, bytes) = (record.type_id(), record.payload_bytes());
-        let is_wanted =
-            wanted.id == Untyped::ID || wanted.id == id && wanted.exact_size.is_none_or(|size| size == bytes);
-        if is_wanted { Ok(()) } else { Err(self.types.wrong_type(wanted, id, bytes)) }
+        let Self { inbox, waiter, types, has_caught_up } = self;
+        waiter.admit(patience)?;
+        if !std::mem::take(has_caught_up)
+            && inbox.readers.get(inbox.current).is_some_and(Reader::is_ready)
+            && let Some(record) = inbox.look(waiter.next_look())?
+        {
+            let (id, bytes) = (record.type_id(), record.payload_bytes());
+            let is_wanted = wanted.id == Untyped::ID
+                || wanted.id == id && wanted.exact_size.is_none_or(|size| size == bytes);
+            return if is_wanted { Ok(()) } else { Err(types.wrong_type(wanted, id, bytes)) };
+        }
+        inbox.settle(patience != Patience::None);
+        if waiter.until(patience, |look| Ok(inbox.has_record(look)?.then_some(())))?.is_some() {
+            return Ok(());
+        }
+        let kept = inbox.readers.iter().map(Reader::kept).fold(0, u64::saturating_add);
+        Err(stall::no_message(&inbox.member, &inbox.watch, kept, patience))
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::{cell::Cell, fmt};
 
+use crate::sys::cache::prefetch;
+
 /// Floats in a cache line, and in the widest vector.
 pub(super) const LINE_FLOATS: usize = 16;
 
@@ -80,7 +82,7 @@ impl<'a> Matrix<'a> {
         let row = self.address(id);
         let mut column = 0;
         while column < self.stride {
-            prefetch_line(row.wrapping_add(column));
+            prefetch(row.wrapping_add(column));
             column += LINE_FLOATS;
         }
     }
@@ -110,18 +112,4 @@ impl fmt::Debug for Matrix<'_> {
 #[cold]
 fn no_such_row(id: u32, rows: usize) -> ! {
     panic!("row {id} is outside a matrix of {rows} rows")
-}
-
-#[inline(always)]
-pub(super) fn prefetch_line(address: *const f32) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE, and a prefetch neither faults nor changes memory.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch neither faults nor changes memory, registers or flags.
-    unsafe {
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
 }

@@ -9,9 +9,10 @@ use fearless_simd::{f32x8, prelude::*};
 use super::{
     Loss, Matrix, Tile,
     loss::{Gradients, used_lanes},
-    matrix::{LINE_FLOATS, prefetch_line},
+    matrix::LINE_FLOATS,
     vector::{Vector, sum_six},
 };
+use crate::sys::cache::prefetch;
 
 const OUTPUTS: usize = Tile::MAX_OUTPUTS;
 
@@ -253,6 +254,6 @@ impl<'a> Rows<'a> {
 fn prefetch_share(rows: &[*mut f32; 8], column: usize, vector_floats: usize) {
     let (first, count) = (column % LINE_FLOATS / vector_floats, rows.len() * vector_floats / LINE_FLOATS);
     for index in 0..count {
-        prefetch_line(rows[first * count + index].wrapping_add(column));
+        prefetch(rows[first * count + index].wrapping_add(column));
     }
 }

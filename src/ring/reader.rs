@@ -11,10 +11,14 @@ use super::data::{Damage, Data, Record, check_position};
 use super::pins::{Pinned, Pins};
 use crate::message::record::{HEADER_BYTES, Header};
 use crate::sys::Origin;
+use crate::sys::cache::prefetch;
 
 /// How much a reader hands out between two calls of `seek`. Its owner uses the break to give other
 /// lanes their turn.
 const TURN_BYTES: u64 = 4096;
+
+/// The shortest and the longest back-off, in pauses of 10 to 40 ns.
+const BACK_OFF: std::ops::RangeInclusive<u64> = 16..=256;
 
 pub(crate) struct Reader {
     data: Data,
@@ -33,6 +37,8 @@ pub(crate) struct Reader {
     pins: Arc<Pins>,
     /// If releasing is manual, how many messages have been. `pinned` then stays set.
     manually_released: Option<u64>,
+    /// The last back-off, and how many messages lay before it.
+    backed_off: (u64, u64),
 }
 
 impl Reader {
@@ -53,6 +59,7 @@ impl Reader {
             pinned: false,
             pins,
             manually_released: None,
+            backed_off: (0, next.messages),
         })
     }
 
@@ -84,6 +91,41 @@ impl Reader {
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
         self.data.header(self.next.position).is_ready()
+    }
+
+    /// As [`is_ready`](Self::is_ready), for a loop that spins. A small record often ends in the next
+    /// cache line, which this fetches alongside.
+    #[inline(always)]
+    pub fn poll(&self) -> bool {
+        prefetch(self.data.region().address(self.data.offset(self.next.position) + 56));
+        self.is_ready()
+    }
+
+    /// Lets the peeks find what comes next, if it is small.
+    #[inline]
+    pub fn begin_turn(&mut self) {
+        self.stop = (self.next.position + TURN_BYTES).min(self.data.lap_end(self.next.position));
+    }
+
+    /// Makes the peeks find nothing.
+    #[inline]
+    pub fn end_turn(&mut self) {
+        self.stop = self.next.position;
+    }
+
+    /// How often to pause after catching up with a fast stream: reading at the sender's heels takes each cache line
+    /// from it several times. The pause grows only while a message comes for every two of its steps, so
+    /// request and reply, or any slower traffic, is never delayed.
+    #[inline]
+    pub fn back_off(&mut self) -> u64 {
+        let (last, before) = self.backed_off;
+        let (least, most) = BACK_OFF.into_inner();
+        let is_dense = 2 * self.next.messages.wrapping_sub(before).min(most) >= last.max(least);
+        self.backed_off = (
+            if is_dense { (2 * last).clamp(least, most) } else { if last > least { last / 2 } else { 0 } },
+            self.next.messages,
+        );
+        self.backed_off.0
     }
 
     /// The next message, after any padding. It begins a new turn. Not for a forked child.

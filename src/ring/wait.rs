@@ -14,8 +14,8 @@ use crate::{Error, Result};
 
 /// Loom needs every run to take the same steps, so there no clock decides anything.
 const TIMED: bool = !cfg!(loom);
-/// About two microseconds: longer than a round trip between the farthest cores.
-const GLANCES: u32 = if TIMED { 512 } else { 1 };
+/// A few microseconds: longer than a round trip between the farthest cores.
+const GLANCES: u32 = if TIMED { 128 } else { 1 };
 /// A wait that is shorter than this is not worth sleeping through. Two wake-ups must fit in it, or
 /// two peers that have both fallen asleep would never get back to spinning.
 const MAX_YIELDING: Duration = Duration::from_micros(if TIMED { 200 } else { 0 });
@@ -25,6 +25,12 @@ const FIRST_SLEEP: Duration = Duration::from_micros(250);
 const PROBE_INTERVAL: Duration = Duration::from_millis(12);
 /// A little longer, as the coarse clock lags by up to a tick.
 pub(crate) const SLEEP: Duration = Duration::from_millis(16);
+
+/// Without it a poll takes the cache line back between the sender's stores.
+#[inline(always)]
+fn pause() {
+    std::hint::spin_loop();
+}
 
 /// How a handle waits.
 ///
@@ -206,6 +212,7 @@ impl Waiter {
                 if let Some(found) = look(Look::Glance)? {
                     return Ok(Some(found));
                 }
+                pause();
             }
         }
         self.persist(patience, look)
@@ -249,6 +256,7 @@ impl Waiter {
                     if let Some(found) = look(Look::Glance)? {
                         break 'waiting Some(found);
                     }
+                    pause();
                 }
             } else if waited < self.yielding {
                 std::thread::yield_now();

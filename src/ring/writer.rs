@@ -15,7 +15,11 @@ use super::layout::OVERHEAD_BYTES;
 use super::{Bell, Look, Patience, Waiter};
 use crate::message::record::{HEADER_BYTES, Header, PADDING, stride};
 use crate::sys::Origin;
+use crate::sys::cache::prefetch_for_writing;
 use crate::{Error, Result};
+
+/// Stores complete in order, so a line that the receiver still shares would stall all behind it.
+const WRITE_AHEAD_BYTES: usize = 1024;
 
 /// What tells a writer how far it may go, and hears how far it has gone.
 pub(super) enum Gate {
@@ -153,9 +157,7 @@ impl Writer {
             return Ok(true);
         }
         let found = waiter.until(patience, |look| {
-            if look == Look::Glance {
-                std::hint::spin_loop();
-            } else {
+            if look != Look::Glance {
                 survey(look)?;
             }
             // A probe settles for any room, in case the receiver has stopped short of `wanted`.
@@ -203,6 +205,7 @@ impl Writer {
             Gate::Broadcast(ring) => ring.committed(start),
         }
         self.bell.ring();
+        prefetch_for_writing(self.data.region().address(self.data.offset(self.tail) + WRITE_AHEAD_BYTES));
     }
 
     /// Sends a copy of `payload`, if it [fits](Self::fits).

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod alarm;
+pub(crate) mod cache;
 pub(crate) mod clock;
 pub(crate) mod file;
 mod fork;

@@ -56,6 +56,12 @@ impl Region {
         self.len
     }
 
+    /// For hints alone: it may be out of bounds.
+    #[inline(always)]
+    pub fn address(&self, offset: usize) -> *const u8 {
+        self.start.as_ptr().wrapping_add(offset)
+    }
+
     #[inline(always)]
     fn holds(&self, offset: usize, len: usize) -> bool {
         offset.is_multiple_of(8) && offset <= self.len && len <= self.len - offset
