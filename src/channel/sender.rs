@@ -277,7 +277,11 @@ impl Outlet {
             }
             return self.watch.check_named();
         }
-        if geometry.kind == Kind::Service && !(options.keep_open && self.member.is_sender()) {
+        // Only the present client counts. A predecessor's death must not cost it a reply.
+        if geometry.kind == Kind::Service && !self.member.is_sender() {
+            return self.watch.check_named().and_then(|()| self.watch.require_peer());
+        }
+        if geometry.kind == Kind::Service && !options.keep_open {
             return self.watch.report().and_then(|()| self.watch.require_peer());
         }
         // The death of one receiver among several is no reason to give up.
