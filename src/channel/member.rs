@@ -101,6 +101,18 @@ impl Channel {
         Seeker::new(&self.lane(slot), tickets, self.returns(), self.message_bell(), me, self.segment.origin())
     }
 
+    /// For the work that the sender in `slot` sends: the slot of the receiver that holds the oldest
+    /// task, and how many tasks near the head are held.
+    pub fn held_tasks(&self, slot: usize) -> Option<(usize, u64)> {
+        let index = self.geometry.rings_of(slot).start;
+        let (lane, (offset, bytes)) =
+            (lane(&self.segment, &self.geometry, index), self.geometry.tickets(index));
+        let tickets = self.segment.region().part(offset, bytes);
+        let mut slots = lane.holders(&tickets).map(Holder::slot);
+        let oldest = slots.next().filter(|slot| self.geometry.receiver_slots().contains(slot))?;
+        Some((oldest, 1 + slots.count() as u64))
+    }
+
     pub fn broadcast_ring(&self) -> BroadcastRing {
         let (region, (control, bytes)) = (self.segment.region(), self.geometry.broadcast_control());
         let ring = BroadcastRing::new(

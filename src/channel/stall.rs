@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use super::member::{Channel, Member};
 use crate::error::Keeping;
 use crate::ring::{Patience, Writer};
-use crate::segment::{Role, Watch};
+use crate::segment::{Kind, Role, Watch};
 use crate::{Error, PeerInfo, PeerState};
 
 pub(super) fn timed_out(
@@ -56,7 +56,11 @@ pub(super) fn no_room(
     patience: Patience,
 ) -> Error {
     let channel = &member.channel;
-    let kept = writer.slowest().map_or(0, |(_, kept)| kept);
+    let held = (channel.geometry.kind == Kind::WorkQueue).then(|| channel.held_tasks(member.peer.slot()));
+    let (slowest, kept) = match held.flatten() {
+        Some((holder, tasks)) => (Some(holder), tasks),
+        None => (slowest, writer.slowest().map_or(0, |(_, kept)| kept)),
+    };
     let Patience::For(timeout) = patience else { return Error::Full { kept } };
     let (peer, clause) = match slowest.filter(|&slot| channel.segment.state(slot).is_present()) {
         Some(slot) => {

@@ -74,6 +74,21 @@ impl Shared {
     }
 }
 
+impl Lane {
+    /// Who holds each task near the head, oldest first. It may be stale, so it is only for errors.
+    pub fn holders(&self, tickets: &Region) -> impl Iterator<Item = Holder> {
+        let record = |position| self.data.record(check_position(position).ok()?).ok()?;
+        let records = std::iter::successors(record(self.cursor().head()), move |last| record(last.end()));
+        records.take(1024).filter(|record| !record.is_padding()).filter_map(|record| {
+            let ticket = tickets.atomic(self.data.offset(record.position) / TICKET_SPAN * 8);
+            match Ticket::unpack(ticket.load(Relaxed)) {
+                Ticket::Taken { holder, .. } => holder,
+                Ticket::Done(_) => None,
+            }
+        })
+    }
+}
+
 /// A message that nobody alive holds, as it was seen.
 #[derive(Clone, Copy)]
 pub(crate) struct Offer {
