@@ -3,6 +3,8 @@
 
 #![allow(dead_code, unused_imports, unused_macros, reason = "each test binary uses a part")]
 
+pub mod ends;
+
 use std::any::type_name_of_val;
 use std::fmt::Display;
 use std::io::{BufRead, BufReader, Write};

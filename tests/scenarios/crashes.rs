@@ -3,21 +3,22 @@
 use std::time::Duration;
 
 use nix::unistd::{ForkResult, fork};
-use ringshard::{Error, PeerState, Receiver, Result};
+use ringshard::{Error, PeerState, Result};
 
 use crate::common::{files_in, hear, say, wait_until};
-use crate::fixture::{Channel, Kind, LAP, assert_died, expect, numbered, recv, send};
+use crate::fixture::{
+    Channel, Kind, Receiver, assert_died, assert_drained, expect, follow, lap, numbered, recv, send,
+};
 
 scenarios!(
     m1_a_sender_is_killed_while_idle,
     m1_a_sender_is_killed_mid_write_around_the_wrap,
-    m1_a_sender_is_killed_on_a_full_ring,
     m1_a_sender_is_killed_at_full_speed,
-    m1_a_receiver_is_killed_on_a_full_ring,
     m2_a_receiver_is_killed_and_restarted,
     m3_a_sender_is_stopped_mid_claim,
     m6_a_thousand_kills_leave_nothing_behind,
-    m13_a_forked_child_cannot_use_or_prolong_its_parents_handles,
+    m13_a_forked_child_cannot_use_or_prolong_its_parents_handles;
+    lossless: m1_a_sender_is_killed_on_a_full_ring, m1_a_receiver_is_killed_on_a_full_ring
 );
 
 fn m1_a_sender_is_killed_while_idle(kind: Kind) {
@@ -25,12 +26,13 @@ fn m1_a_sender_is_killed_while_idle(kind: Kind) {
     let mut receiver = channel.receiver().unwrap();
     let pid = channel.puppet(&["sender", "send 0 10"]).kill();
     expect(&mut receiver, 0..10);
-    assert_died(recv(&mut receiver), "sender", pid);
-    assert_fails!(recv(&mut receiver), Error::Closed);
+    assert_died(recv(&mut receiver), kind.roles()[0], pid);
+    assert_drained(&mut receiver);
 }
 
 fn m1_a_sender_is_killed_mid_write_around_the_wrap(kind: Kind) {
-    for sent in [0, LAP - 1, LAP, LAP + 1] {
+    let lap = lap(kind);
+    for sent in [0, lap - 1, lap, lap + 1] {
         let channel = Channel::new(kind);
         let mut receiver = channel.receiver().unwrap();
         let sender = channel.puppet(&["sender"]);
@@ -39,7 +41,7 @@ fn m1_a_sender_is_killed_mid_write_around_the_wrap(kind: Kind) {
         sender.expect("ok");
         sender.order("claim 999");
         let pid = sender.kill();
-        assert_died(recv(&mut receiver), "sender", pid);
+        assert_died(recv(&mut receiver), kind.roles()[0], pid);
 
         let successor = channel.puppet(&["sender"]);
         successor.tell("send 0 500");
@@ -48,14 +50,15 @@ fn m1_a_sender_is_killed_mid_write_around_the_wrap(kind: Kind) {
 }
 
 fn m1_a_sender_is_killed_on_a_full_ring(kind: Kind) {
+    let lap = lap(kind);
     let channel = Channel::new(kind);
     let mut receiver = channel.receiver().unwrap();
-    let sender = channel.puppet(&["sender", &format!("send 0 {LAP}")]);
+    let sender = channel.puppet(&["sender", &format!("send 0 {lap}")]);
     sender.tell("send 999 1000");
     sender.await_sleep();
     let pid = sender.kill();
-    expect(&mut receiver, 0..LAP);
-    assert_died(recv(&mut receiver), "sender", pid);
+    expect(&mut receiver, 0..lap);
+    assert_died(recv(&mut receiver), kind.roles()[0], pid);
 }
 
 fn m1_a_sender_is_killed_at_full_speed(kind: Kind) {
@@ -64,26 +67,27 @@ fn m1_a_sender_is_killed_at_full_speed(kind: Kind) {
     for round in 1..=30 {
         let sender = channel.puppet(&["sender"]);
         sender.tell("send 0 1000000000");
-        let mut next = round * 397;
-        expect(&mut receiver, 0..next);
+        let mut next = 0;
+        while next < round * 397 {
+            next = follow(&mut receiver, next).unwrap();
+        }
         let pid = sender.kill();
         let end = loop {
-            match recv(&mut receiver) {
-                Ok(number) => assert_eq!(number, next),
+            match follow(&mut receiver, next) {
+                Ok(after) => next = after,
                 end => break end,
             }
-            next += 1;
         };
-        assert_died(end, "sender", pid);
+        assert_died(end, kind.roles()[0], pid);
     }
 }
 
 #[test]
 fn m1_a_sender_is_killed_while_another_keeps_the_receiver_busy() {
     let ways: [fn(&mut Receiver) -> Result<usize>; 2] =
-        [|receiver| recv(receiver).map(|_| 1), |receiver| receiver.recv_batch(4, |_: &[u64]| {})];
+        [|receiver| recv(receiver).map(|_| 1), |receiver| receiver.skip_batch(4)];
     for (kind, receive) in Kind::ALL.into_iter().flat_map(|kind| ways.map(|way| (kind, way))) {
-        if !kind.has_many_senders() {
+        if kind.is_broadcast() {
             continue;
         }
         let channel = Channel::new(kind);
@@ -99,22 +103,23 @@ fn m1_a_sender_is_killed_while_another_keeps_the_receiver_busy() {
             while busy.try_send(&numbered(0)[..]).is_ok() {}
             false
         });
-        assert_died(outcome, "sender", pid);
+        assert_died(outcome, kind.roles()[0], pid);
         assert!(received >= 50, "the death came before the sender's last message");
     }
 }
 
 fn m1_a_receiver_is_killed_on_a_full_ring(kind: Kind) {
+    let lap = lap(kind);
     let channel = Channel::new(kind);
     let (mut sender, receiver) = (channel.sender().unwrap(), channel.puppet(&["receiver"]));
-    send(&mut sender, 0..LAP).unwrap();
-    assert_fails!(sender.try_send(&numbered(LAP)[..]), Error::Full { kept: 0, .. });
+    send(&mut sender, 0..lap).unwrap();
+    assert_fails!(sender.try_send(&numbered(lap)[..]), Error::Full { kept: 0, .. });
     let pid = receiver.kill();
-    if kind.is_durable() {
-        assert_died(send(&mut sender, LAP..LAP + 1), "receiver", pid);
+    if !kind.is_broadcast() {
+        assert_died(send(&mut sender, lap..lap + 1), kind.roles()[1], pid);
     } else {
-        send(&mut sender, LAP..10 * LAP).unwrap();
-        assert_died(sender.check(), "receiver", pid);
+        send(&mut sender, lap..10 * lap).unwrap();
+        assert_died(sender.check(), kind.roles()[1], pid);
     }
     sender.check().unwrap();
 }
@@ -128,7 +133,7 @@ fn m2_a_receiver_is_killed_and_restarted(kind: Kind) {
     receiver.kill();
     let successor = channel.puppet(&["receiver"]);
     send(&mut sender, 10..20).unwrap();
-    successor.order(if kind.is_durable() { "recv 4 20" } else { "recv 10 20" });
+    successor.order(if kind.is_broadcast() { "recv 10 20" } else { "recv 4 20" });
 }
 
 fn m3_a_sender_is_stopped_mid_claim(kind: Kind) {
@@ -136,7 +141,7 @@ fn m3_a_sender_is_stopped_mid_claim(kind: Kind) {
     let mut receiver = channel.receiver().unwrap();
     let stopped = channel.puppet(&["sender", "claim 7777"]);
     stopped.stop();
-    if kind.has_many_senders() {
+    if !kind.is_broadcast() {
         let other = channel.puppet(&["sender"]);
         other.tell("send 0 1000");
         expect(&mut receiver, 0..1000);
@@ -162,7 +167,7 @@ fn m6_a_thousand_kills_leave_nothing_behind(kind: Kind) {
         expect(&mut receiver, cycle..cycle + 1);
         // Unlike a wait, this asks the kernel at once.
         wait_until("the sender is gone", || receiver.peers().is_empty());
-        assert_died(recv(&mut receiver), "sender", pid);
+        assert_died(recv(&mut receiver), kind.roles()[0], pid);
     }
     drop(receiver);
     for _ in 0..10 {
@@ -181,7 +186,7 @@ fn m13_a_forked_child_cannot_use_or_prolong_its_parents_handles(kind: Kind) {
     parent.order("send");
     expect(&mut receiver, 0..2);
     parent.signal(nix::sys::signal::Signal::SIGKILL);
-    assert_died(recv(&mut receiver), "sender", parent.pid());
+    assert_died(recv(&mut receiver), kind.roles()[0], parent.pid());
     parent.tell("are you there?");
     parent.expect("the child lives");
 }
@@ -201,7 +206,7 @@ pub fn fork_with_handles(args: &[String]) {
         }
     }
     assert_fails!(send(&mut sender, 99..100), Error::Forked);
-    assert_fails!(sender.claim::<u64>(), Error::Forked);
+    assert_fails!(sender.with(|sender| sender.claim::<u64>().map(drop)), Error::Forked);
     drop((sender, parent_alive));
     say("the child has dropped its handle");
     std::io::copy(&mut parent_gone, &mut std::io::sink()).unwrap();

@@ -7,7 +7,9 @@ use ringshard::Error;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::common::{DEADLINE, files_in};
-use crate::fixture::{CAPACITY, Channel, Kind, LAP, expect, numbered, recv, send};
+use crate::fixture::{
+    CAPACITY, Channel, Kind, Receiver, Sender, assert_drained, expect, lap, numbered, recv, send,
+};
 
 scenarios!(
     m5_the_sender_comes_first_with_ten_times_the_capacity,
@@ -21,17 +23,18 @@ scenarios!(
 );
 
 fn m5_the_sender_comes_first_with_ten_times_the_capacity(kind: Kind) {
+    let lap = lap(kind);
     let channel = Channel::new(kind);
     let sender = channel.puppet(&["sender"]);
-    if !kind.is_durable() {
+    if kind.is_broadcast() {
         sender.tell("meet");
     }
-    sender.tell(format_args!("send 0 {}", 10 * LAP));
+    sender.tell(format_args!("send 0 {}", 10 * lap));
     sender.await_sleep();
     let mut receiver = channel.receiver().unwrap();
-    expect(&mut receiver, 0..10 * LAP);
+    expect(&mut receiver, 0..10 * lap);
     sender.finish();
-    assert_fails!(recv(&mut receiver), Error::Closed);
+    assert_drained(&mut receiver);
 }
 
 fn m5_the_sender_exits_before_anything_is_read(kind: Kind) {
@@ -40,7 +43,7 @@ fn m5_the_sender_exits_before_anything_is_read(kind: Kind) {
     channel.puppet(&["sender", "send 0 50"]).finish();
     let mut receiver = early.unwrap_or_else(|| channel.receiver().unwrap());
     expect(&mut receiver, 0..50);
-    assert_fails!(recv(&mut receiver), Error::Closed);
+    assert_drained(&mut receiver);
     drop(receiver);
     assert_eq!(files_in(&channel.folder), 0);
 }
@@ -52,11 +55,11 @@ fn m6_processes_that_race_for_a_name_share_one_segment(kind: Kind) {
         crowd.iter().for_each(|puppet| puppet.tell(orders.join("\n")));
         crowd.iter().for_each(|puppet| orders.iter().for_each(|_| puppet.expect("ok")));
     };
-    let role = if kind.has_many_senders() { "sender" } else { "receiver" };
+    let role = if !kind.is_broadcast() { "sender" } else { "receiver" };
     for _ in 0..5 {
         // Opening races with creation, and with the removal by a last closer.
         all(&[role, "close", role, "close", role]);
-        let peers = if kind.has_many_senders() {
+        let peers = if !kind.is_broadcast() {
             channel.receiver().unwrap().peers()
         } else {
             channel.sender().unwrap().peers()
@@ -75,8 +78,8 @@ fn overwrite(channel: &Channel, offset: usize, bytes: &[u8]) {
 fn m11_a_file_that_does_not_fit_is_named_for_what_it_is(kind: Kind) {
     let channel = Channel::new(kind);
     let owner = channel.puppet(&["sender"]);
-    for other in Kind::ALL.into_iter().filter(|&other| other != kind) {
-        let [found, asked] = [kind, other].map(|kind| format!("{kind:?}").to_lowercase());
+    for other in Kind::ALL.into_iter().filter(|&other| other.name() != kind.name()) {
+        let [found, asked] = [kind, other].map(|kind| format!("a {}", kind.name()));
         assert_fails!(channel.with_kind(other).receiver(), Error::Mismatch(_), &found, &asked);
     }
     let sound = fs::read(channel.path()).unwrap();
@@ -124,14 +127,16 @@ fn m11_no_damaged_word_causes_a_panic_or_a_hang(kind: Kind) {
         for damage in [0, 4, 1 << 40, u64::MAX - 7, u64::MAX] {
             let (sender, receiver) = in_use();
             overwrite(&channel, index * 8, &damage.to_le_bytes());
-            let exercise = |sender: Option<&mut ringshard::Sender>,
-                            receiver: Option<&mut ringshard::Receiver>| {
+            let exercise = |sender: Option<&mut Sender>, receiver: Option<&mut Receiver>| {
                 if let Some(sender) = sender {
-                    (0..2 * LAP).for_each(|number| drop(sender.try_send(&numbered(number)[..])));
+                    (0..2 * lap(kind)).for_each(|number| drop(sender.try_send(&numbered(number)[..])));
                 }
                 if let Some(receiver) = receiver {
                     drop(receiver.try_recv::<[u64]>().map(|message| message.keep()));
-                    drop(receiver.try_recv_batch(1000, |_: &[u64]| {}));
+                    match receiver {
+                        Receiver::Plain(receiver) => drop(receiver.try_recv_batch(1000, |_: &[u64]| {})),
+                        _ => (0..200).for_each(|_| drop(receiver.try_recv::<[u64]>())),
+                    }
                 }
             };
             // Each end is replaced while the other keeps the file in being, and then both are used.
@@ -158,7 +163,9 @@ fn m12_the_file_is_deleted_and_made_again(kind: Kind) {
     fs::remove_file(channel.path()).unwrap();
     let newcomer = channel.puppet(&["receiver"]);
     assert_fails!(recv(&mut receiver), Error::Removed(_), "deleted");
-    assert_fails!(send(&mut sender, 0..2 * LAP), Error::Removed(_));
+    // A sender that never waits has to ask.
+    let outcome = if kind == Kind::Lossy { sender.check() } else { send(&mut sender, 0..2 * lap(kind)) };
+    assert_fails!(outcome, Error::Removed(_));
     drop((sender, receiver));
     send(&mut channel.sender().unwrap(), 0..1).unwrap();
     newcomer.order("recv 0 1");
@@ -183,7 +190,7 @@ fn m17_other_options_or_fields_are_refused(kind: Kind) {
     let channel = Channel::new(kind);
     let (_owner, path) = (channel.puppet(&["receiver"]), channel.path().display().to_string());
     assert_fails!(channel.with_capacity(8192).sender(), Error::Mismatch(_), "4.0 KiB", "8.0 KiB", &path);
-    channel.with_capacity(None).sender().unwrap().send(&old::Tick::default()).unwrap();
+    channel.with_capacity(None).sender().unwrap().try_send(&old::Tick::default()).unwrap();
     let refused = channel.sender().unwrap().send_timeout(&new::Tick::default(), DEADLINE);
     assert_fails!(refused, Error::Mismatch(_), "{id:u64,price:f64}", "{price:f64,id:u64}", &path);
 }

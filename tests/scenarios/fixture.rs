@@ -1,34 +1,16 @@
-//! One interface to every kind of channel, and numbered messages that show tearing.
+//! A channel of any kind, and numbered messages that show tearing.
 
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ringshard::{Broadcast, Error, Queue, Receiver, Result, Sender};
+use ringshard::{Broadcast, Error, Queue, Result, Service, WorkQueue};
 use tempfile::TempDir;
 
+pub use crate::common::ends::{Kind, Receiver, Sender};
 use crate::common::{self, DEADLINE, Process};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
-    Queue,
-    Broadcast,
-}
-
-impl Kind {
-    pub const ALL: [Self; 2] = [Self::Queue, Self::Broadcast];
-
-    /// Whether unread messages wait for the next receiver. If not, a sender goes on without one.
-    pub fn is_durable(self) -> bool {
-        self == Self::Queue
-    }
-
-    pub fn has_many_senders(self) -> bool {
-        self == Self::Queue
-    }
-}
-
-/// Makes a test of each scenario for each kind.
+/// Makes a test of each scenario for each kind. Those after `lossless:` need a ring that can be full.
 macro_rules! scenarios {
     (@kind $module:ident $kind:ident $($scenario:ident)*) => {
         mod $module {
@@ -38,26 +20,20 @@ macro_rules! scenarios {
             })*
         }
     };
-    ($($scenario:ident),* $(,)?) => {
-        scenarios!(@kind queue Queue $($scenario)*);
-        scenarios!(@kind broadcast Broadcast $($scenario)*);
+    ($($scenario:ident),* $(; lossless: $($lossless:ident),*)? $(,)?) => {
+        scenarios!(@kind queue Queue $($scenario)* $($($lossless)*)?);
+        scenarios!(@kind broadcast Broadcast $($scenario)* $($($lossless)*)?);
+        scenarios!(@kind lossy Lossy $($scenario)*);
+        scenarios!(@kind work_queue WorkQueue $($scenario)* $($($lossless)*)?);
+        scenarios!(@kind service Service $($scenario)* $($($lossless)*)?);
     };
 }
 
-/// Evaluates `$open` with `$builder` bound to the builder of the channel's kind.
-macro_rules! open {
-    ($channel:expr, $builder:ident => $open:expr) => {
-        match $channel.kind {
-            Kind::Queue => open!(@as Queue, $channel, $builder => $open),
-            Kind::Broadcast => open!(@as Broadcast, $channel, $builder => $open),
-        }
-    };
-    (@as $kind:ident, $channel:expr, $builder:ident => $open:expr) => {{
-        let mut $builder = $kind::named(NAME).dir(&$channel.folder).group_access($channel.group_access);
-        if let Some(bytes) = $channel.capacity {
-            $builder = $builder.capacity(bytes);
-        }
-        common::attach(|| $open)
+/// A builder of type `$kind` with the channel's options.
+macro_rules! builder {
+    ($kind:ident, $channel:expr) => {{
+        let builder = $kind::named(NAME).dir(&$channel.folder).group_access($channel.group_access);
+        $channel.capacity.into_iter().fold(builder, $kind::capacity)
     }};
 }
 
@@ -83,7 +59,7 @@ impl Channel {
 
     /// In a child, the channel that [`spawn`](Self::spawn) passed.
     pub fn of(args: &[String]) -> Self {
-        let kind = Kind::ALL.into_iter().find(|kind| format!("{kind:?}") == args[0]).unwrap();
+        let kind = Kind::parse(&args[0]);
         let (capacity, group_access) = (args[2].parse().ok(), args[3] == "true");
         Self { kind, folder: (&args[1]).into(), capacity, group_access, _owned: None }
     }
@@ -112,19 +88,48 @@ impl Channel {
         self.folder.join(NAME)
     }
 
+    pub fn broadcast(&self) -> Broadcast {
+        builder!(Broadcast, self).lossy(self.kind == Kind::Lossy)
+    }
+
+    pub fn work_queue(&self) -> WorkQueue {
+        builder!(WorkQueue, self)
+    }
+
+    pub fn service(&self) -> Service {
+        builder!(Service, self)
+    }
+
     pub fn sender(&self) -> Result<Sender> {
-        open!(self, builder => builder.sender())
+        common::attach(|| {
+            Ok(match self.kind {
+                Kind::Queue => Sender::Plain(builder!(Queue, self).sender()?.into()),
+                Kind::Broadcast | Kind::Lossy => Sender::Plain(self.broadcast().sender()?.into()),
+                Kind::WorkQueue => Sender::Plain(self.work_queue().sender()?.into()),
+                Kind::Service => Sender::Client(self.service().client()?.into()),
+            })
+        })
     }
 
     pub fn receiver(&self) -> Result<Receiver> {
-        open!(self, builder => builder.receiver())
+        common::attach(|| {
+            Ok(match self.kind {
+                Kind::Queue => Receiver::Plain(builder!(Queue, self).receiver()?.into()),
+                Kind::Broadcast | Kind::Lossy => Receiver::Plain(self.broadcast().receiver()?.into()),
+                Kind::WorkQueue => Receiver::Work(self.work_queue().receiver()?.into()),
+                Kind::Service => Receiver::Server(self.service().server()?.into()),
+            })
+        })
     }
 }
 
 /// Its record takes 48 bytes, which no capacity is a multiple of.
 pub type Numbered = [u64; 5];
-/// How many messages fit before the first wrap.
-pub const LAP: u64 = CAPACITY as u64 / 48;
+
+/// How many messages fit before the first wrap. A work queue pads each record to 64 bytes.
+pub fn lap(kind: Kind) -> u64 {
+    CAPACITY as u64 / if kind == Kind::WorkQueue { 65 } else { 48 }
+}
 
 pub fn numbered(number: u64) -> Numbered {
     [number, !number, number.wrapping_mul(0x9e37_79b9_7f4a_7c15), !number, number]
@@ -137,14 +142,39 @@ pub fn send(sender: &mut Sender, numbers: Range<u64>) -> Result<()> {
 /// The number of the next message, which must be whole.
 pub fn recv(receiver: &mut Receiver) -> Result<u64> {
     let message = receiver.recv_timeout::<[u64]>(DEADLINE)?;
+    Ok(number_of(&message))
+}
+
+#[track_caller]
+pub fn number_of(message: &[u64]) -> u64 {
     assert_eq!(*message, numbered(message[0]), "a torn message");
-    Ok(message[0])
+    message[0]
+}
+
+/// Receives the message numbered `next`, or a later one if those between are counted as missed.
+/// Returns the number that is due after it.
+#[track_caller]
+pub fn follow(receiver: &mut Receiver, next: u64) -> Result<u64> {
+    let (missed, number) = (receiver.missed(), recv(receiver)?);
+    assert_eq!(number, next + receiver.missed() - missed);
+    Ok(number + 1)
 }
 
 #[track_caller]
 pub fn expect(receiver: &mut Receiver, numbers: Range<u64>) {
-    for number in numbers {
-        assert_eq!(recv(receiver).unwrap(), number);
+    let mut next = numbers.start;
+    while next < numbers.end {
+        next = follow(receiver, next).unwrap();
+    }
+    assert_eq!(next, numbers.end);
+}
+
+/// Asserts that the senders have gone and left nothing. A server waits for new clients.
+#[track_caller]
+pub fn assert_drained(receiver: &mut Receiver) {
+    match receiver {
+        Receiver::Server(server) => assert!(matches!(server.try_recv::<[u64]>(), Err(Error::Empty))),
+        _ => assert!(matches!(recv(receiver), Err(Error::Closed))),
     }
 }
 

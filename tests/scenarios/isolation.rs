@@ -31,14 +31,19 @@ pub fn fill_a_small_filesystem(args: &[String]) {
     let mount =
         Command::new("mount").args(["-t", "tmpfs", "-o", "size=64m", "tmpfs"]).arg(&channel.folder).status();
     assert!(mount.unwrap().success());
+    let needs = match channel.kind {
+        Kind::WorkQueue => ["needs 144", "needs 1.1 MiB"],
+        Kind::Service => ["needs 256", "needs 1.0 MiB"],
+        _ => ["needs 128", "needs 1.0 MiB"],
+    };
     let too_large = channel.with_capacity(128 << 20).sender();
-    assert_fails!(too_large, Error::NoSpace(_), "needs 128", "64.0 MiB free", "--shm-size");
+    assert_fails!(too_large, Error::NoSpace(_), needs[0], "64.0 MiB free", "--shm-size");
     assert_eq!(files_in(&channel.folder), 0);
 
     let (mut sender, mut receiver) = (channel.sender().unwrap(), channel.receiver().unwrap());
     fs::write(channel.folder.join("ballast"), vec![1; 64 << 20]).unwrap_err();
-    if channel.kind.has_many_senders() {
-        assert_fails!(channel.sender(), Error::NoSpace(_), "needs 1.0 MiB", "0 B free");
+    if !channel.kind.is_broadcast() {
+        assert_fails!(channel.sender(), Error::NoSpace(_), needs[1], "0 B free");
     }
     // Several laps touch every page, and a hole would now be SIGBUS.
     for start in (0..100_000).step_by(1000) {
@@ -62,7 +67,7 @@ fn m9_peers_in_separate_pid_namespaces(kind: Kind) {
     assert_eq!(receiver.peers()[0].state, PeerState::Alive);
     // Its input stays open, so that it cannot leave in good order first.
     sender.signal(nix::sys::signal::Signal::SIGKILL);
-    assert_died(recv(&mut receiver), "sender", 1);
+    assert_died(recv(&mut receiver), kind.roles()[0], 1);
 }
 
 fn m9_users_share_through_a_group(kind: Kind) {

@@ -1,16 +1,20 @@
 //! What users run into, with real processes and signals. Each scenario is a function of the kind of
-//! channel, and `scenarios!` makes a test of it for every kind. A new kind goes into `fixture`.
+//! channel, and `scenarios!` makes a test of it for every kind. What only one kind promises is in
+//! the module of its name.
 
 #[path = "../common/mod.rs"]
 mod common;
 #[macro_use]
 mod fixture;
+mod broadcast;
 mod crashes;
 mod files;
 mod isolation;
 mod messages;
 mod puppet;
+mod service;
 mod waiting;
+mod work_queue;
 
 common::roles!(
     puppet::obey,
@@ -18,5 +22,7 @@ common::roles!(
     isolation::fill_a_small_filesystem,
     isolation::obey_as_user,
     messages::count_page_faults,
+    service::obey_as_client,
+    service::obey_as_server,
     waiting::wait_with_handlers,
 );

@@ -7,13 +7,13 @@ use std::{fs, thread};
 use ringshard::Error;
 
 use crate::common::{DEADLINE, skip};
-use crate::fixture::{Channel, Kind, LAP, expect, numbered, send};
+use crate::fixture::{Channel, Kind, expect, lap, numbered, recv, send};
 
 scenarios!(
     m8_tiny_and_huge_messages_share_a_ring,
     m16_an_abandoned_claim_sends_nothing,
-    m18_kept_messages_are_released_out_of_order,
-    m19_the_first_messages_cause_no_page_fault,
+    m19_the_first_messages_cause_no_page_fault;
+    lossless: m18_kept_messages_are_released_out_of_order
 );
 
 fn m8_tiny_and_huge_messages_share_a_ring(kind: Kind) {
@@ -24,19 +24,21 @@ fn m8_tiny_and_huge_messages_share_a_ring(kind: Kind) {
     };
     let sender = channel.puppet(&["sender"]);
     for round in 1..=3 {
-        sender.tell(format_args!("fill {round} 1\nfill {round} {}", 8 << 20));
         for len in [1, 8 << 20] {
+            sender.tell(format_args!("fill {round} {len}"));
             let message = receiver.recv_timeout::<[u64]>(DEADLINE).unwrap();
             assert!(message.len() == len && message.iter().all(|&word| word == round));
-            assert!(mapping_of(message.as_ptr().addr()).contains(channel.folder.to_str().unwrap()));
+            let is_in_place = mapping_of(message.as_ptr().addr()).contains(channel.folder.to_str().unwrap());
+            assert_eq!(is_in_place, kind != Kind::Lossy);
             sender.expect("ok");
         }
     }
     sender.finish();
-    let mut sender = channel.sender().unwrap();
-    let too_large = sender.claim_slice::<[u8]>(128 << 20);
-    assert_fails!(too_large, Error::TooLarge { .. }, &(256 << 20).to_string());
-    assert_fails!(sender.claim_slice::<[u64]>(usize::MAX), Error::TooLarge { .. });
+    channel.sender().unwrap().with(|sender| {
+        let too_large = sender.claim_slice::<[u8]>(128 << 20);
+        assert_fails!(too_large, Error::TooLarge { .. }, &(256 << 20).to_string());
+        assert_fails!(sender.claim_slice::<[u64]>(usize::MAX), Error::TooLarge { .. });
+    });
 }
 
 /// The line of `/proc/self/maps` that covers `address`.
@@ -54,14 +56,16 @@ fn m16_an_abandoned_claim_sends_nothing(kind: Kind) {
     receiver.tell("recv 0 300");
     for number in 0..300 {
         let panicked = catch_unwind(AssertUnwindSafe(|| {
-            let mut claim = sender.claim_slice_timeout::<[u64]>(20, DEADLINE).unwrap();
-            // Each word would pass for a committed header.
-            claim.fill(1 << 32 | 16);
-            match number % 3 {
-                0 => std::panic::resume_unwind(Box::new(())),
-                1 => drop(claim),
-                _ => std::mem::forget(claim),
-            }
+            sender.with(|sender| {
+                let mut claim = sender.claim_slice_timeout::<[u64]>(20, DEADLINE).unwrap();
+                // Each word would pass for a committed header.
+                claim.fill(1 << 32 | 16);
+                match number % 3 {
+                    0 => std::panic::resume_unwind(Box::new(())),
+                    1 => drop(claim),
+                    _ => std::mem::forget(claim),
+                }
+            })
         }));
         assert_eq!(panicked.is_err(), number % 3 == 0);
         send(&mut sender, number..number + 1).unwrap();
@@ -70,27 +74,28 @@ fn m16_an_abandoned_claim_sends_nothing(kind: Kind) {
 }
 
 fn m18_kept_messages_are_released_out_of_order(kind: Kind) {
+    let lap = lap(kind);
     let channel = Channel::new(kind);
     let mut receiver = channel.receiver().unwrap();
-    channel.puppet(&["sender", &format!("send 0 {LAP}")]).finish();
-    let [first, second, third] = [(); 3].map(|()| receiver.recv::<[u64]>().unwrap().keep());
-    expect(&mut receiver, 3..LAP);
+    channel.puppet(&["sender", &format!("send 0 {lap}")]).finish();
+    let [first, second, third] = [(); 3].map(|()| receiver.recv_timeout::<[u64]>(DEADLINE).unwrap().keep());
+    expect(&mut receiver, 3..lap);
 
-    let (mut sender, next) = (channel.sender().unwrap(), numbered(LAP));
+    let (mut sender, next) = (channel.sender().unwrap(), numbered(lap));
     assert_fails!(sender.try_send(&next[..]), Error::Full { kept: 3, .. }, "keeps 3");
-    thread::spawn(move || assert_eq!(*second, numbered(1))).join().unwrap();
+    thread::spawn(move || assert_eq!(**second, numbered(1))).join().unwrap();
     assert_fails!(
         sender.send_timeout(&next[..], Duration::from_millis(1)),
         Error::TimedOut { .. },
         "keeps 2"
     );
-    assert_eq!(*first, numbered(0));
+    assert_eq!(**first, numbered(0));
     drop(first);
     sender.try_send(&next[..]).unwrap();
-    assert_fails!(sender.try_send(&next[..]), Error::Full { kept: 1, .. });
-    expect(&mut receiver, LAP..LAP + 1);
+    expect(&mut receiver, lap..lap + 1);
+    assert_fails!((0..2).try_for_each(|_| sender.try_send(&next[..])), Error::Full { kept: 1, .. });
     drop(receiver);
-    assert_eq!(*third, numbered(2));
+    assert_eq!(**third, numbered(2));
 }
 
 fn m19_the_first_messages_cause_no_page_fault(kind: Kind) {
@@ -115,4 +120,24 @@ pub fn count_page_faults(args: &[String]) {
     // Each try has a new segment. The first also faults in this program's code and heap, and the
     // kernel may move a page during any.
     assert!((0..5).any(|_| faults_in_a_lap() == 0));
+}
+
+#[test]
+fn a_sender_with_a_backlog_does_not_starve_the_others() {
+    const BACKLOG: u64 = 1000;
+    for kind in Kind::ALL.into_iter().filter(|kind| !kind.is_broadcast()) {
+        let channel = Channel::new(kind).with_capacity(1 << 16);
+        let mut receiver = channel.receiver().unwrap();
+        let send = |index| format!("send {} {}", index * BACKLOG, (index + 1) * BACKLOG);
+        let _senders = [0, 1, 2].map(|index| channel.puppet(&["sender", &send(index)]));
+        let mut counts = [0; 3];
+        for _ in 0..3 * BACKLOG {
+            let number = recv(&mut receiver).unwrap();
+            let count = &mut counts[(number / BACKLOG) as usize];
+            assert_eq!(number % BACKLOG, *count);
+            *count += 1;
+            let lead = counts.iter().max().unwrap() - counts.iter().min().unwrap();
+            assert!(lead < BACKLOG / 4, "{kind:?} served {counts:?}");
+        }
+    }
 }

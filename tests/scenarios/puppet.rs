@@ -1,9 +1,9 @@
 //! A child that does as it is told, and answers each order with "ok" or an error.
 
-use ringshard::{Receiver, Result, Sender};
+use ringshard::Result;
 
 use crate::common::{DEADLINE, Process, hear, say};
-use crate::fixture::{Channel, numbered, recv, send};
+use crate::fixture::{Channel, Receiver, Sender, expect, numbered, send};
 
 pub fn obey(args: &[String]) {
     let mut puppet = Puppet { channel: Channel::of(args), sender: None, receiver: None };
@@ -29,30 +29,30 @@ impl Puppet {
             ("sender", ..) => self.sender = Some(self.channel.sender()?),
             ("receiver", ..) => self.receiver = Some(self.channel.receiver()?),
             ("close", ..) => (self.sender, self.receiver) = (None, None),
-            ("meet", Some(sender), _) => sender.wait_for_receivers(1, Some(DEADLINE))?,
+            ("meet", Some(sender), _) => {
+                sender.with(|sender| sender.wait_for_receivers(1, Some(DEADLINE)))?
+            }
             ("send", Some(sender), _) => send(sender, number(1)..number(2))?,
-            ("fill", Some(sender), _) => {
+            ("fill", Some(sender), _) => sender.with(|sender| {
                 let mut claim = sender.claim_slice::<[u64]>(number(2) as usize)?;
                 claim.fill(number(1));
                 claim.commit();
-            }
+                Result::<()>::Ok(())
+            })?,
             // Stops half way through a message, until told to go on.
-            ("claim", Some(sender), _) => {
+            ("claim", Some(sender), _) => sender.with(|sender| {
                 let (mut claim, message) = (sender.claim_slice::<[u64]>(5)?, numbered(number(1)));
                 claim[..2].copy_from_slice(&message[..2]);
                 say("ok");
                 hear();
                 claim[2..].copy_from_slice(&message[2..]);
                 claim.commit();
-            }
-            ("recv", _, Some(receiver)) => {
-                for expected in number(1)..number(2) {
-                    assert_eq!(recv(receiver)?, expected);
-                }
-            }
+                Result::<()>::Ok(())
+            })?,
+            ("recv", _, Some(receiver)) => expect(receiver, number(1)..number(2)),
             // Leaves a message unreleased, until told to go on.
             ("hold", _, Some(receiver)) => {
-                let _message = receiver.recv::<[u64]>()?;
+                let _message = receiver.recv_timeout::<[u64]>(DEADLINE)?;
                 say("ok");
                 hear();
             }

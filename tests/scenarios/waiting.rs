@@ -8,13 +8,14 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 use ringshard::{Canceller, Error, PeerState};
 
 use crate::common::{DEADLINE, say};
-use crate::fixture::{Channel, Kind, LAP, expect, numbered, recv, send};
+use crate::fixture::{Channel, Kind, expect, lap, numbered, recv, send};
 
 scenarios!(
     m7_an_idle_receiver_sleeps,
-    m10_a_timeout_names_the_peer_in_the_way,
+    m10_a_timeout_names_the_silent_sender,
     m14_m15_signals_leave_a_wait_alone_unless_their_handler_cancels,
-    m15_another_thread_cancels_a_wait,
+    m15_another_thread_cancels_a_wait_for_a_message;
+    lossless: m10_a_timeout_names_the_receiver_in_the_way, m15_another_thread_cancels_a_wait_for_room
 );
 
 const BRIEF: Duration = Duration::from_millis(20);
@@ -33,17 +34,24 @@ fn m7_an_idle_receiver_sleeps(kind: Kind) {
     receiver.expect("ok");
 }
 
-fn m10_a_timeout_names_the_peer_in_the_way(kind: Kind) {
+fn m10_a_timeout_names_the_receiver_in_the_way(kind: Kind) {
+    let lap = lap(kind);
     let channel = Channel::new(kind);
     let (mut sender, receiver) = (channel.sender().unwrap(), channel.puppet(&["receiver"]));
     receiver.stop();
-    send(&mut sender, 0..LAP).unwrap();
-    let (stalled, pid) = (sender.send_timeout(&numbered(LAP)[..], BRIEF), receiver.pid().to_string());
-    assert_fails!(stalled, Error::TimedOut { .. }, "receiver", &pid, "is stopped", "4.0 KiB unreleased");
+    send(&mut sender, 0..lap).unwrap();
+    let (stalled, pid) = (sender.send_timeout(&numbered(lap)[..], BRIEF), receiver.pid().to_string());
+    assert_fails!(stalled, Error::TimedOut { .. }, kind.roles()[1], &pid, "is stopped", "KiB unreleased");
+}
 
+fn m10_a_timeout_names_the_silent_sender(kind: Kind) {
     let channel = Channel::new(kind);
     let mut receiver = channel.receiver().unwrap();
-    assert_fails!(receiver.recv_timeout::<u64>(BRIEF), Error::TimedOut { peer: None, .. }, "no sender");
+    assert_fails!(
+        receiver.recv_timeout::<u64>(BRIEF),
+        Error::TimedOut { peer: None, .. },
+        &format!("no {}", kind.roles()[0])
+    );
     let sender = channel.puppet(&["sender"]);
     sender.stop();
     let Err(Error::TimedOut { peer: Some(peer), .. }) = receiver.recv_timeout::<u64>(BRIEF) else { panic!() };
@@ -98,12 +106,23 @@ pub fn wait_with_handlers(args: &[String]) {
     assert_eq!(dispositions(), before);
 }
 
-fn m15_another_thread_cancels_a_wait(kind: Kind) {
+fn m15_another_thread_cancels_a_wait_for_a_message(kind: Kind) {
+    let channel = Channel::new(kind);
+    let (_sender, mut receiver) = (channel.puppet(&["sender"]), channel.receiver().unwrap());
+    let canceller = receiver.canceller();
+    let blocked = thread::spawn(move || recv(&mut receiver));
+    thread::sleep(BRIEF);
+    canceller.cancel();
+    assert_fails!(blocked.join().unwrap(), Error::Cancelled);
+}
+
+fn m15_another_thread_cancels_a_wait_for_room(kind: Kind) {
+    let lap = lap(kind);
     let channel = Channel::new(kind);
     let (mut sender, _receiver) = (channel.sender().unwrap(), channel.puppet(&["receiver"]));
-    send(&mut sender, 0..LAP).unwrap();
+    send(&mut sender, 0..lap).unwrap();
     let canceller = sender.canceller();
-    let blocked = thread::spawn(move || sender.send_timeout(&numbered(LAP)[..], DEADLINE));
+    let blocked = thread::spawn(move || sender.send_timeout(&numbered(lap)[..], DEADLINE));
     thread::sleep(BRIEF);
     canceller.cancel();
     assert_fails!(blocked.join().unwrap(), Error::Cancelled);
