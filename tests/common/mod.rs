@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports, unused_macros, reason = "each test binary uses a part")]
 
 pub mod ends;
+pub mod journal;
 
 use std::any::type_name_of_val;
 use std::fmt::Display;
