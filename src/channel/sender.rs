@@ -2,6 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use zerocopy::KnownLayout;
@@ -44,6 +45,8 @@ pub struct Sender {
 pub(super) struct Outlet {
     pub watch: Watch,
     pub member: Arc<Member>,
+    /// On a lane of replies: the client's slot, and the request that is being answered.
+    pub answering: Option<(usize, u64)>,
 }
 
 impl Sender {
@@ -66,7 +69,7 @@ impl Sender {
         let channel = &member.channel;
         let (types, waiter) = (channel.segment.types(), channel.waiter(writer.room_bell().clone()));
         let writer = writer.aligned(channel.options.align.unwrap_or(1));
-        Self { writer, types, waiter, outlet: Outlet { watch, member } }
+        Self { writer, types, waiter, outlet: Outlet { watch, member, answering: None } }
     }
 
     /// Sends a copy of `message`, and waits for room if need be.
@@ -163,7 +166,7 @@ impl Sender {
 
     /// Waits until `count` receivers are attached, or fails with [`Error::TimedOut`].
     pub fn wait_for_receivers(&mut self, count: usize, timeout: Option<Duration>) -> Result<()> {
-        let Outlet { watch, member } = &mut self.outlet;
+        let Outlet { watch, member, .. } = &mut self.outlet;
         let (channel, patience) = (&member.channel, timeout.map_or(Patience::Endless, Patience::For));
         if count > channel.geometry.receivers {
             let (place, most) = (channel.segment.place(), channel.geometry.receivers);
@@ -278,7 +281,10 @@ impl Outlet {
             return self.watch.check_named();
         }
         // Only the present client counts. A predecessor's death must not cost it a reply.
-        if geometry.kind == Kind::Service && !self.member.is_sender() {
+        if let Some((slot, request)) = self.answering {
+            if request < self.member.channel.first_request(slot).load(Relaxed) {
+                return Err(Error::Closed);
+            }
             return self.watch.check_named().and_then(|()| self.watch.require_peer());
         }
         if geometry.kind == Kind::Service && !options.keep_open {

@@ -197,6 +197,7 @@ impl Replier<'_> {
         if request < first_request.load(Relaxed) {
             return Ok(());
         }
+        sender.outlet.answering = Some((slot, request));
         match sender.write(&ReplyTo { request }, patience).and_then(|()| send(sender)) {
             Err(Error::Closed | Error::PeerDied(_)) => Ok(()),
             sent => sent,
