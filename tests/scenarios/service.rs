@@ -247,6 +247,22 @@ fn a_predecessors_death_costs_a_slow_client_no_reply() {
 }
 
 #[test]
+fn a_reply_to_a_dead_client_does_not_wait_for_its_idle_successor() {
+    let channel = Channel::new(Kind::Service);
+    let predecessor = spawn(&channel, obey_as_client, "1");
+    let mut server = server(&channel);
+    let (caller, _) = request(&mut server);
+    server.replier(caller).send(&[0_u64; 100][..]).unwrap();
+    let sent = server.replier(caller).send_with(|sender| {
+        predecessor.kill();
+        let _idle = client(&channel);
+        // It needs the space of the padding before it, which only a reader frees.
+        sender.send_timeout(&[0_u64; 480][..], Duration::from_secs(2))
+    });
+    sent.unwrap();
+}
+
+#[test]
 fn m18_a_client_keeps_replies() {
     let channel = Channel::new(Kind::Service);
     let (mut client, server) = (client(&channel), channel.spawn(obey_as_server));
