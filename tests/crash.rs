@@ -182,8 +182,8 @@ impl Part {
             self.journal.bump(TORN);
             return None;
         };
-        while self.fault == "hang" {
-            thread::park();
+        if self.fault == "hang" {
+            thread::sleep(Duration::MAX);
         }
         if self.slips("lose", sequence) {
             return None;
