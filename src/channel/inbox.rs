@@ -56,7 +56,7 @@ impl Inbox {
     fn seek(&mut self, index: usize) -> Result<Option<Record>> {
         let Some(reader) = self.readers.get_mut(index) else { return Ok(None) };
         let found = match (reader.seek(), &mut self.follower) {
-            (Ok(None), Some(follower)) => follower.copy().and_then(|()| reader.seek()),
+            (Ok(None), Some(follower)) => follower.refill(reader),
             (found, _) => found,
         };
         found.map_err(|damage| self.member.channel.damaged(damage))

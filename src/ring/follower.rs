@@ -61,9 +61,21 @@ impl Follower {
         self.ring.horizon() > self.next.position + self.ring.data.capacity()
     }
 
-    /// Copies what is ready. Only before its first copy does it jump a gap, so if the caller has read
-    /// all earlier copies, `missed` changes exactly where the gap is.
-    pub fn copy(&mut self) -> Result<(), Damage> {
+    /// Copies what is ready, and finds the first copy. `reader` has read all earlier ones.
+    pub fn refill(&mut self, reader: &mut Reader) -> Result<Option<Record>, Damage> {
+        loop {
+            let start = self.copies.position();
+            self.copy()?;
+            let found = reader.seek()?;
+            // If only padding was written, the message behind it may need the space that it took.
+            if found.is_some() || self.copies.position() == start {
+                return Ok(found);
+            }
+        }
+    }
+
+    /// Only before its first copy does it jump a gap, so `missed` changes exactly where the gap is.
+    fn copy(&mut self) -> Result<(), Damage> {
         let (start, mut jumps, mut steps) = (self.copies.position(), 0, 0);
         while self.copies.position() - start < BATCH_BYTES && steps < BATCH_BYTES {
             let record = self.ring.data.record(self.next.position);
