@@ -158,7 +158,9 @@ impl Watch {
     /// Fails for as long as the one watched peer has closed or died, and has no successor.
     pub fn require_peer(&self) -> Result<()> {
         match self.states().next().map(|(slot, state)| (slot, state.status())) {
-            Some((slot, Status::Dead)) => Err(Error::PeerDied(Box::new(self.segment.describe_dead(slot)))),
+            Some((slot, Status::Dead | Status::Buried)) => {
+                Err(Error::PeerDied(Box::new(self.segment.describe_dead(slot))))
+            }
             Some((_, Status::Closed)) => Err(Error::Closed),
             _ => Ok(()),
         }
