@@ -113,13 +113,17 @@ impl Channel {
         Some((oldest, 1 + slots.count() as u64))
     }
 
-    pub fn broadcast_ring(&self) -> BroadcastRing {
+    /// It knocks at no doorbell, and so allocates nothing.
+    pub fn bare_broadcast_ring(&self) -> BroadcastRing {
         let (region, (control, bytes)) = (self.segment.region(), self.geometry.broadcast_control());
-        let ring = BroadcastRing::new(
+        BroadcastRing::new(
             region.part(self.geometry.ring(0), self.geometry.capacity),
             region.part(control, bytes),
-        );
-        ring.knocking(self.doorbells(self.geometry.sender_slots(), Awaited::Room))
+        )
+    }
+
+    pub fn broadcast_ring(&self) -> BroadcastRing {
+        self.bare_broadcast_ring().knocking(self.doorbells(self.geometry.sender_slots(), Awaited::Room))
     }
 
     pub fn message_bell(&self) -> Bell {

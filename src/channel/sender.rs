@@ -276,7 +276,10 @@ impl Outlet {
         if geometry.kind == Kind::Broadcast {
             if look == Look::Probe {
                 let first = geometry.receiver_slots().start;
-                self.member.channel.broadcast_ring().drop_dead(|index| segment.is_locked(first + index))?;
+                self.member
+                    .channel
+                    .bare_broadcast_ring()
+                    .drop_dead(|index| segment.is_locked(first + index))?;
             }
             return self.watch.check_named();
         }
