@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::inbox::Inbox;
 use super::member::Channel;
 use super::select::{Parts, sealed::Source};
 use super::service::ReplyTo;
-use super::{Received, Receiver, RequestId, Sender};
+use super::{Received, Receiver, RequestId, Sender, stall};
+use crate::message::record::HEADER_BYTES;
 use crate::ring::{Canceller, Patience};
 use crate::{Error, Message, PeerInfo, Result, Untyped};
 
@@ -153,8 +154,30 @@ impl Client {
 
     #[inline]
     fn receive<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<(RequestId, Received<'_, T>)> {
-        while !self.is_at_reply(patience)? {}
+        self.skip_to_reply(patience)?;
         Ok((self.answered, self.replies.receive(patience)?))
+    }
+
+    /// Unwanted records may never end, so patience is checked after each ring's worth.
+    #[inline]
+    fn skip_to_reply(&mut self, patience: Patience) -> Result<()> {
+        let mut started = None;
+        loop {
+            for _ in 0..=self.replies.inbox.member.channel.geometry.capacity / HEADER_BYTES {
+                if self.is_at_reply(patience)? {
+                    return Ok(());
+                }
+            }
+            match patience {
+                Patience::Endless => {}
+                Patience::For(timeout) if started.get_or_insert_with(Instant::now).elapsed() < timeout => {}
+                _ => break,
+            }
+        }
+        let Receiver { waiter, inbox, .. } = &mut self.replies;
+        // This arms the descriptor, whose timer brings the caller back.
+        waiter.until(Patience::None, |_| Ok(None::<()>))?;
+        Err(stall::no_message(&inbox.member, &inbox.watch, 0, patience))
     }
 
     /// Waits for a record, and consumes it unless it is a wanted reply.
@@ -177,13 +200,13 @@ impl Source for Client {
     }
 
     fn has_message(&mut self, is_glance: bool) -> Result<bool> {
-        while self.replies.has_message(is_glance)? {
-            match self.is_at_reply(Patience::None) {
-                Ok(false) | Err(Error::Empty) => {}
-                found => return found,
-            }
+        if !self.replies.has_message(is_glance)? {
+            return Ok(false);
         }
-        Ok(false)
+        match self.skip_to_reply(Patience::None) {
+            Err(Error::Empty) => Ok(false),
+            found => found.map(|()| true),
+        }
     }
 }
 
