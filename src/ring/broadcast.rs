@@ -55,7 +55,8 @@ impl BroadcastRing {
     }
 
     pub(super) fn horizon(&self) -> u64 {
-        self.control.atomic(HORIZON).load(Relaxed)
+        // Acquire: pairs with the full fence in `BroadcastGate::free_until`, so the mark is no older.
+        self.control.atomic(HORIZON).load(Acquire)
     }
 
     pub(super) fn mark(&self) -> Result<Mark, Damage> {
