@@ -64,7 +64,8 @@ fn a_receiver_that_joins_a_running_broadcast_misses_nothing_after_its_first() {
 const LOSSY_BYTES: usize = 16;
 
 /// A lossy receiver joins after message `joins`. Those up to `early` are sent before the race begins.
-fn follow(joins: u8, early: u8, last: u8) {
+fn follow(joins: u8, early: u8, last: u8, last_bytes: usize) {
+    let bytes = move |number| if number == last { last_bytes } else { LOSSY_BYTES };
     let (sender, ring, bell) = broadcast(1);
     let mut sender = Sender::new(sender.writer.aligned(64));
     (1..=joins).for_each(|number| sender.send(number, LOSSY_BYTES));
@@ -73,14 +74,14 @@ fn follow(joins: u8, early: u8, last: u8) {
     let Receiver { mut reader, mut waiter } = Receiver::new(reader, &bell);
     (joins + 1..=early).for_each(|number| sender.send(number, LOSSY_BYTES));
     let sending =
-        thread::spawn(move || (early + 1..=last).for_each(|number| sender.send(number, LOSSY_BYTES)));
+        thread::spawn(move || (early + 1..=last).for_each(|number| sender.send(number, bytes(number))));
     for received in 1.. {
         let record = waiter.until(Patience::Endless, |_| match reader.seek().unwrap() {
             None => Ok(follower.refill(&mut reader).unwrap()),
             found => Ok(found),
         });
         let number = u8::try_from(u64::from(joins) + received + follower.missed()).unwrap();
-        assert_eq!(*reader.take::<[u8]>(record.unwrap().unwrap()).unwrap(), [number; LOSSY_BYTES]);
+        assert_eq!(*reader.take::<[u8]>(record.unwrap().unwrap()).unwrap(), vec![number; bytes(number)]);
         if number == last {
             break;
         }
@@ -90,15 +91,17 @@ fn follow(joins: u8, early: u8, last: u8) {
 
 #[test]
 fn a_message_wakes_a_lossy_receiver() {
-    check(1, || follow(0, 0, 1));
+    check(1, || follow(0, 0, 1, 8));
 }
 
 #[test]
 fn a_lossy_receiver_sees_nothing_torn_and_counts_what_it_missed() {
-    check(0, || follow(0, 3, 4));
+    check(0, || follow(0, 3, 4, LOSSY_BYTES));
 }
 
 #[test]
 fn a_lossy_receiver_does_not_count_what_was_sent_before_it_came() {
-    check(0, || follow(1, 1, 4));
+    check(0, || follow(1, 3, 4, LOSSY_BYTES));
+    // This one laps the receiver by itself, so the mark and the horizon move in the race.
+    check(0, || follow(1, 1, 2, 128));
 }
