@@ -70,7 +70,7 @@ impl<H> Async<H> {
         Self { handle, message: Registration::default(), room: Registration::default() }
     }
 
-    /// The handle, for its `try_` calls.
+    /// The handle, for its `try_` calls. Do not replace it: the runtime would watch the old one.
     pub fn get_mut(&mut self) -> &mut H {
         &mut self.handle
     }

@@ -88,7 +88,7 @@ impl Data {
 
     #[inline(always)]
     pub fn header(&self, position: u64) -> Header {
-        // Acquire: pairs with `Writer::put`, so the payload and the zero after it are visible.
+        // Acquire: pairs with `writer::put`, so the payload and the zero after it are visible.
         Header(self.header_word(position).load(Acquire))
     }
 

@@ -226,16 +226,17 @@ impl Waiter {
     ) -> Result<Option<T>> {
         let timeout = match patience {
             Patience::None => {
-                let found = look(self.next_look())?;
-                let Some((alarm, armed)) = self.alarm.as_mut().filter(|_| found.is_none()) else {
-                    return Ok(found);
+                let found = look(self.next_look());
+                let Some((alarm, armed)) = self.alarm.as_mut().filter(|_| !matches!(found, Ok(Some(_))))
+                else {
+                    return found;
                 };
                 alarm.silence();
                 let now = Some(self.bell.arm(true));
                 if std::mem::replace(armed, now) != now {
                     alarm.schedule(FIRST_SLEEP, SLEEP);
                 }
-                return look(Look::Thorough);
+                return found.and_then(|_| look(Look::Thorough));
             }
             Patience::For(timeout) => timeout,
             Patience::Endless => Duration::MAX,

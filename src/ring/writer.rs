@@ -14,14 +14,16 @@ use super::lane::LaneGate;
 use super::layout::OVERHEAD_BYTES;
 use super::{Bell, Look, Patience, Waiter};
 use crate::message::record::{HEADER_BYTES, Header, PADDING, stride};
-use crate::sys::Origin;
 use crate::sys::cache::prefetch_for_writing;
+use crate::sys::sync::AtomicU64;
+use crate::sys::{Origin, Region};
 use crate::{Error, Result};
 
 /// Stores complete in order, so a line that the receiver still shares would stall all behind it.
 const WRITE_AHEAD_BYTES: usize = 1024;
 
 /// What tells a writer how far it may go, and hears how far it has gone.
+#[repr(u8)]
 pub(super) enum Gate {
     Lane(LaneGate),
     Broadcast(BroadcastGate),
@@ -183,29 +185,33 @@ impl Writer {
     }
 
     fn pad_to(&mut self, end: u64) {
-        self.put(Header::committed(PADDING, (end - self.tail) as usize - HEADER_BYTES));
+        let padding = Header::committed(PADDING, (end - self.tail) as usize - HEADER_BYTES);
+        put(self.data.header_word(self.tail), padding, self.data.header_word(end));
+        self.tail = end;
     }
 
-    /// Commits the record at the tail, and returns its position.
+    /// Commits the record at the tail, after `write` has had its payload's offset. Whatever is needed is
+    /// loaded first: the compiler must assume that a store to the ring changes `self`.
+    ///
+    /// # Safety
+    /// The payload [fits](Self::fits).
     #[inline(always)]
-    fn put(&mut self, header: Header) -> u64 {
-        let start = self.tail;
-        self.tail = start + header.stride() as u64;
-        self.data.header_word(self.tail).store(0, Relaxed);
-        // Release: pairs with `Data::header`. This store is the commit.
-        self.data.header_word(start).store(header.0, Release);
-        start
-    }
-
-    #[inline(always)]
-    fn commit(&mut self, type_id: i32, bytes: usize) {
-        let start = self.put(Header::committed(type_id, bytes));
+    unsafe fn commit(&mut self, type_id: i32, bytes: usize, write: impl FnOnce(&Region, usize)) {
+        let (region, start, stride) = (self.data.region(), self.tail, stride(bytes));
+        let (offset, end) = (self.data.offset(start), start + stride as u64);
+        // SAFETY: the record and the header after it end by the limit, which is within this lap.
+        let (header, next) =
+            unsafe { (region.atomic_unchecked(offset), region.atomic_unchecked(offset + stride)) };
+        let ahead = region.address(offset + stride + WRITE_AHEAD_BYTES);
+        write(region, offset + HEADER_BYTES);
+        put(header, Header::committed(type_id, bytes), next);
+        self.tail = end;
         match &mut self.gate {
-            Gate::Lane(lane) => lane.committed(self.tail),
+            Gate::Lane(lane) => lane.committed(end),
             Gate::Broadcast(ring) => ring.committed(start),
         }
         self.bell.ring();
-        prefetch_for_writing(self.data.region().address(self.data.offset(self.tail) + WRITE_AHEAD_BYTES));
+        prefetch_for_writing(ahead);
     }
 
     /// Sends a copy of `payload`, if it [fits](Self::fits).
@@ -214,8 +220,7 @@ impl Writer {
         let fits = self.fits(payload.len(), align);
         if fits {
             // SAFETY: it ends before the limit, so it is in bounds, and no receiver is reading it.
-            unsafe { self.data.region().write(self.data.offset(self.tail) + HEADER_BYTES, payload) };
-            self.commit(type_id, payload.len());
+            unsafe { self.commit(type_id, payload.len(), |region, offset| region.write(offset, payload)) };
         }
         fits
     }
@@ -232,6 +237,14 @@ impl Writer {
             unsafe { self.data.region().for_writing(self.data.offset(self.tail) + HEADER_BYTES, bytes) };
         Some(Reserved { claim: OpenClaim(self), value, type_id, bytes, _borrow: PhantomData })
     }
+}
+
+/// Commits a record. `next` is the header of the one after it.
+#[inline(always)]
+fn put(word: &AtomicU64, header: Header, next: &AtomicU64) {
+    next.store(0, Relaxed);
+    // Release: pairs with `Data::header`. This store is the commit.
+    word.store(header.0, Release);
 }
 
 /// Clears the sign of an open claim when dropped.
@@ -283,7 +296,8 @@ impl<T: ?Sized> Reserved<'_, T> {
     pub fn commit(self, bytes: usize) {
         let mut claim = std::mem::ManuallyDrop::new(self.claim);
         if claim.0.origin.is_here() {
-            claim.0.commit(self.type_id, bytes.min(self.bytes));
+            // SAFETY: `self.bytes` fitted, and the claim has borrowed the writer since.
+            unsafe { claim.0.commit(self.type_id, bytes.min(self.bytes), |_, _| {}) };
         }
     }
 }
