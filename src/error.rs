@@ -71,7 +71,10 @@ pub enum Error {
     /// The filesystem cannot hold the segment.
     #[error("{0}")]
     NoSpace(String),
-    /// A file is not ours, or is damaged.
+    /// A file is not a segment.
+    #[error("{0}")]
+    Foreign(String),
+    /// A file is damaged.
     #[error("{0}")]
     Corrupt(String),
     /// The segment's file was deleted, so nobody else can reach it.

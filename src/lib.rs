@@ -13,6 +13,8 @@ mod ring;
 mod segment;
 mod sys;
 
+#[cfg(feature = "inspect")]
+pub mod inspect;
 pub mod kernel;
 pub mod launch;
 pub mod message;

@@ -131,10 +131,6 @@ impl Channel {
         bell.knocking(Some(self.doorbells(self.geometry.receiver_slots(), Awaited::Message)))
     }
 
-    pub fn waiter(&self, bell: Bell) -> Waiter {
-        Waiter::new(bell, self.options.wait, self.segment.origin())
-    }
-
     pub fn watch_receivers(&self) -> Result<Watch> {
         Watch::new(&self.segment, self.geometry.receiver_slots(), Since::Now)
     }
@@ -216,6 +212,11 @@ pub(super) struct Member {
 impl Member {
     pub fn is_sender(&self) -> bool {
         self.channel.geometry.sender_slots().contains(&self.peer.slot())
+    }
+
+    pub fn waiter(&self, bell: Bell, awaited: Awaited) -> Waiter {
+        let Channel { segment, options, .. } = &self.channel;
+        Waiter::new(bell, options.wait, segment.origin()).signing(self.peer.sign(), awaited as u64)
     }
 
     pub fn other_role(&self) -> Role {

@@ -10,7 +10,7 @@ use super::stall;
 use crate::Error;
 use crate::message::MessageType;
 use crate::ring::{Bell, Canceller, Look, Patience, Reader, Record, Waiter};
-use crate::segment::Types;
+use crate::segment::{Awaited, Types};
 use crate::{Message, PeerInfo, Result, Untyped};
 
 /// Receives from a [`Queue`](crate::Queue) or a [`Broadcast`](crate::Broadcast), in place.
@@ -52,7 +52,12 @@ fn peek<T: Message + ?Sized>(reader: &Reader) -> Option<Record> {
 impl Receiver {
     pub(super) fn new(inbox: Inbox, bell: Bell) -> Self {
         let channel = &inbox.member.channel;
-        Self { types: channel.segment.types(), waiter: channel.waiter(bell), has_caught_up: false, inbox }
+        Self {
+            types: channel.segment.types(),
+            waiter: inbox.member.waiter(bell, Awaited::Message),
+            has_caught_up: false,
+            inbox,
+        }
     }
 
     /// Waits for the next message. Its space is freed when the result is dropped.

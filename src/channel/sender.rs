@@ -67,7 +67,8 @@ impl Sender {
 
     pub(super) fn assemble(member: Arc<Member>, watch: Watch, writer: Writer) -> Self {
         let channel = &member.channel;
-        let (types, waiter) = (channel.segment.types(), channel.waiter(writer.room_bell().clone()));
+        let (types, waiter) =
+            (channel.segment.types(), member.waiter(writer.room_bell().clone(), Awaited::Room));
         let writer = writer.aligned(channel.options.align.unwrap_or(1));
         Self { writer, types, waiter, outlet: Outlet { watch, member, answering: None } }
     }

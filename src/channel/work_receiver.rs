@@ -11,7 +11,7 @@ use super::select::{Parts, sealed::Source};
 use super::stall;
 use crate::ring::layout::Holder;
 use crate::ring::{Canceller, Held, Look, Offer, Patience, Seeker, Waiter};
-use crate::segment::{Since, Types, Watch};
+use crate::segment::{Awaited, Since, Types, Watch};
 use crate::sys::Word;
 use crate::{Error, Message, PeerInfo, Result, Untyped};
 
@@ -117,7 +117,8 @@ impl WorkReceiver {
     pub(super) fn new(channel: Channel) -> Result<Self> {
         let (member, ()) = channel.join_receivers(|_, _| Ok(()))?;
         let channel = &member.channel;
-        let (types, waiter) = (channel.segment.types(), channel.waiter(channel.message_bell()));
+        let (types, waiter) =
+            (channel.segment.types(), member.waiter(channel.message_bell(), Awaited::Message));
         let mut search = Search {
             seekers: Vec::new(),
             current: 0,

@@ -51,7 +51,8 @@ impl Scope {
         for name in scope.place.neighbours() {
             // A live owner may have a queue that nobody holds just now.
             if parse(&name).is_some_and(|(found, pid)| found == kind && exit_descriptor(pid).is_err()) {
-                let _ = Place::new(Some(scope.dir()), &name).and_then(|place| Segment::remove(&place));
+                let _ = Place::new(Some(scope.dir()), &name)
+                    .and_then(|place| Segment::remove_unless(&place, || false));
             }
         }
         Ok(scope)

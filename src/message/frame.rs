@@ -43,8 +43,8 @@ const _: () = assert!(FRAME_HEADER_BYTES == 24 && ENTRY_HEADER_BYTES == 8);
 
 /// Where the next message starts, in a frame whose last entry ends at `end`.
 #[inline(always)]
-pub(super) fn next_message<M: Message + ?Sized>(end: usize) -> usize {
-    (end + ENTRY_HEADER_BYTES).next_multiple_of(Frame::<M>::TYPE.align)
+pub(super) fn next_message(end: usize, align: usize) -> usize {
+    (end + ENTRY_HEADER_BYTES + align - 1) & !(align - 1)
 }
 
 /// Messages of one type stacked into one record, each with a repeat counter. A
@@ -111,7 +111,19 @@ impl<M: Message + ?Sized> Frame<M> {
     /// Each message with its counter, in the order of stacking.
     #[inline]
     pub fn entries(&self) -> Entries<'_, M> {
-        Entries { frame: self.as_bytes(), end: FRAME_HEADER_BYTES, left: self.len(), message: PhantomData }
+        self.entries_aligned(Self::TYPE.align)
+    }
+
+    /// The entries of a frame whose real message type has this alignment, of 8 or more.
+    #[inline(always)]
+    pub(crate) fn entries_aligned(&self, align: usize) -> Entries<'_, M> {
+        Entries {
+            frame: self.as_bytes(),
+            end: FRAME_HEADER_BYTES,
+            left: self.len(),
+            align,
+            message: PhantomData,
+        }
     }
 
     /// Runs `handler` on each message, as many times as its counter says.
@@ -142,13 +154,15 @@ pub struct Entries<'a, M: ?Sized> {
     /// Where the previous entry ends.
     end: usize,
     left: usize,
+    /// A power of two.
+    align: usize,
     message: PhantomData<&'a M>,
 }
 
 impl<'a, M: Message + ?Sized> Entries<'a, M> {
     #[inline(always)]
     fn parse(&mut self) -> Option<(&'a M, u32)> {
-        let start = next_message::<M>(self.end);
+        let start = next_message(self.end, self.align);
         let (header, rest) =
             EntryHeader::read_from_prefix(self.frame.get(start - ENTRY_HEADER_BYTES..)?).ok()?;
         let bytes = rest.get(..header.bytes.get() as usize)?;

@@ -163,7 +163,7 @@ impl<M: Message + ?Sized, B: DerefMut<Target = [u8]>> FrameBuilder<'_, M, B> {
 
     #[inline(always)]
     fn place(&self, bytes: usize) -> Result<Range<usize>, FrameFull> {
-        let start = next_message::<M>(self.end);
+        let start = next_message(self.end, Frame::<M>::TYPE.align);
         if start + bytes <= self.buffer.len() { Ok(start..start + bytes) } else { Err(FrameFull) }
     }
 

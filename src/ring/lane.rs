@@ -89,12 +89,15 @@ pub(super) struct LaneGate {
 }
 
 impl LaneGate {
-    pub fn free_until(&self, tail: u64, capacity: u64) -> u64 {
-        let head = self.cursor.head().min(tail);
-        // Pairs with `Data::header` in `Seeker::find`: whoever sees an overwritten byte sees this head.
-        fence(Release);
-        // An Agrona writer that takes over this lane starts from its cache.
+    /// How far the writer may go, given that it needs to reach `end`.
+    pub fn free_until(&self, tail: u64, end: u64, capacity: u64) -> u64 {
+        // An inspector trusts what lies from the cache on, so that moves in small steps. An Agrona writer
+        // that takes over this lane starts from it too.
+        let head = self.cursor.head().min(end.max(tail + capacity / 8).saturating_sub(capacity));
         self.head_cache.store(head, Relaxed);
+        // Pairs with `Data::header` in `Seeker::find`, and with an inspector's read: whoever sees an
+        // overwritten byte sees this head.
+        fence(Release);
         head + capacity
     }
 

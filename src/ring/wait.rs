@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::Bell;
 use super::bell::Armed;
 use crate::sys::sync::AtomicBool;
-use crate::sys::{Alarm, Origin, clock};
+use crate::sys::{Alarm, Origin, Word, clock};
 use crate::{Error, Result};
 
 /// Loom needs every run to take the same steps, so there no clock decides anything.
@@ -122,6 +122,8 @@ pub(crate) struct Waiter {
     waits: u8,
     /// Once the handle is pollable: its descriptor, and how the bell was last left for it.
     alarm: Option<(Alarm, Option<Armed>)>,
+    /// Where an inspector sees that this peer is blocked, and what it sees.
+    sign: Option<(Word, u64)>,
     /// Found by a call that could not return it.
     deferred: Option<Box<Error>>,
 }
@@ -138,7 +140,19 @@ impl Waiter {
             next_probe,
             waits: 0,
             alarm: None,
+            sign: None,
             deferred: None,
+        }
+    }
+
+    /// Makes long waits store `code` in `word` while they last.
+    pub fn signing(self, word: Word, code: u64) -> Self {
+        Self { sign: Some((word, code)), ..self }
+    }
+
+    fn show(&self, is_blocked: bool) {
+        if let Some((word, code)) = self.sign.as_ref().filter(|_| self.origin.is_here()) {
+            word.store(if is_blocked { *code } else { 0 }, Relaxed);
         }
     }
 
@@ -215,7 +229,9 @@ impl Waiter {
                 pause();
             }
         }
-        self.persist(patience, look)
+        let found = self.persist(patience, look);
+        self.show(false);
+        found
     }
 
     #[inline(never)]
@@ -241,6 +257,7 @@ impl Waiter {
             Patience::For(timeout) => timeout,
             Patience::Endless => Duration::MAX,
         };
+        self.show(true);
         let started = Instant::now();
         // How the bell was left for the last sleep, once there has been one.
         let mut slept_on = None;

@@ -123,7 +123,7 @@ impl Writer {
     fn secure(&mut self, end: u64) -> bool {
         let capacity = self.data.capacity();
         let free_until = match &mut self.gate {
-            Gate::Lane(lane) => lane.free_until(self.tail, capacity),
+            Gate::Lane(lane) => lane.free_until(self.tail, end, capacity),
             Gate::Broadcast(ring) => ring.free_until(self.tail, end, capacity),
         };
         // The second bound makes `fits` refuse whatever `make_room` would.

@@ -62,12 +62,20 @@ impl Place {
         entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
     }
 
-    /// Makes the folder if it is missing. Anyone can plant a name in `/dev/shm`, so the default
-    /// folder must be this user's alone; one that the user chose is trusted.
+    /// Makes the folder if it is missing.
     pub fn prepare_folder(&self) -> Result<()> {
-        let failed = |cause| Error::io(format!("make the segment folder {:?}", self.folder), cause);
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder).map_err(failed)?;
-        let found = self.folder.symlink_metadata().map_err(failed)?;
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
+        made.map_err(|cause| Error::io(format!("make the segment folder {:?}", self.folder), cause))?;
+        self.check_folder()
+    }
+
+    /// Anyone can plant a name in `/dev/shm`, so the default folder must be this user's alone. One that
+    /// the user chose is trusted.
+    pub fn check_folder(&self) -> Result<()> {
+        let found = self
+            .folder
+            .symlink_metadata()
+            .map_err(|cause| Error::io(format!("find {:?}", self.folder), cause))?;
         if self.folder == private_folder()
             && (!found.is_dir() || found.uid() != user_id() || found.mode() & 0o022 != 0)
         {
@@ -96,7 +104,7 @@ impl Place {
     }
 
     fn how_to_reset(&self) -> String {
-        format!("use another name, or stop its users and delete {:?}", self.path())
+        format!("use another name, or stop its users and run: ringshard gc --force {:?}", self.path())
     }
 }
 

@@ -13,7 +13,9 @@
 //! Every open handle holds a shared lock on byte 0 of the file, and the peer in slot `n` an
 //! exclusive one on byte `1 + n`.
 
-use std::fmt;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::{fmt, io};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -44,6 +46,10 @@ pub(crate) const fn slot_offset(slot: usize) -> usize {
     SLOTS + slot * SLOT_BYTES
 }
 
+pub(crate) const fn description_offset(index: usize) -> usize {
+    TYPE_DESCRIPTIONS + index * size_of::<TypeDescription>()
+}
+
 pub(crate) const fn body_offset(slots: usize) -> usize {
     slot_offset(slots).next_multiple_of(PAGE_BYTES)
 }
@@ -72,8 +78,14 @@ impl Header {
     /// The segment may hold data that must outlive its peers.
     pub const DURABLE: u32 = 1;
 
-    /// Reads and checks the start of a file of `file_bytes`.
-    pub fn parse(start: &[u8], file_bytes: u64) -> Result<Self, Fault> {
+    /// Reads and checks the start of a file.
+    pub fn read(file: &File) -> io::Result<Result<Self, Fault>> {
+        let (metadata, mut start) = (file.metadata()?, [0; size_of::<Self>()]);
+        let read = if metadata.is_file() { file.read_at(&mut start, 0)? } else { 0 };
+        Ok(Self::parse(&start[..read], metadata.len()))
+    }
+
+    fn parse(start: &[u8], file_bytes: u64) -> Result<Self, Fault> {
         if !start.starts_with(&MAGIC) {
             return Err(Fault::Foreign);
         }
@@ -174,6 +186,8 @@ pub(crate) mod slot {
     pub const DEATHS_REPORTED: usize = 8;
     /// A bit for each doorbell that the peer listens to.
     pub const DOORBELLS: usize = 16;
+    /// The bit of what the peer is asleep for, or zero. Only for show.
+    pub const AWAITED: usize = 24;
     /// The [`Identity`](super::Identity) of the present or last peer.
     pub const IDENTITY: usize = 64;
     /// That of the last one that died, once a successor has come.

@@ -165,16 +165,20 @@ impl Segment {
         })
     }
 
-    /// Removes the segment at `place`, whatever it holds, unless a live process has it open.
-    /// Returns whether it did.
-    pub fn remove(place: &Place) -> Result<bool> {
+    /// Removes the segment at `place`, even a damaged one, unless a live process has it open or `keep`
+    /// says so. Nobody can open it while `keep` runs. A file that is not ours stays, and gives its fault.
+    pub fn remove_unless(place: &Place, keep: impl FnOnce() -> bool) -> Result<Result<(), Fault>> {
         let failed = |cause| place.io("remove", cause);
-        let file = match sys::file::open(&place.path()) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(false),
-            file => file.map_err(failed)?,
+        if !place.path().symlink_metadata().map_err(failed)?.is_file() {
+            return Ok(Err(Fault::Foreign));
+        }
+        let file = sys::file::open(&place.path()).map_err(failed)?;
+        let id = match Header::read(&file).map_err(failed)? {
+            Err(fault @ (Fault::Foreign | Fault::Version(_))) => return Ok(Err(fault)),
+            header => header.map_or(0, |header| header.id),
         };
-        let id = read_header(place, &file)?.id;
-        remove_unless(place, &file, id, &Locker::new(&file).map_err(failed)?, || false).map_err(failed)
+        remove_unless(place, &file, id, &Locker::new(&file).map_err(failed)?, keep).map_err(failed)?;
+        Ok(Ok(()))
     }
 }
 
@@ -197,7 +201,7 @@ fn remove_unless(
     file: &File,
     id: u64,
     locker: &Locker,
-    keep: impl Fn() -> bool,
+    keep: impl FnOnce() -> bool,
 ) -> io::Result<bool> {
     if !locker.try_lock(PRESENCE_LOCK, Mode::Exclusive)? || !names(place, file) || keep() {
         return Ok(false);
@@ -217,11 +221,9 @@ fn read_header(place: &Place, file: &File) -> Result<Header> {
             "{place} belongs to user {owner}, and anyone can write it\n  {remedy}"
         )));
     }
-    let mut start = [0; size_of::<Header>()];
-    let read = if metadata.is_file() { file.read_at(&mut start, 0).map_err(failed)? } else { 0 };
-    Header::parse(&start[..read], metadata.len()).map_err(|fault| match fault {
+    Header::read(file).map_err(failed)?.map_err(|fault| match fault {
         Fault::Foreign => {
-            Error::Corrupt(format!("cannot open {place}: {fault}\n  use another name or folder"))
+            Error::Foreign(format!("cannot open {place}: {fault}\n  use another name or folder"))
         }
         Fault::Version(_) => {
             Error::Mismatch(format!("cannot open {place}: {fault}\n  upgrade ringshard, or use another name"))

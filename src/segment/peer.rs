@@ -9,8 +9,8 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::layout::{self, Identity, MEMBERSHIP, SLOTS_USED, State, Status, slot, slot_lock, slot_offset};
 use super::{Role, Segment};
 use crate::sys::lock::{self, Held, Locker, Mode};
-use crate::sys::process;
 use crate::sys::sync::{AtomicU64, fence};
+use crate::sys::{Word, process};
 use crate::{Error, PeerInfo, PeerState, Result};
 
 /// This process's slot in a segment.
@@ -68,6 +68,11 @@ impl Peer {
 
     pub fn generation(&self) -> u32 {
         self.state.generation()
+    }
+
+    /// Where this peer shows what it is blocked on.
+    pub fn sign(&self) -> Word {
+        self.segment.region.word(slot_offset(self.slot) + slot::AWAITED)
     }
 
     /// Tells the others that this peer has left. Dropping it does too.
@@ -164,7 +169,9 @@ impl Segment {
         // Pairs with the fence in `describe_dead`: whoever reads this identity sees the burial.
         fence(Release);
         self.region.store(slot_offset(slot) + slot::IDENTITY, identity.as_bytes());
-        self.slot_word(slot, slot::DOORBELLS).store(0, Relaxed);
+        [slot::DOORBELLS, slot::AWAITED]
+            .into_iter()
+            .for_each(|field| self.slot_word(slot, field).store(0, Relaxed));
         self.region.atomic(SLOTS_USED).fetch_max(slot as u64 + 1, Relaxed);
         let state = self.state(slot).taken(Status::Attached);
         // Release: pairs with `state`.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::layout::{self, MAX_TYPES, SLOTS, TYPE_DESCRIPTIONS, TYPE_KEYS, TypeDescription};
+use super::layout::{self, MAX_TYPES, SLOTS, TYPE_KEYS, TypeDescription, description_offset};
 use super::{Place, Segment};
 use crate::message::MessageType;
 use crate::sys::Region;
@@ -32,10 +32,6 @@ const fn home(id: i32) -> usize {
 
 fn search(id: i32) -> impl Iterator<Item = usize> {
     (0..MAX_TYPES).map(move |step| (home(id) + step) % MAX_TYPES)
-}
-
-fn description_offset(index: usize) -> usize {
-    TYPE_DESCRIPTIONS + index * size_of::<TypeDescription>()
 }
 
 impl Types {

@@ -73,3 +73,35 @@ pub(crate) fn free_bytes(file: &File) -> io::Result<Option<u64>> {
     let stats = nix::sys::statvfs::fstatvfs(file)?;
     Ok((stats.blocks() > 0).then(|| stats.blocks_available() * stats.fragment_size()))
 }
+
+/// Opens an existing file for reading alone. A FIFO does not block.
+#[cfg(feature = "inspect")]
+pub(crate) fn open_to_read(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+/// Whether this user may read and write a file or a folder.
+#[cfg(feature = "inspect")]
+pub(crate) fn can_use(path: &Path) -> bool {
+    nix::unistd::access(path, nix::unistd::AccessFlags::R_OK | nix::unistd::AccessFlags::W_OK).is_ok()
+}
+
+/// A filesystem. One with no limit has a total of zero.
+#[cfg(feature = "inspect")]
+pub(crate) struct Space {
+    pub is_memory: bool,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+#[cfg(feature = "inspect")]
+pub(crate) fn space(path: &Path) -> io::Result<Space> {
+    use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, statfs};
+    let stats = statfs(path)?;
+    let block = stats.block_size() as u64;
+    Ok(Space {
+        is_memory: [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&stats.filesystem_type()),
+        total_bytes: stats.blocks() * block,
+        free_bytes: stats.blocks_available() * block,
+    })
+}

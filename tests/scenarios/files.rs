@@ -96,7 +96,11 @@ fn m11_a_file_that_does_not_fit_is_named_for_what_it_is(kind: Kind) {
         (b"", "not a ringshard segment"),
     ] {
         fs::write(channel.path(), bytes).unwrap();
-        assert_fails!(channel.receiver(), Error::Corrupt(_), phrase);
+        if bytes.starts_with(b"RINGSHRD") {
+            assert_fails!(channel.receiver(), Error::Corrupt(_), phrase);
+        } else {
+            assert_fails!(channel.receiver(), Error::Foreign(_), phrase);
+        }
         assert_eq!(fs::read(channel.path()).unwrap(), bytes);
     }
 }

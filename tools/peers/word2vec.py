@@ -1,6 +1,7 @@
 """Runs gensim and ringshard interleaved, and prints their speed, memory and quality side by side."""
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ from gensim.models import KeyedVectors
 from gensim.test.utils import datapath
 
 ROOT = Path(__file__).resolve().parents[2]
+RINGSHARD = str(ROOT / "target/release/ringshard")
 GCIDE = ROOT / "target/corpus/gcide.txt"
 CORES = len(os.sched_getaffinity(0))
 
@@ -52,14 +54,34 @@ class Run:
     pss_bytes: int
     segment_bytes: int
     scores: tuple[float, float, float]
+    near: bool
 
 
 def command(name: str, corpus: Path, output: Path, seed: int) -> list[str]:
     """A contestant's whole job, from the corpus to the written file."""
     if name == "gensim":
         return [sys.executable, "-c", GENSIM_JOB, str(corpus), str(output), str(seed), str(CORES)]
-    train = [str(ROOT / "target/release/ringshard"), "train", str(corpus), "-o", str(output)]
+    train = [RINGSHARD, "train", str(corpus), "-o", str(output)]
     return [*train, "--sample", "1e-4", "--seed", str(seed), "--json", *RINGSHARD_FLAGS[name]]
+
+
+def cores_are_near() -> bool:
+    """Whether a cache line goes there and back in under 300 ns. A virtual machine's host moves its cores."""
+    probe = [
+        RINGSHARD,
+        "bench",
+        "latency",
+        "--transport",
+        "floor",
+        "--passes",
+        "1",
+        "--duration",
+        "20ms",
+        "--json",
+    ]
+    return CORES < 2 or bool(
+        json.loads(subprocess.check_output(probe, stderr=subprocess.DEVNULL))["results"][0]["p50_ns"] < 300
+    )
 
 
 def watch(pid: int, segments: Path, done: Event) -> tuple[int, int]:
@@ -169,10 +191,17 @@ def main() -> None:
                 output = Path(folder, "vectors.bin")
                 # The evaluation's BLAS threads spin for a while after their last product.
                 time.sleep(0.5)
-                passes.append(Run(*measure(command(name, args.corpus, output, seed)), evaluate(output)))
-            print(f"pass {seed}: {name} took {passes[-1].seconds:.2f} s", file=sys.stderr)
+                near = cores_are_near()
+                figures = measure(command(name, args.corpus, output, seed))
+                near &= cores_are_near()
+                passes.append(Run(*figures, evaluate(output), near))
+            print(
+                f"pass {seed}: {name} took {figures[0]:.2f} s, {'near' if near else 'far'}", file=sys.stderr
+            )
     print(f"{args.corpus.name}, {CORES} cores, {args.passes} pass(es)")
     report(runs)
+    print("\nonly the passes that began and ended with the cores near")
+    report({name: kept for name, passes in runs.items() if (kept := [run for run in passes if run.near])})
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod interrupt;
+mod look;
 mod output;
 mod queue;
 mod recv;
@@ -26,6 +27,8 @@ enum Command {
     Similar(similar::Similar),
     Send(send::Send),
     Recv(recv::Recv),
+    #[command(flatten)]
+    Look(look::Look),
     #[command(subcommand)]
     Bench(bench::Bench),
 }
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
         Command::Similar(similar) => similar.run(),
         Command::Send(send) => send.run(),
         Command::Recv(recv) => recv.run(),
+        Command::Look(look) => look.run(),
         Command::Bench(bench) => bench.run(),
     };
     let Err(error) = done else { return ExitCode::SUCCESS };

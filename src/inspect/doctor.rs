@@ -1,0 +1,238 @@
+//! Finds what is wrong with a folder and its files.
+
+use std::ffi::OsStr;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+
+use super::{Folder, Inspector, Snapshot, stalls};
+use crate::segment::Place;
+use crate::sys::file;
+use crate::sys::process::user_id;
+use crate::{Error, Result};
+
+/// How long rings are watched for progress.
+pub(super) const WATCH: Duration = Duration::from_millis(500);
+
+/// Something that is wrong.
+///
+/// ```
+/// let findings = ringshard::inspect::Folder::new(None)?.diagnose(Some("doc-absent".as_ref()))?;
+/// assert!(findings.iter().any(|finding| finding.code == "missing"));
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// A name for this kind of fault, such as `receiver-stopped`.
+    pub code: &'static str,
+    /// The names of the segments concerned.
+    pub segments: Vec<String>,
+    /// The cause, in a sentence.
+    pub cause: String,
+    /// What to do.
+    pub remedy: String,
+}
+
+impl Finding {
+    pub(super) fn new(
+        code: &'static str,
+        segment: Option<&str>,
+        cause: String,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self {
+            code,
+            segments: segment.into_iter().map(str::to_owned).collect(),
+            cause,
+            remedy: remedy.into(),
+        }
+    }
+}
+
+impl Folder {
+    /// What is wrong with this folder and its segments, or with the one that `name` means. If a live
+    /// process has any of them open, it watches them for half a second.
+    pub fn diagnose(&self, name: Option<&OsStr>) -> Result<Vec<Finding>> {
+        let chosen = name.map(|name| self.locate(name));
+        // A copy elsewhere has nothing to do with this folder.
+        let is_here = chosen.as_ref().is_none_or(|path| path.parent() == Some(self.path()));
+        let mut findings = if is_here { self.check_folder() } else { Vec::new() };
+        let mut paths: Vec<_> = self
+            .names()
+            .unwrap_or_default()
+            .iter()
+            .filter(|_| is_here)
+            .map(|name| self.path().join(name))
+            .collect();
+        paths.extend(chosen.clone().filter(|path| !paths.contains(path)));
+
+        // The other segments still count: a deadlock runs through several.
+        let mut before = Vec::new();
+        for path in &paths {
+            let is_chosen = chosen.as_ref().is_none_or(|chosen| chosen == path);
+            match examine(path, is_chosen) {
+                Ok(snapshot) => before.push(snapshot),
+                Err(error) if is_chosen => findings.extend(self.explain(path, &error, name.is_some())),
+                Err(_) => {}
+            }
+            findings.extend(check_permissions(path).filter(|_| is_chosen && is_here));
+        }
+        if before.iter().any(|snapshot| snapshot.is_open) {
+            std::thread::sleep(WATCH);
+        }
+        let again = |before: Snapshot| {
+            Some((examine(&before.path, false).ok().filter(|after| after.id == before.id)?, before))
+        };
+        let pairs: Vec<_> =
+            before.into_iter().filter_map(again).map(|(after, before)| [before, after]).collect();
+        let name = chosen.as_ref().and_then(|path| path.file_name()).map(OsStr::to_string_lossy);
+        let concerns = |finding: &Finding| {
+            name.as_ref().is_none_or(|name| finding.segments.iter().any(|segment| segment == name))
+        };
+        findings.extend(stalls::find(&pairs).into_iter().filter(concerns));
+        Ok(findings)
+    }
+
+    fn check_folder(&self) -> Vec<Finding> {
+        let (path, mut findings) = (self.path(), Vec::new());
+        let mut found = |code, cause, remedy: &str| findings.push(Finding::new(code, None, cause, remedy));
+        let existing = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
+        if !file::can_use(existing) {
+            let cause =
+                format!("user {} cannot read and write {existing:?}, {}", user_id(), ownership(existing));
+            found("permissions", cause, "change its owner or mode, or set RINGSHARD_DIR to another folder");
+        } else if let Err(Error::Invalid(refusal)) =
+            Place::new(Some(path), "any").and_then(|place| place.check_folder())
+        {
+            let (cause, remedy) = refusal.split_once("\n  ").unwrap_or((&refusal, ""));
+            found("permissions", cause.to_owned(), remedy);
+        }
+        let Ok(space) = file::space(existing) else { return findings };
+        if !space.is_memory {
+            let cause =
+                format!("{path:?} is not in memory, so messages are written to disk and senders can stall");
+            found("not-in-memory", cause, "set RINGSHARD_DIR to a folder on tmpfs, such as one in /dev/shm");
+        }
+        if space.free_bytes < (space.total_bytes / 10).min(1 << 30) {
+            let cause = format!(
+                "the filesystem of {path:?} is nearly full: {} of {} is free",
+                ByteSize(space.free_bytes),
+                ByteSize(space.total_bytes)
+            );
+            found(
+                "nearly-full",
+                cause,
+                "run `ringshard gc`, see `ringshard ls` for what is large, or raise the container's --shm-size",
+            );
+        }
+        findings
+    }
+
+    fn explain(&self, path: &Path, error: &Error, is_named: bool) -> Option<Finding> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let (code, remedy) = match error {
+            Error::Io { cause, .. } if cause.kind() == ErrorKind::NotFound => {
+                return is_named.then(|| missing(path, &name));
+            }
+            // `check_permissions` says more.
+            Error::Io { cause, .. }
+                if cause.kind() == ErrorKind::PermissionDenied
+                    && path.exists()
+                    && path.starts_with(self.path()) =>
+            {
+                return None;
+            }
+            Error::Foreign(_) => ("foreign", "move it away, or its name cannot be used"),
+            Error::Corrupt(_) => {
+                ("corrupt", "stop its users, and remove it with `ringshard gc --force NAME`")
+            }
+            Error::Mismatch(_) => ("newer-version", "upgrade ringshard"),
+            _ => ("unreadable", "check the path and its permissions"),
+        };
+        Some(Finding::new(code, Some(&name), error.to_string(), remedy))
+    }
+}
+
+fn examine(path: &Path, checks_records: bool) -> Result<Snapshot> {
+    let file = Inspector::open(path)?;
+    let snapshot = file.snapshot()?;
+    snapshot
+        .rings
+        .iter()
+        .filter(|_| checks_records)
+        .try_for_each(|ring| file.count_unread(ring).map(drop))?;
+    Ok(snapshot)
+}
+
+fn ownership(path: &Path) -> String {
+    let describe = |found: std::fs::Metadata| {
+        format!("which has owner {}, group {} and mode {:o}", found.uid(), found.gid(), found.mode() & 0o7777)
+    };
+    path.metadata().map(describe).unwrap_or_default()
+}
+
+fn check_permissions(path: &Path) -> Option<Finding> {
+    let (metadata, name) =
+        (path.metadata().ok().filter(|metadata| metadata.is_file())?, path.file_name()?.to_string_lossy());
+    let (cause, remedy) = if !file::can_use(path) {
+        (
+            format!("user {} cannot read and write {path:?}", user_id()),
+            "run as its owner, or create it with `group_access` and join its group",
+        )
+    } else if metadata.mode() & 0o002 != 0 {
+        (format!("any user can write {path:?}"), "run `chmod o-rw` on it, and share it through a group")
+    } else {
+        return None;
+    };
+    Some(Finding::new("permissions", Some(&name), format!("{cause}, {}", ownership(path)), remedy))
+}
+
+/// Each user has a default folder of their own, so peers that run as different users never meet.
+fn missing(path: &Path, name: &str) -> Finding {
+    let here = path.parent().unwrap_or(path);
+    let is_default = |folder: &PathBuf| {
+        let user =
+            folder.file_name().and_then(OsStr::to_str).and_then(|name| name.strip_prefix("ringshard-"));
+        user.is_some_and(|user| user.parse::<u32>().is_ok()) && folder != here
+    };
+    let parents =
+        [Path::new("/dev/shm")].into_iter().chain(here.parent().filter(|parent| *parent != "/dev/shm"));
+    let others: Vec<_> = parents
+        .flat_map(Path::read_dir)
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(is_default)
+        .collect();
+    let absent = format!("there is no {name:?} in {here:?}");
+    let share = "run all peers as one user, or give them one RINGSHARD_DIR and `group_access`";
+    if let Some(other) = others.iter().find(|other| other.join(name).exists()) {
+        return Finding::new(
+            "other-folder",
+            Some(name),
+            format!("{absent}, but there is one in {other:?}, {}", ownership(other)),
+            share,
+        );
+    }
+    match others.iter().filter(|other| other.read_dir().is_err()).collect::<Vec<_>>()[..] {
+        [] => Finding::new(
+            "missing",
+            Some(name),
+            absent,
+            "start one of its peers, and check that RINGSHARD_DIR is the same for all",
+        ),
+        ref closed => Finding::new(
+            "missing",
+            Some(name),
+            format!(
+                "{absent}; it may be in another user's folder, which this one cannot see into: {closed:?}"
+            ),
+            share,
+        ),
+    }
+}

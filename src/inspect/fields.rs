@@ -1,0 +1,237 @@
+//! Decodes a payload from a layout that is given as text.
+
+use std::fmt;
+use std::str::FromStr;
+
+use zerocopy::FromBytes;
+
+use super::TypeInfo;
+use crate::message::Frame;
+use crate::{Error, Result};
+
+const MAX_DEPTH: usize = 16;
+const MAX_BYTES: usize = 1 << 30;
+
+/// A message's layout: a number such as `f32`, `[T;N]`, a trailing `[T]`, or fields such as
+/// `id:u64,price:f64`, in braces if nested. Fields are aligned as in C.
+///
+/// ```
+/// let fields: ringshard::inspect::Fields = "id:u16,sizes:[u8;2]".parse()?;
+/// assert_eq!(fields.decode(&[7, 0, 1, 2]).unwrap().to_string(), "{id: 7, sizes: [1, 2]}");
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Fields {
+    form: Form,
+    /// Of the fixed part.
+    size: usize,
+    align: usize,
+}
+
+#[derive(Clone, Debug)]
+enum Form {
+    /// `u`, `i` or `f`.
+    Number(char),
+    /// A slice has no length.
+    List(Box<Fields>, Option<usize>),
+    /// Each field with its name and offset.
+    Struct(Vec<(String, usize, Fields)>),
+    Frame(Box<Fields>),
+}
+
+/// A decoded payload, or a part of one. It is shown with its text escaped. [`Fields`] has an example.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Value {
+    /// A number, in decimal.
+    Number(String),
+    /// An array or a slice.
+    List(Vec<Value>),
+    /// Named fields.
+    Struct(Vec<(String, Value)>),
+    /// A frame.
+    #[non_exhaustive]
+    Frame {
+        /// Who built it.
+        originator: u64,
+        /// Its number.
+        sequence: u64,
+        /// Each message with its counter.
+        entries: Vec<(Value, u32)>,
+    },
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let comma = |index| if index == 0 { "" } else { ", " };
+        match self {
+            Self::Number(number) => f.write_str(number),
+            Self::List(values) => {
+                f.write_str("[")?;
+                values
+                    .iter()
+                    .enumerate()
+                    .try_for_each(|(index, value)| write!(f, "{}{value}", comma(index)))?;
+                f.write_str("]")
+            }
+            Self::Struct(fields) => {
+                f.write_str("{")?;
+                fields.iter().enumerate().try_for_each(|(index, (name, value))| {
+                    write!(f, "{}{}: {value}", comma(index), name.escape_debug())
+                })?;
+                f.write_str("}")
+            }
+            Self::Frame { originator, sequence, entries } => {
+                write!(f, "frame {sequence} of originator {originator}, with {} entries", entries.len())?;
+                entries.iter().try_for_each(|(value, counter)| write!(f, "\n  {counter} x {value}"))
+            }
+        }
+    }
+}
+
+/// Each method consumes what it parses, and leaves the text at the fault if it returns nothing.
+struct Parser<'a>(&'a str);
+
+impl<'a> Parser<'a> {
+    fn eat(&mut self, token: &str) -> Option<()> {
+        self.0 = self.0.trim_start().strip_prefix(token)?;
+        Some(())
+    }
+
+    fn word(&mut self) -> &'a str {
+        let text = self.0.trim_start();
+        let word;
+        (word, self.0) = text
+            .split_at(text.find(|c: char| !c.is_alphanumeric() && !"_#".contains(c)).unwrap_or(text.len()));
+        word
+    }
+
+    fn value(&mut self, depth: usize) -> Option<Fields> {
+        let depth = depth.checked_sub(1)?;
+        if self.eat("{").is_some() {
+            return self.fields(depth).filter(|_| self.eat("}").is_some());
+        }
+        if self.eat("[").is_some() {
+            let element = self.value(depth).filter(|element| !element.is_open())?;
+            let len = if self.eat(";").is_some() {
+                Some(self.word().parse().ok().filter(|&len| len > 0)?)
+            } else {
+                None
+            };
+            let size = element.size.checked_mul(len.unwrap_or(0)).filter(|&size| size <= MAX_BYTES)?;
+            self.eat("]")?;
+            return Some(Fields { size, align: element.align, form: Form::List(Box::new(element), len) });
+        }
+        let mut ahead = Parser(self.0);
+        let (class, bits) = ahead.word().split_at_checked(1)?;
+        let size = match (class, bits) {
+            ("u" | "i", "8" | "16" | "128") | ("u" | "i" | "f", "32" | "64") => {
+                bits.parse::<usize>().ok()? / 8
+            }
+            ("u" | "i", "size") => 8,
+            _ => return None,
+        };
+        self.0 = ahead.0;
+        Some(Fields { form: Form::Number(class.chars().next()?), size, align: size })
+    }
+
+    fn fields(&mut self, depth: usize) -> Option<Fields> {
+        let (mut fields, mut size, mut align) = (Vec::new(), 0_usize, 1);
+        loop {
+            let name = self.word();
+            self.eat(":")?;
+            let field = self.value(depth)?;
+            let (offset, is_open) = (size.next_multiple_of(field.align), field.is_open());
+            (size, align) =
+                (Some(offset + field.size).filter(|&size| size <= MAX_BYTES)?, field.align.max(align));
+            fields.push((name.to_owned(), offset, field));
+            if is_open || self.eat(",").is_none() {
+                let size = if is_open { size } else { size.next_multiple_of(align) };
+                return Some(Fields { form: Form::Struct(fields), size, align });
+            }
+        }
+    }
+}
+
+impl FromStr for Fields {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut parser = Parser(text);
+        let has_names = text.contains(':') && !text.trim_start().starts_with(['{', '[']);
+        let fields = if has_names { parser.fields(MAX_DEPTH) } else { parser.value(MAX_DEPTH) };
+        fields.filter(|_| parser.0.trim().is_empty()).ok_or_else(|| {
+            let (place, example) = (text.len() - parser.0.len(), "id:u64,price:f64,tags:[u8;4]");
+            Error::Invalid(format!(
+                "cannot read the layout {text:?} after {:?}\n  write it like {example}",
+                &text[..place]
+            ))
+        })
+    }
+}
+
+impl Fields {
+    /// The layout that a segment records for a type, unless that was cut short.
+    pub fn of(info: &TypeInfo) -> Option<Self> {
+        let text = info.layout.find(['{', '<']).map_or(&*info.layout, |start| &info.layout[start..]);
+        match text.strip_prefix("<frame of ") {
+            Some(inner) => Some(inner.strip_suffix('>')?.parse::<Self>().ok()?.framed(info.align)),
+            None => text.parse().ok(),
+        }
+    }
+
+    /// The layout of frames of this message. `align` is that of the frame's type.
+    #[must_use]
+    pub fn framed(self, align: usize) -> Self {
+        Self { form: Form::Frame(Box::new(self)), size: 0, align: align.clamp(8, 64).next_power_of_two() }
+    }
+
+    fn is_open(&self) -> bool {
+        match &self.form {
+            Form::Number(_) => false,
+            Form::List(_, len) => len.is_none(),
+            Form::Struct(fields) => fields.last().is_some_and(|(_, _, last)| last.is_open()),
+            Form::Frame(_) => true,
+        }
+    }
+
+    /// The payload as one value or, if it is several times as long, as a list. Nothing, if it is neither.
+    pub fn decode(&self, payload: &[u8]) -> Option<Value> {
+        if self.is_open() || payload.len() == self.size { self.one(payload) } else { self.many(payload) }
+    }
+
+    fn many(&self, bytes: &[u8]) -> Option<Value> {
+        bytes.chunks(self.size).map(|one| self.one(one)).collect::<Option<_>>().map(Value::List)
+    }
+
+    fn one(&self, bytes: &[u8]) -> Option<Value> {
+        let bytes = bytes.get(..if self.is_open() { bytes.len() } else { self.size })?;
+        match &self.form {
+            Form::Number(class) => {
+                let bits = bytes.iter().rfold(0_u128, |bits, &byte| bits << 8 | u128::from(byte));
+                let unused = 128 - 8 * self.size;
+                Some(Value::Number(match (class, self.size) {
+                    ('f', 4) => format!("{:?}", f32::from_bits(bits as u32)),
+                    ('f', _) => format!("{:?}", f64::from_bits(bits as u64)),
+                    ('i', _) => ((bits << unused) as i128 >> unused).to_string(),
+                    _ => bits.to_string(),
+                }))
+            }
+            Form::List(element, _) => element.many(bytes),
+            Form::Struct(fields) => {
+                let field = |(name, offset, field): &(String, usize, Self)| {
+                    Some((name.clone(), field.one(bytes.get(*offset..)?)?))
+                };
+                fields.iter().map(field).collect::<Option<_>>().map(Value::Struct)
+            }
+            Form::Frame(message) => {
+                let frame = Frame::<[u8]>::ref_from_bytes(bytes).ok()?;
+                let entry = |entry: Result<(&[u8], u32)>| {
+                    entry.ok().and_then(|(bytes, counter)| Some((message.decode(bytes)?, counter)))
+                };
+                let entries = frame.entries_aligned(self.align).map(entry).collect::<Option<_>>()?;
+                Some(Value::Frame { originator: frame.originator(), sequence: frame.sequence(), entries })
+            }
+        }
+    }
+}

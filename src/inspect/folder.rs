@@ -1,0 +1,146 @@
+//! A folder of segments: listing it, and removing what nobody needs.
+
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use bytesize::ByteSize;
+
+use super::{Inspector, Snapshot};
+use crate::segment::layout::Fault;
+use crate::segment::{Place, Segment};
+use crate::{Error, PeerState, Result};
+
+/// Where segments live. The [module](super) has an example.
+#[derive(Clone, Debug)]
+pub struct Folder(PathBuf);
+
+/// What [`Folder::collect`] did with a file, or would do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// No live process held it.
+    Removed,
+    /// A live process holds it.
+    Live,
+    /// Only force removes it, for this reason.
+    Kept(String),
+    /// Nothing removes it, for this reason.
+    NotOurs(String),
+}
+
+fn is_missing(error: &Error) -> bool {
+    matches!(error, Error::Io { cause, .. } if cause.kind() == ErrorKind::NotFound)
+}
+
+impl Folder {
+    /// This folder, or else `$RINGSHARD_DIR`, or else the user's own in `/dev/shm`. It need not exist.
+    pub fn new(dir: Option<&Path>) -> Result<Self> {
+        Ok(Self(Place::new(dir, "any")?.folder().to_owned()))
+    }
+
+    /// Its absolute path.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    fn entries(&self) -> Result<Vec<OsString>> {
+        match self.0.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect()) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            names => names.map_err(|cause| Error::io(format!("list {:?}", self.0), cause)),
+        }
+    }
+
+    /// The names in it, sorted. No segment's starts with a dot, so those are left out.
+    pub fn names(&self) -> Result<Vec<OsString>> {
+        let mut names = self.entries()?;
+        names.retain(|name| !name.as_bytes().starts_with(b"."));
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// The path that `name` means: itself if it has a slash, or if it is a file here and not in the folder.
+    pub fn locate(&self, name: impl AsRef<OsStr>) -> PathBuf {
+        let (name, inside) = (Path::new(&name), self.0.join(name.as_ref()));
+        let is_path = name.as_os_str().as_bytes().contains(&b'/') || name.is_file() && !inside.exists();
+        if is_path { name.to_owned() } else { inside }
+    }
+
+    /// Opens the segment that `name` [means](Self::locate).
+    pub fn open(&self, name: impl AsRef<OsStr>) -> Result<Inspector> {
+        Inspector::open(self.locate(name))
+    }
+
+    /// Each file's name with its snapshot, or with why there is none. Files that vanish are left out.
+    pub fn snapshots(&self) -> Result<Vec<(OsString, Result<Snapshot>)>> {
+        let snapshot =
+            |name: OsString| match Inspector::open(self.0.join(&name)).and_then(|file| file.snapshot()) {
+                Err(error) if is_missing(&error) => None,
+                snapshot => Some((name, snapshot)),
+            };
+        Ok(self.names()?.into_iter().filter_map(snapshot).collect())
+    }
+
+    /// Removes the segment that `name` means, unless a live process holds it. Without `force` it keeps
+    /// what may be of value. With `dry_run` it only gives the verdict.
+    pub fn collect(&self, name: impl AsRef<OsStr>, force: bool, dry_run: bool) -> Result<Verdict> {
+        let path =
+            std::path::absolute(self.locate(name)).map_err(|cause| Error::io("find a segment", cause))?;
+        let Some(place) = path.file_name().and_then(|name| Place::new(path.parent(), name.to_str()?).ok())
+        else {
+            return Ok(Verdict::NotOurs("no segment has such a name".into()));
+        };
+        let mut verdict = Verdict::Live;
+        // This runs while nobody can open the segment, so the verdict cannot go stale.
+        let judged = Segment::remove_unless(&place, || {
+            verdict = value(&path).filter(|_| !force).map_or(Verdict::Removed, Verdict::Kept);
+            dry_run || verdict != Verdict::Removed
+        })?;
+        Ok(judged.map_or_else(|fault: Fault| Verdict::NotOurs(fault.to_string()), |()| verdict))
+    }
+
+    /// Removes the FIFOs of segments that were deleted by hand.
+    pub fn collect_doorbells(&self) -> Result<()> {
+        // Listed first: a segment is older than its doorbells, so the second listing has it.
+        let hidden = self.entries()?;
+        let ids = self.names()?.into_iter().map(|name| match Inspector::open(self.0.join(name)) {
+            Ok(file) => Some(format!(".{:016x}", file.header.id)),
+            Err(Error::Foreign(_)) => Some(String::new()),
+            Err(_) => None,
+        });
+        // A segment that cannot be read might own any of them.
+        let Some(owned) = ids.collect::<Option<HashSet<_>>>() else { return Ok(()) };
+        for name in hidden.iter().filter_map(|name| name.to_str()).filter(|name| !owned.contains(*name)) {
+            if name
+                .strip_prefix('.')
+                .is_some_and(|id| id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+            {
+                let entries = self.0.join(name).read_dir().into_iter().flatten().flatten();
+                let fifos = entries.filter(|entry| {
+                    entry.file_type().is_ok_and(|kind| std::os::unix::fs::FileTypeExt::is_fifo(&kind))
+                });
+                fifos.for_each(|fifo| drop(fs::remove_file(fifo.path())));
+                let _ = fs::remove_dir(self.0.join(name));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Why an abandoned segment may be worth keeping.
+fn value(path: &Path) -> Option<String> {
+    let reason = Inspector::open(path).and_then(|file| {
+        let snapshot = file.snapshot()?;
+        if snapshot.peers.iter().any(|peer| peer.state == PeerState::External) {
+            return Ok(Some("a Java or C program may be using it".to_owned()));
+        }
+        let rings = snapshot.rings.iter().filter(|_| snapshot.is_durable);
+        let unread = rings.map(|ring| file.count_unread(ring)).sum::<Result<u64>>()?;
+        Ok((unread > 0)
+            .then(|| format!("it has {unread} unread message(s) in {}", ByteSize(snapshot.backlog_bytes()))))
+    });
+    reason.unwrap_or_else(|error| Some(error.to_string()))
+}

@@ -1,0 +1,39 @@
+//! Looks into segments without joining them.
+//!
+//! Files are opened read-only and read with `pread`, so a hole or a truncated file cannot crash the
+//! caller. Nothing here takes a peer's slot, consumes a message or makes a peer wait. It works on live
+//! segments, on those whose processes are dead, and on copies.
+//!
+//! To add a kind of segment, read its body in `Inspector::snapshot`, and say in `stalls` how it gets stuck.
+//!
+//! ```
+//! use ringshard::Queue;
+//! use ringshard::inspect::Folder;
+//!
+//! let queue = Queue::named("doc-inspect");
+//! let (mut sender, mut receiver) = (queue.sender()?, queue.receiver()?);
+//! sender.send(&7_u32)?;
+//!
+//! let inspector = Folder::new(None)?.open("doc-inspect")?;
+//! let snapshot = inspector.snapshot()?;
+//! assert_eq!((snapshot.kind.as_str(), snapshot.peers.len(), snapshot.backlog_bytes()), ("queue", 2, 16));
+//! assert_eq!(inspector.tap(&snapshot.rings[0]).read()?.records[0].payload, [7, 0, 0, 0]);
+//! # receiver.recv::<u32>()?;
+//! # Ok::<(), ringshard::Error>(())
+//! ```
+
+mod doctor;
+mod fields;
+mod folder;
+mod inspector;
+mod rings;
+mod snapshot;
+mod stalls;
+mod tap;
+
+pub use doctor::Finding;
+pub use fields::{Fields, Value};
+pub use folder::{Folder, Verdict};
+pub use inspector::Inspector;
+pub use snapshot::{Cursor, Peer, Ring, Snapshot, TableShape, TypeInfo};
+pub use tap::{Batch, Record, Tap};

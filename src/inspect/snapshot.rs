@@ -1,0 +1,176 @@
+//! What a segment held at one moment. The [module](super) has an example.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use serde::{Serialize, Serializer};
+
+use crate::PeerState;
+
+fn as_text<S: Serializer>(value: &impl ToString, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&value.to_string())
+}
+
+fn path_as_text<S: Serializer>(path: &std::path::Path, serializer: S) -> Result<S::Ok, S::Error> {
+    as_text(&path.display(), serializer)
+}
+
+/// A segment. Its peers go on while it is read, so two figures may be from slightly different moments.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The file's name.
+    pub name: String,
+    /// Where the file is.
+    #[serde(serialize_with = "path_as_text")]
+    pub path: PathBuf,
+    /// Such as `queue`.
+    pub kind: String,
+    /// The format's version.
+    pub version: u32,
+    /// Tells this segment from an earlier one of the same name.
+    pub id: String,
+    /// The memory that it takes.
+    pub bytes: u64,
+    /// The file's length, holes included.
+    pub file_bytes: u64,
+    /// The time since it was created.
+    pub age_s: f64,
+    /// Whether any live process has it open, as a peer or not.
+    pub is_open: bool,
+    /// Whether it may outlive its peers.
+    pub is_durable: bool,
+    /// The peers that are attached, or died there.
+    pub peers: Vec<Peer>,
+    /// The message types that have been used on it.
+    pub types: Vec<TypeInfo>,
+    /// A channel's rings.
+    pub rings: Vec<Ring>,
+    /// A table's shape.
+    pub table: Option<TableShape>,
+}
+
+impl Snapshot {
+    /// The bytes that some receiver has yet to release.
+    pub fn backlog_bytes(&self) -> u64 {
+        self.rings.iter().map(Ring::fill_bytes).sum()
+    }
+
+    /// How many peers are alive, and how many dead.
+    pub fn head_count(&self) -> (usize, usize) {
+        let dead = self.peers.iter().filter(|peer| peer.state == PeerState::Dead).count();
+        (self.peers.len() - dead, dead)
+    }
+
+    /// The peer in `slot`.
+    pub fn peer(&self, slot: usize) -> Option<&Peer> {
+        self.peers.iter().find(|peer| peer.slot == slot)
+    }
+}
+
+/// A process that is attached to a segment, or died there.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Peer {
+    /// Its place in the peer table.
+    pub slot: usize,
+    /// Such as `sender`.
+    pub role: String,
+    /// Its process id, in its own PID namespace.
+    pub pid: u32,
+    /// Its process name.
+    pub name: String,
+    /// What it is doing.
+    #[serde(serialize_with = "as_text")]
+    pub state: PeerState,
+    /// What it is blocked on in this segment: `a message` or `room`.
+    pub awaits: Option<&'static str>,
+    #[serde(skip)]
+    pub(super) pid_namespace: u64,
+}
+
+impl std::fmt::Display for Peer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} (pid {}, {:?})", self.role, self.pid, self.name)
+    }
+}
+
+/// A message type, as its first user described it.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TypeInfo {
+    /// Its type id.
+    pub id: i32,
+    /// Such as `Tick{id:u64,price:f64}`. A long one is cut short.
+    pub layout: String,
+    /// Its alignment.
+    pub align: usize,
+}
+
+/// A lane or a broadcast ring.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Ring {
+    /// Its number in the segment.
+    pub index: usize,
+    /// The slot of the peer that writes it.
+    pub writer: usize,
+    /// Its size in bytes.
+    pub capacity: u64,
+    /// The position at which the next record goes, which is also the bytes written so far.
+    pub tail: u64,
+    /// The messages that have passed: sent on a broadcast, and otherwise released.
+    pub messages: u64,
+    /// Whether the writer is inside a claim.
+    pub has_open_claim: bool,
+    /// Whether the writer has found no room, and not been given any since.
+    pub is_full: bool,
+    /// How far it has been read. A broadcast has one for each receiver.
+    pub cursors: Vec<Cursor>,
+    #[serde(skip)]
+    pub(super) site: super::rings::Site,
+}
+
+impl Ring {
+    /// The cursor that holds the writer back.
+    pub fn slowest(&self) -> Option<&Cursor> {
+        self.cursors.iter().filter(|cursor| cursor.is_lossless).max_by_key(|cursor| cursor.lag_bytes)
+    }
+
+    /// The bytes that the writer cannot reuse yet.
+    pub fn fill_bytes(&self) -> u64 {
+        self.slowest().map_or(0, |cursor| cursor.lag_bytes)
+    }
+}
+
+/// How far a ring has been read.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Cursor {
+    /// The slots of the peers that may move it.
+    pub readers: Range<usize>,
+    /// Everything before this position is released.
+    pub head: u64,
+    /// The bytes from there to the tail.
+    pub lag_bytes: u64,
+    /// The messages before the head.
+    pub released: u64,
+    /// The messages that the receiver keeps.
+    pub kept: u64,
+    /// Whether the writer waits for it.
+    pub is_lossless: bool,
+}
+
+/// The shape of a table.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TableShape {
+    /// The number of rows.
+    pub rows: usize,
+    /// The number of columns.
+    pub columns: usize,
+    /// Such as `columns` or `shared`.
+    pub split: String,
+    /// The columns that each shard writes.
+    pub shard_columns: Vec<Range<usize>>,
+}

@@ -1,0 +1,141 @@
+//! Copies records out of a ring that may be live. The writer says how far it may overwrite before it
+//! does, so a copy counts only if that, read afterwards, shows it to be whole.
+
+use zerocopy::FromBytes;
+
+use super::rings::Site;
+use super::{Inspector, Ring};
+use crate::Result;
+use crate::message::record::{HEADER_BYTES, Header, PADDING};
+use crate::ring::layout::{TICKET_SPAN, Ticket};
+
+/// How much is read at a time, unless one record is larger.
+const BLOCK_BYTES: u64 = 256 << 10;
+
+/// A copy of a message.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Record {
+    /// Where it starts in its ring.
+    pub position: u64,
+    /// Its type id.
+    pub type_id: i32,
+    /// Its bytes.
+    pub payload: Vec<u8>,
+    /// On a work queue, how often it has been delivered; or nothing, once it is acknowledged.
+    pub deliveries: Option<u32>,
+}
+
+/// What one [`Tap::read`] found.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Batch {
+    /// The bytes that were overwritten before they could be read.
+    pub missed_bytes: u64,
+    /// Whole messages, in order.
+    pub records: Vec<Record>,
+}
+
+/// Reads a ring's records without consuming them. The [module](super) has an example.
+#[derive(Debug)]
+pub struct Tap<'a> {
+    file: &'a Inspector,
+    site: Site,
+    next: u64,
+}
+
+impl Inspector {
+    /// A tap at the first record that some receiver has not released.
+    pub fn tap(&self, ring: &Ring) -> Tap<'_> {
+        self.tap_at(ring, ring.tail - ring.fill_bytes())
+    }
+
+    /// A tap at `position`, where a record starts, such as 0 or an earlier tail.
+    pub fn tap_at(&self, ring: &Ring, position: u64) -> Tap<'_> {
+        Tap { file: self, site: ring.site, next: position }
+    }
+
+    /// Checks the unread records of a ring, and counts them.
+    pub fn count_unread(&self, ring: &Ring) -> Result<u64> {
+        let (mut tap, mut count) = (self.tap(ring), 0);
+        while tap.next < ring.tail {
+            let before = tap.next;
+            tap.advance(|record| {
+                count += u64::from(record.position < ring.tail && record.deliveries.is_some())
+            })?;
+            if tap.next == before {
+                break;
+            }
+        }
+        Ok(count)
+    }
+}
+
+impl Tap<'_> {
+    /// Where the next record starts.
+    pub fn position(&self) -> u64 {
+        self.next
+    }
+
+    /// The next few records. If the position has not moved, there were none.
+    pub fn read(&mut self) -> Result<Batch> {
+        let mut records = Vec::new();
+        Ok(Batch { missed_bytes: self.advance(|record| records.push(record))?, records })
+    }
+
+    fn advance(&mut self, mut visit: impl FnMut(Record)) -> Result<u64> {
+        let Self { file, site, next: start } = *self;
+        let ((tail, _), offset) = (site.tail(file)?, site.offset(start));
+        if tail <= start {
+            return Ok(0);
+        }
+        let available = (tail - start).min((site.data + site.capacity - offset) as u64);
+        let first = Header(file.read(offset)?).stride() as u64;
+        let mut block = vec![0; available.min(BLOCK_BYTES.max(first)) as usize];
+        file.read_into(offset, &mut block)?;
+        if site.intact_from(file)? > start {
+            self.next = tail;
+            return Ok(tail - start);
+        }
+
+        let mut rest = block.as_slice();
+        while let Ok((word, body)) = u64::read_from_prefix(rest) {
+            let (header, position) = (Header(word), self.next);
+            // An Agrona writer moves the tail before it commits.
+            if header.length() < 0
+                && header.type_id() >= PADDING
+                && position + header.length().unsigned_abs() as u64 + 8 > tail
+            {
+                break;
+            }
+            if !header.is_ready() || !header.is_valid((start + available - position) as usize) {
+                let (offset, length, id) = (site.offset(position), header.length(), header.type_id());
+                if position > start {
+                    break;
+                }
+                return Err(file.corrupt(format_args!(
+                    "the record at offset {offset} has length {length} and type {id}"
+                )));
+            }
+            let Some(after) = body.get(header.stride() - HEADER_BYTES..) else { break };
+            if header.type_id() != PADDING {
+                let ticket = site
+                    .tickets
+                    .map(|tickets| file.read(tickets + position as usize % site.capacity / TICKET_SPAN * 8));
+                let deliveries = match ticket.transpose()?.map(Ticket::unpack) {
+                    Some(Ticket::Done(done)) if done >= position => None,
+                    Some(Ticket::Taken { deliveries, .. }) => Some(deliveries.into()),
+                    _ => Some(0),
+                };
+                visit(Record {
+                    position,
+                    type_id: header.type_id(),
+                    payload: body[..header.payload_bytes()].to_vec(),
+                    deliveries,
+                });
+            }
+            (self.next, rest) = (position + header.stride() as u64, after);
+        }
+        Ok(0)
+    }
+}

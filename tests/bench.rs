@@ -1,0 +1,55 @@
+//! The benchmarks run, and report in the promised shape. No figure is judged here.
+
+#![cfg(feature = "cli")]
+
+use std::process::Command;
+
+use serde_json::Value;
+
+fn bench(arguments: &str) -> (Vec<Value>, tempfile::TempDir) {
+    let (segments, files) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ringshard"));
+    command.current_dir(&files).env("RINGSHARD_DIR", segments.path());
+    let output = command
+        .args(format!("bench {arguments} --json --passes 1 --duration 5ms").split(' '))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(segments.path().read_dir().unwrap().count(), 0);
+    (serde_json::from_slice::<Value>(&output.stdout).unwrap()["results"].as_array().unwrap().clone(), files)
+}
+
+#[test]
+fn latency_covers_the_transports_and_writes_its_files() {
+    let (results, files) = bench("latency --plot plot.svg --hgrm text");
+    for transport in ["ringshard", "unix-socket", "pipe"] {
+        for wait in ["spin", "sleep"] {
+            let result = results
+                .iter()
+                .find(|result| result["transport"] == transport && result["wait"] == wait)
+                .unwrap();
+            let percentiles = ["p50_ns", "p99_ns", "p999_ns"].map(|key| result[key].as_u64().unwrap());
+            assert!(result["size"] == 32 && percentiles[0] > 0 && percentiles.is_sorted());
+            assert_eq!(result["speedup"].is_f64(), transport == "ringshard");
+        }
+    }
+    let read = |name| std::fs::read_to_string(files.path().join(name)).unwrap();
+    assert!(
+        read("plot.svg").contains("ringshard, spin") && read("text/pipe-32-sleep.hgrm").contains("#[Max")
+    );
+}
+
+#[test]
+fn every_kind_carries_every_shape_of_work() {
+    let kinds = "--transport ringshard --wait sleep --size 13,100KiB --kind";
+    for (case, count) in [
+        (format!("latency {kinds} queue,work-queue,service --senders 3"), 6),
+        (format!("latency {kinds} broadcast,work-queue --receivers 2 --rate 2000"), 4),
+        (format!("latency {kinds} queue,service --rate 2000 --one-way --cold"), 4),
+        (format!("throughput {kinds} queue,work-queue,service --senders 2"), 6),
+        (format!("throughput {kinds} broadcast,work-queue --receivers 2"), 4),
+        ("throughput --transport unix-socket,pipe,memcpy --wait sleep --size 1MiB".to_owned(), 3),
+    ] {
+        assert_eq!(bench(&case).0.len(), count, "{case}");
+    }
+}

@@ -1,0 +1,117 @@
+//! `ringshard inspect`
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use ringshard::inspect::{Folder, Ring, Snapshot};
+
+use super::text::{self, size};
+use crate::output::{self, printable};
+
+/// Show one segment: its header, peers, rings and types
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ringshard inspect ticks")]
+pub struct Inspect {
+    /// A segment's name, or the path of a copy
+    name: OsString,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Inspect {
+    pub fn run(self, folder: &Folder) -> Result<()> {
+        let file = folder.open(&self.name)?;
+        let segment = file.snapshot()?;
+        // A damaged record is no reason to hide the rest.
+        let counts: Vec<_> = segment.rings.iter().map(|ring| file.count_unread(ring)).collect();
+        let unread: Vec<_> = counts.iter().map(|count| count.as_ref().ok().copied()).collect();
+        if self.json {
+            let mut document = serde_json::to_value(&segment)?;
+            unread
+                .iter()
+                .enumerate()
+                .for_each(|(index, count)| document["rings"][index]["unread"] = (*count).into());
+            output::json(&document)?;
+        } else {
+            print(&mut io::stdout().lock(), &segment, &unread)?;
+        }
+        Ok(counts.into_iter().try_for_each(|count| count.map(drop))?)
+    }
+}
+
+fn print(out: &mut impl Write, segment: &Snapshot, unread: &[Option<u64>]) -> io::Result<()> {
+    let Snapshot { path, kind, version, id, bytes, file_bytes, .. } = segment;
+    writeln!(
+        out,
+        "{path:?}: {kind}, format version {version}, id {id}, created {} ago",
+        text::age(segment.age_s)
+    )?;
+    let holder = if segment.is_open { "open" } else { "held by no live process" };
+    writeln!(out, "{} in memory, of a file of {}; {holder}", size(*bytes), size(*file_bytes))?;
+    if let Some(table) = &segment.table {
+        writeln!(out, "\n{} rows by {} columns of f32, split: {}", table.rows, table.columns, table.split)?;
+        table
+            .shard_columns
+            .iter()
+            .enumerate()
+            .try_for_each(|(shard, columns)| writeln!(out, "shard {shard} writes columns {columns:?}"))?;
+    }
+    if !segment.peers.is_empty() {
+        writeln!(out)?;
+        text::table(out, text::PEER_TITLES, &segment.peers.iter().map(text::peer).collect::<Vec<_>>())?;
+    }
+    if !segment.rings.is_empty() {
+        let row = |(ring, unread): (&Ring, &Option<u64>)| {
+            let notes = [(ring.is_full, "full"), (ring.has_open_claim, "claim open")]
+                .into_iter()
+                .filter(|note| note.0);
+            [
+                ring.index.to_string(),
+                format!("slot {}", ring.writer),
+                size(ring.capacity),
+                ring.tail.to_string(),
+                format!("{:.0}%", 100.0 * text::fill(ring)),
+                unread.map_or("damaged".into(), |count| count.to_string()),
+                notes.map(|note| note.1).collect::<Vec<_>>().join(", "),
+            ]
+        };
+        writeln!(out)?;
+        let rows: Vec<_> = segment.rings.iter().zip(unread).map(row).collect();
+        text::table(out, ["RING", "WRITER", "CAPACITY", "TAIL", "FILL", "UNREAD", ""], &rows)?;
+
+        let cursors =
+            segment.rings.iter().flat_map(|ring| ring.cursors.iter().map(|cursor| (ring.index, cursor)));
+        let rows = cursors.map(|(ring, cursor)| {
+            let reader = if cursor.readers.len() == 1 {
+                format!("slot {}", cursor.readers.start)
+            } else {
+                "any".into()
+            };
+            let [head, released, kept] =
+                [cursor.head, cursor.released, cursor.kept].map(|number| number.to_string());
+            [
+                ring.to_string(),
+                reader,
+                head,
+                size(cursor.lag_bytes),
+                released,
+                kept,
+                if cursor.is_lossless { "" } else { "lossy" }.into(),
+            ]
+        });
+        writeln!(out)?;
+        text::table(
+            out,
+            ["RING", "READER", "HEAD", "LAG", "RELEASED", "KEPT", ""],
+            &rows.collect::<Vec<_>>(),
+        )?;
+    }
+    if !segment.types.is_empty() {
+        let rows = segment.types.iter().map(|info| [info.id.to_string(), printable(info.layout.as_bytes())]);
+        writeln!(out)?;
+        text::table(out, ["TYPE", "LAYOUT"], &rows.collect::<Vec<_>>())?;
+    }
+    Ok(())
+}

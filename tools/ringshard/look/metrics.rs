@@ -1,0 +1,81 @@
+//! `ringshard metrics`
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+
+use anyhow::Result;
+use ringshard::inspect::Folder;
+
+use crate::output::printable;
+
+/// Those that end in `_total` are counters, and the rest gauges.
+const FAMILIES: [(&str, &str); 10] = [
+    ("unreadable_files", "Files in the folder that are foreign, corrupt or of a newer format."),
+    ("segment_bytes", "Memory that the segment takes."),
+    ("segment_age_seconds", "Time since the segment was created."),
+    ("peers", "Peers by role and state."),
+    ("ring_capacity_bytes", "Size of the ring."),
+    ("ring_written_bytes_total", "Bytes written to the ring, with headers and padding."),
+    ("ring_messages_total", "Messages sent on a broadcast, and otherwise released."),
+    ("ring_backlog_bytes", "Bytes that the writer cannot reuse yet."),
+    ("reader_lag_bytes", "Bytes that the reader has yet to release."),
+    ("reader_kept_messages", "Messages that the reader keeps."),
+];
+
+/// Print every segment's figures in Prometheus's text format
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ringshard metrics > /var/lib/node_exporter/ringshard.prom")]
+pub struct Metrics {}
+
+impl Metrics {
+    pub fn run(self, folder: &Folder) -> Result<()> {
+        let mut series = BTreeMap::<&str, BTreeMap<String, f64>>::new();
+        let mut add = |family, labels: &str, value: f64| {
+            *series.entry(family).or_default().entry(labels.into()).or_default() += value
+        };
+        for (_, snapshot) in folder.snapshots()? {
+            add("unreadable_files", "", f64::from(snapshot.is_err()));
+            let Ok(segment) = snapshot else { continue };
+            let name = segment.name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+            // The format has no escape for other control characters, so they become a literal one.
+            let escape = |c: char| match printable(c.to_string().as_bytes()) {
+                shown if shown.chars().count() > 1 => format!("\\{shown}"),
+                shown => shown,
+            };
+            let labels = format!(
+                "segment=\"{}\",kind=\"{}\"",
+                name.chars().map(escape).collect::<String>(),
+                segment.kind
+            );
+            add("segment_bytes", &labels, segment.bytes as f64);
+            add("segment_age_seconds", &labels, segment.age_s);
+            for peer in &segment.peers {
+                add("peers", &format!("{labels},role=\"{}\",state=\"{}\"", peer.role, peer.state), 1.0);
+            }
+            for ring in &segment.rings {
+                let labels = format!("{labels},ring=\"{}\"", ring.index);
+                add("ring_capacity_bytes", &labels, ring.capacity as f64);
+                add("ring_written_bytes_total", &labels, ring.tail as f64);
+                add("ring_messages_total", &labels, ring.messages as f64);
+                add("ring_backlog_bytes", &labels, ring.fill_bytes() as f64);
+                for cursor in &ring.cursors {
+                    let labels = format!("{labels},slot=\"{}\"", cursor.readers.start);
+                    add("reader_lag_bytes", &labels, cursor.lag_bytes as f64);
+                    add("reader_kept_messages", &labels, cursor.kept as f64);
+                }
+            }
+        }
+        add("unreadable_files", "", 0.0);
+
+        let mut out = BufWriter::new(io::stdout().lock());
+        for (family, help) in FAMILIES {
+            let kind = if family.ends_with("_total") { "counter" } else { "gauge" };
+            writeln!(out, "# HELP ringshard_{family} {help}\n# TYPE ringshard_{family} {kind}")?;
+            for (labels, value) in series.get(family).into_iter().flatten() {
+                let labels = if labels.is_empty() { String::new() } else { format!("{{{labels}}}") };
+                writeln!(out, "ringshard_{family}{labels} {value}")?;
+            }
+        }
+        Ok(out.flush()?)
+    }
+}

@@ -1,0 +1,68 @@
+//! Cells and tables that several commands show.
+
+use std::io::{self, Write};
+
+use bytesize::ByteSize;
+use ringshard::Error;
+use ringshard::inspect::{Peer, Ring};
+use unicode_width::UnicodeWidthStr;
+
+use crate::output::printable;
+
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).to_string()
+}
+
+pub fn age(seconds: f64) -> String {
+    let units = [(86_400.0, "d"), (3600.0, "h"), (60.0, "m")];
+    let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2.0 * length).unwrap_or((1.0, "s"));
+    format!("{:.0}{unit}", (seconds / length).floor())
+}
+
+/// From 0 to 1.
+pub fn fill(ring: &Ring) -> f64 {
+    (ring.fill_bytes() as f64 / ring.capacity as f64).min(1.0)
+}
+
+pub const PEER_TITLES: [&str; 6] = ["SLOT", "ROLE", "PID", "PROCESS", "STATE", "WAITS FOR"];
+
+pub fn peer(peer: &Peer) -> [String; 6] {
+    let Peer { slot, role, pid, name, state, awaits, .. } = peer;
+    [
+        slot.to_string(),
+        role.clone(),
+        pid.to_string(),
+        printable(name.as_bytes()),
+        state.to_string(),
+        awaits.unwrap_or_default().into(),
+    ]
+}
+
+/// What stands for the kind of a file that cannot be read.
+pub fn fault(error: &Error) -> &'static str {
+    match error {
+        Error::Foreign(_) => "foreign",
+        Error::Corrupt(_) => "corrupt",
+        Error::Mismatch(_) => "newer",
+        _ => "unreadable",
+    }
+}
+
+pub fn table<const N: usize>(
+    out: &mut impl Write,
+    titles: [&str; N],
+    rows: &[[String; N]],
+) -> io::Result<()> {
+    let titles = titles.map(str::to_owned);
+    let rows = || [&titles].into_iter().chain(rows);
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows().map(|row| row[column].width()).max().unwrap_or(0));
+    rows().try_for_each(|row| {
+        let line: String = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.width() + 2))
+            .collect();
+        writeln!(out, "{}", line.trim_end())
+    })
+}

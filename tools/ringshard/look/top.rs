@@ -1,0 +1,229 @@
+//! `ringshard top`
+
+use std::collections::VecDeque;
+use std::io::{self, IsTerminal};
+use std::os::unix::ffi::OsStrExt;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::{Layout, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::Line;
+use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, TableState, Wrap};
+use ratatui::{DefaultTerminal, Frame};
+use ringshard::PeerState;
+use ringshard::inspect::{Folder, Snapshot};
+
+use super::text;
+use crate::output::printable;
+use crate::{interrupt, units};
+
+const HISTORY: usize = 400;
+const TREND: usize = 10;
+
+/// Watch the segments live: rates, fill, lag and peers
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ringshard top --interval 250ms")]
+pub struct Top {
+    /// The time between two looks
+    #[arg(long, value_name = "T", default_value = "500ms", value_parser = units::duration)]
+    interval: Duration,
+}
+
+struct Watched {
+    name: String,
+    snapshot: ringshard::Result<Snapshot>,
+    /// Messages a second, the latest last.
+    rates: VecDeque<u64>,
+    bytes_per_s: u64,
+}
+
+impl Watched {
+    fn new(name: String, snapshot: ringshard::Result<Snapshot>, earlier: Option<Self>, seconds: f64) -> Self {
+        let mut watched = Self { name, snapshot, rates: VecDeque::new(), bytes_per_s: 0 };
+        if let (Ok(now), Some(Self { snapshot: Ok(then), rates, .. })) = (&watched.snapshot, earlier)
+            && now.id == then.id
+        {
+            let rate = |count: fn(&ringshard::inspect::Ring) -> u64| {
+                let total = |segment: &Snapshot| segment.rings.iter().map(count).fold(0, u64::saturating_add);
+                (total(now).saturating_sub(total(&then)) as f64 / seconds).round() as u64
+            };
+            (watched.rates, watched.bytes_per_s) = (rates, rate(|ring| ring.tail));
+            watched.rates.push_back(rate(|ring| ring.messages));
+            watched.rates.drain(..watched.rates.len().saturating_sub(HISTORY));
+        }
+        watched
+    }
+
+    fn recent(&self, count: usize) -> impl Iterator<Item = u64> + Clone {
+        self.rates.range(self.rates.len().saturating_sub(count)..).copied()
+    }
+
+    fn row(&self, name_width: usize) -> Row<'static> {
+        // The ends of names tell a job's segments apart.
+        let excess = self.name.chars().count().saturating_sub(name_width);
+        let name = if excess > 0 {
+            format!("…{}", self.name.chars().skip(excess + 1).collect::<String>())
+        } else {
+            self.name.clone()
+        };
+        let segment = match &self.snapshot {
+            Ok(segment) => segment,
+            Err(error) => return Row::new([name, text::fault(error).into()]).red(),
+        };
+        let peak = self.recent(TREND).max().unwrap_or(0).max(1) as f64;
+        let bar = |rate: u64| {
+            [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][(8.0 * rate as f64 / peak).ceil() as usize]
+        };
+        let fill = segment.rings.iter().map(text::fill).fold(0.0, f64::max);
+        let figures = [
+            count(self.rates.back().map_or(0, |&rate| rate)),
+            text::size(self.bytes_per_s),
+            format!("{:.0}%", 100.0 * fill),
+            text::size(segment.backlog_bytes()),
+        ];
+        let figures = figures.map(|figure| {
+            Line::from(if segment.table.is_some() { String::new() } else { figure }).right_aligned()
+        });
+        let row = Row::new(
+            [name.into(), segment.kind.clone().into()].into_iter().chain(figures).chain([self
+                .recent(TREND)
+                .map(bar)
+                .collect::<String>()
+                .cyan()
+                .into()]),
+        );
+        if segment.peers.iter().any(|peer| matches!(peer.state, PeerState::Dead | PeerState::Stopped)) {
+            row.yellow()
+        } else {
+            row
+        }
+    }
+
+    fn draw_details(&self, frame: &mut Frame<'_>, chart: Rect, peers: Rect) {
+        let block = |title: String| Block::new().borders(Borders::TOP).title(title);
+        let segment = match &self.snapshot {
+            Ok(segment) => segment,
+            Err(error) => {
+                return frame.render_widget(
+                    Paragraph::new(error.to_string()).wrap(Wrap::default()).block(block(String::new())),
+                    chart,
+                );
+            }
+        };
+        let rates = self.recent(chart.width.into());
+        let title = match &segment.table {
+            Some(table) => {
+                format!("{} rows by {} columns, split: {} ", table.rows, table.columns, table.split)
+            }
+            None => format!("messages/s, up to {} ", count(rates.clone().max().unwrap_or(0))),
+        };
+        frame.render_widget(Sparkline::default().data(rates).cyan().block(block(title).reset()), chart);
+        let rows = segment.peers.iter().map(|peer| {
+            let cursors = segment
+                .rings
+                .iter()
+                .flat_map(|ring| &ring.cursors)
+                .filter(|cursor| cursor.readers.contains(&peer.slot));
+            let lag = cursors.map(|cursor| cursor.lag_bytes).reduce(u64::saturating_add);
+            Row::new(text::peer(peer).into_iter().chain(lag.map(text::size)))
+        });
+        let table = Table::new(rows, [4, 9, 8, 16, 9, 10, 10].map(Length))
+            .header(Row::new(text::PEER_TITLES.into_iter().chain(["LAG"])).bold());
+        frame.render_widget(
+            table.block(block(format!("{} peer(s) of {} ", segment.peers.len(), self.name))),
+            peers,
+        );
+    }
+}
+
+fn count(number: u64) -> String {
+    match number {
+        ..10_000 => number.to_string(),
+        10_000..1_000_000 => format!("{:.1}k", number as f64 / 1e3),
+        _ => format!("{:.1}M", number as f64 / 1e6),
+    }
+}
+
+fn draw(frame: &mut Frame<'_>, folder: &Folder, segments: &[Watched], selection: &mut TableState) {
+    let [title, list, chart, peers] =
+        Layout::vertical([Length(1), Fill(3), Length(5), Fill(2)]).areas(frame.area());
+    let [title, keys] = Layout::horizontal([Fill(1), Length(18)]).areas(title);
+    let memory = segments.iter().flat_map(|watched| &watched.snapshot).map(|segment| segment.bytes).sum();
+    frame.render_widget(
+        format!("{} segment(s), {}, in {:?}", segments.len(), text::size(memory), folder.path()),
+        title,
+    );
+    frame.render_widget(Line::from("↑↓ select  q quit").dim().right_aligned(), keys);
+
+    let widths = [10, 7, 10, 4, 10, TREND as u16];
+    let name_width = list.width.saturating_sub(widths.iter().map(|width| width + 1).sum()).max(8);
+    let titles = ["NAME".into(), "KIND".into()]
+        .into_iter()
+        .chain(["MSG/S", "BYTES/S", "FILL", "LAG"].map(|title| Line::from(title).right_aligned()));
+    let table = Table::new(
+        segments.iter().map(|watched| watched.row(name_width.into())),
+        [name_width].into_iter().chain(widths),
+    );
+    let table = table
+        .header(Row::new(titles.chain(["TREND".into()])).bold())
+        .row_highlight_style(ratatui::style::Modifier::REVERSED);
+    frame.render_stateful_widget(table, list, selection);
+    if let Some(watched) = selection.selected().and_then(|index| segments.get(index)) {
+        watched.draw_details(frame, chart, peers);
+    }
+}
+
+impl Top {
+    pub fn run(self, folder: &Folder) -> Result<()> {
+        ensure!(
+            io::stdout().is_terminal(),
+            "top needs a terminal\n  in a script, use `ringshard ls --json` or `ringshard metrics`"
+        );
+        interrupt::defer();
+        interrupt::listen()?;
+        let watched =
+            ratatui::try_init().map_err(Into::into).and_then(|terminal| self.watch(folder, terminal));
+        ratatui::restore();
+        watched
+    }
+
+    fn watch(&self, folder: &Folder, mut terminal: DefaultTerminal) -> Result<()> {
+        let (mut segments, mut selection, mut looked) =
+            (Vec::<Watched>::new(), TableState::new(), Instant::now());
+        loop {
+            let seconds = std::mem::replace(&mut looked, Instant::now()).elapsed().as_secs_f64();
+            let selected = selection.selected().and_then(|index| Some(segments.get(index)?.name.clone()));
+            let mut earlier: std::collections::HashMap<_, _> =
+                segments.drain(..).map(|watched| (watched.name.clone(), watched)).collect();
+            for (name, snapshot) in folder.snapshots()? {
+                let name = printable(name.as_bytes());
+                segments.push(Watched::new(name.clone(), snapshot, earlier.remove(&name), seconds));
+            }
+            selection.select(Some(
+                segments.iter().position(|watched| Some(&watched.name) == selected.as_ref()).unwrap_or(0),
+            ));
+
+            terminal.draw(|frame| draw(frame, folder, &segments, &mut selection))?;
+            while let Some(left) = self.interval.max(Duration::from_millis(10)).checked_sub(looked.elapsed())
+            {
+                interrupt::check()?;
+                if !event::poll(left.min(Duration::from_millis(250)))? {
+                    continue;
+                }
+                if let Event::Key(key) = event::read()? {
+                    match key.code {
+                        KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
+                        KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
+                        KeyCode::Down | KeyCode::Char('j') => selection.select_next(),
+                        KeyCode::Up | KeyCode::Char('k') => selection.select_previous(),
+                        _ => {}
+                    }
+                }
+                terminal.draw(|frame| draw(frame, folder, &segments, &mut selection))?;
+            }
+        }
+    }
+}
