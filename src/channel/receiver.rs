@@ -9,6 +9,7 @@ use super::stall;
 #[cfg(doc)]
 use crate::Error;
 use crate::message::MessageType;
+use crate::message::record::Header;
 use crate::ring::{Bell, Canceller, Look, Patience, Reader, Record, Waiter};
 use crate::segment::{Awaited, Types};
 use crate::{Message, PeerInfo, Result, Untyped};
@@ -147,15 +148,12 @@ impl Receiver {
         max: usize,
         mut handler: impl FnMut(&T),
     ) -> Result<usize> {
-        /// Releases what has been handled, even if the handler panics.
-        struct Turn<'a>(&'a mut Reader);
-        impl Drop for Turn<'_> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                self.0.release();
-            }
-        }
-
+        let accept =
+            |header: Header| match T::TYPE.exact_size.map(|bytes| Header::committed(T::TYPE.id, bytes)) {
+                Some(exact) => (header == exact).then_some(exact),
+                None => (header.type_id() > 0 && [Untyped::ID, header.type_id()].contains(&T::TYPE.id))
+                    .then_some(header),
+            };
         if max == 0 {
             return Ok(0);
         }
@@ -165,16 +163,8 @@ impl Receiver {
         }
         let (first, mut count) = (self.next::<T>(patience)?, 0);
         loop {
-            let (turn, before) = (Turn(&mut self.inbox.readers[self.inbox.current]), count);
-            while count < max
-                && let Some(record) = peek::<T>(turn.0)
-                && let Some(message) = turn.0.view(record)
-            {
-                handler(message);
-                turn.0.pass(record);
-                count += 1;
-            }
-            drop(turn);
+            let before = count;
+            count += self.inbox.readers[self.inbox.current].read_turn(max - count, accept, &mut handler);
             if count == 0 {
                 return Err(self.types.wrong_type(&T::TYPE, first.type_id(), first.payload_bytes()));
             }

@@ -37,6 +37,8 @@ use crate::{Error, Frame, Framer, Message, PeerInfo, Result, Untyped};
 pub struct Sender {
     pub(super) writer: Writer,
     types: Types,
+    /// The key of a type that is registered and needs no padding, so that sending it checks neither.
+    plain_type: u64,
     pub(super) waiter: Waiter,
     pub(super) outlet: Outlet,
 }
@@ -70,7 +72,7 @@ impl Sender {
         let (types, waiter) =
             (channel.segment.types(), member.waiter(writer.room_bell().clone(), Awaited::Room));
         let writer = writer.aligned(channel.options.align.unwrap_or(1));
-        Self { writer, types, waiter, outlet: Outlet { watch, member, answering: None } }
+        Self { writer, types, plain_type: 0, waiter, outlet: Outlet { watch, member, answering: None } }
     }
 
     /// Sends a copy of `message`, and waits for room if need be.
@@ -222,7 +224,18 @@ impl Sender {
     #[inline(always)]
     pub(super) fn write<T: Message + ?Sized>(&mut self, message: &T, patience: Patience) -> Result<()> {
         const { assert!(T::TYPE.id != Untyped::ID, "`Untyped` cannot be sent") };
+        if self.plain_type == T::TYPE.key() && self.writer.write_here(T::TYPE.id, message.as_bytes()) {
+            return Ok(());
+        }
+        self.write_slowly(message, patience)
+    }
+
+    #[inline(never)]
+    fn write_slowly<T: Message + ?Sized>(&mut self, message: &T, patience: Patience) -> Result<()> {
         self.types.check(&T::TYPE)?;
+        if self.writer.is_always_aligned(T::TYPE.align) {
+            self.plain_type = T::TYPE.key();
+        }
         while !self.writer.write(T::TYPE.id, message.as_bytes(), T::TYPE.align) {
             self.await_room(size_of_val(message), T::TYPE.align, patience)?;
         }

@@ -58,6 +58,12 @@ impl MessageType {
         self.id
     }
 
+    /// The id and the fingerprint in one word, which is never zero.
+    #[inline(always)]
+    pub(crate) const fn key(&self) -> u64 {
+        (self.id as u64) << 32 | self.fingerprint as u64
+    }
+
     pub(crate) const fn layout(&self) -> &'static Layout {
         self.layout
     }

@@ -161,6 +161,46 @@ impl Reader {
             .ok()
     }
 
+    /// Hands out up to `max` messages of this turn, and releases them, even if `handler` panics. `accept`
+    /// gives back a header that it wants: as a constant if it can, so that the core can run ahead.
+    #[inline(always)]
+    pub fn read_turn<T: FromBytes + KnownLayout + Immutable + ?Sized>(
+        &mut self,
+        max: usize,
+        accept: impl Fn(Header) -> Option<Header>,
+        mut handler: impl FnMut(&T),
+    ) -> usize {
+        /// The progress is a local until the end, so that it stays in registers.
+        struct Turn<'a>(&'a mut Reader, u64, usize);
+        impl Drop for Turn<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.next =
+                    Progress { position: self.1, messages: self.0.next.messages.wrapping_add(self.2 as u64) };
+                self.0.release();
+            }
+        }
+
+        let (position, stop) = (self.next.position, if self.origin.is_here() { self.stop } else { 0 });
+        let mut turn = Turn(self, position, 0);
+        while turn.2 < max
+            && let Some(header) = accept(turn.0.data.header(turn.1))
+        {
+            let (record, data) = (Record { position: turn.1, header }, &turn.0.data);
+            if record.end() > stop {
+                break;
+            }
+            // SAFETY: as in `view`.
+            let payload = unsafe {
+                data.region().for_reading(data.offset(turn.1) + HEADER_BYTES, record.payload_bytes()).as_ref()
+            };
+            let Ok(message) = T::ref_from_bytes(payload) else { break };
+            handler(message);
+            (turn.1, turn.2) = (record.end(), turn.2 + 1);
+        }
+        turn.2
+    }
+
     /// As [`view`](Self::view), with a guard that releases the record.
     #[inline(always)]
     pub fn take<T: FromBytes + KnownLayout + Immutable + ?Sized>(

@@ -80,10 +80,19 @@ impl Writer {
     /// Whether a payload can be written at once. If not, [`make_room`](Self::make_room) may help.
     #[inline(always)]
     pub fn fits(&self, bytes: usize, align: usize) -> bool {
+        self.has_room(bytes) && self.misalignment(align) == 0
+    }
+
+    #[inline(always)]
+    fn has_room(&self, bytes: usize) -> bool {
         bytes <= isize::MAX as usize
             && self.tail + (stride(bytes) + HEADER_BYTES) as u64 <= self.limit
-            && self.misalignment(align) == 0
             && self.origin.is_here()
+    }
+
+    /// Whether payloads of this alignment never need padding.
+    pub fn is_always_aligned(&self, align: usize) -> bool {
+        (self.align_mask | (align as u64 - 1)) == 7
     }
 
     /// Looks at the receivers, and commits what padding is needed. Returns whether the payload fits.
@@ -194,7 +203,7 @@ impl Writer {
     /// loaded first: the compiler must assume that a store to the ring changes `self`.
     ///
     /// # Safety
-    /// The payload [fits](Self::fits).
+    /// There is [room](Self::has_room) for the payload.
     #[inline(always)]
     unsafe fn commit(&mut self, type_id: i32, bytes: usize, write: impl FnOnce(&Region, usize)) {
         let (region, start, stride) = (self.data.region(), self.tail, stride(bytes));
@@ -217,7 +226,13 @@ impl Writer {
     /// Sends a copy of `payload`, if it [fits](Self::fits).
     #[inline(always)]
     pub fn write(&mut self, type_id: i32, payload: &[u8], align: usize) -> bool {
-        let fits = self.fits(payload.len(), align);
+        self.misalignment(align) == 0 && self.write_here(type_id, payload)
+    }
+
+    /// As [`write`](Self::write), wherever the tail is.
+    #[inline(always)]
+    pub fn write_here(&mut self, type_id: i32, payload: &[u8]) -> bool {
+        let fits = self.has_room(payload.len());
         if fits {
             // SAFETY: it ends before the limit, so it is in bounds, and no receiver is reading it.
             unsafe { self.commit(type_id, payload.len(), |region, offset| region.write(offset, payload)) };

@@ -19,11 +19,6 @@ pub(crate) struct Types {
     place: Place,
 }
 
-#[inline(always)]
-const fn key(message: &MessageType) -> u64 {
-    (message.id as u64) << 32 | message.fingerprint as u64
-}
-
 /// Where the search for an id starts. It goes on through the following entries, and wraps.
 #[inline(always)]
 const fn home(id: i32) -> usize {
@@ -45,7 +40,7 @@ impl Types {
     pub fn check(&self, message: &MessageType) -> Result<()> {
         // SAFETY: `home` is below `MAX_TYPES`, and the keys lie within the region.
         let found = unsafe { self.region.atomic_unchecked(TYPE_KEYS + 8 * home(message.id)) }.load(Relaxed);
-        if found == key(message) { Ok(()) } else { self.register(message) }
+        if found == message.key() { Ok(()) } else { self.register(message) }
     }
 
     /// A payload of type `id` as a `T`, if it is one.
@@ -64,13 +59,13 @@ impl Types {
             let entry = self.region.atomic(TYPE_KEYS + 8 * index);
             let mut found = entry.load(Relaxed);
             if found == 0 {
-                let Err(winner) = entry.compare_exchange(0, key(message), Relaxed, Relaxed) else {
+                let Err(winner) = entry.compare_exchange(0, message.key(), Relaxed, Relaxed) else {
                     self.write_description(index, message);
                     return Ok(());
                 };
                 found = winner;
             }
-            if found == key(message) {
+            if found == message.key() {
                 return Ok(());
             }
             if found >> 32 == message.id as u64 {
