@@ -224,20 +224,24 @@ impl Sender {
     #[inline(always)]
     pub(super) fn write<T: Message + ?Sized>(&mut self, message: &T, patience: Patience) -> Result<()> {
         const { assert!(T::TYPE.id != Untyped::ID, "`Untyped` cannot be sent") };
-        if self.plain_type == T::TYPE.key() && self.writer.write_here(T::TYPE.id, message.as_bytes()) {
-            return Ok(());
+        // No call takes the message, so that a small one goes from registers straight to the ring.
+        let mut is_prepared = self.plain_type == T::TYPE.key();
+        while !(is_prepared && self.writer.write_here(T::TYPE.id, message.as_bytes())) {
+            self.prepare(&T::TYPE, size_of_val(message), patience)?;
+            is_prepared = true;
         }
-        self.write_slowly(message, patience)
+        Ok(())
     }
 
+    /// Registers the type, and leaves the tail aligned for it and with room.
     #[inline(never)]
-    fn write_slowly<T: Message + ?Sized>(&mut self, message: &T, patience: Patience) -> Result<()> {
-        self.types.check(&T::TYPE)?;
-        if self.writer.is_always_aligned(T::TYPE.align) {
-            self.plain_type = T::TYPE.key();
+    fn prepare(&mut self, message: &MessageType, bytes: usize, patience: Patience) -> Result<()> {
+        self.types.check(message)?;
+        if self.writer.is_always_aligned(message.align) {
+            self.plain_type = message.key();
         }
-        while !self.writer.write(T::TYPE.id, message.as_bytes(), T::TYPE.align) {
-            self.await_room(size_of_val(message), T::TYPE.align, patience)?;
+        while !self.writer.fits(bytes, message.align) {
+            self.await_room(bytes, message.align, patience)?;
         }
         Ok(())
     }

@@ -224,12 +224,12 @@ impl Writer {
     }
 
     /// Sends a copy of `payload`, if it [fits](Self::fits).
-    #[inline(always)]
+    #[cfg(all(test, loom))]
     pub fn write(&mut self, type_id: i32, payload: &[u8], align: usize) -> bool {
         self.misalignment(align) == 0 && self.write_here(type_id, payload)
     }
 
-    /// As [`write`](Self::write), wherever the tail is.
+    /// Sends a copy of `payload` if there is room, wherever the tail is.
     #[inline(always)]
     pub fn write_here(&mut self, type_id: i32, payload: &[u8]) -> bool {
         let fits = self.has_room(payload.len());
