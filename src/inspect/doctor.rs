@@ -102,7 +102,9 @@ impl Folder {
         let (path, mut findings) = (self.path(), Vec::new());
         let mut found = |code, cause, remedy: &str| findings.push(Finding::new(code, None, cause, remedy));
         let existing = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
-        if !file::can_use(existing) {
+        if !existing.is_dir() {
+            found("not-a-folder", format!("{existing:?} is not a folder"), "set RINGSHARD_DIR to a folder");
+        } else if !file::can_use(existing) {
             let cause =
                 format!("user {} cannot read and write {existing:?}, {}", user_id(), ownership(existing));
             found("permissions", cause, "change its owner or mode, or set RINGSHARD_DIR to another folder");

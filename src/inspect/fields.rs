@@ -138,7 +138,7 @@ impl<'a> Parser<'a> {
     fn fields(&mut self, depth: usize) -> Option<Fields> {
         let (mut fields, mut size, mut align) = (Vec::new(), 0_usize, 1);
         loop {
-            let name = self.word();
+            let name = Some(self.word()).filter(|name| !name.is_empty())?;
             self.eat(":")?;
             let field = self.value(depth)?;
             let (offset, is_open) = (size.next_multiple_of(field.align), field.is_open());
@@ -232,6 +232,38 @@ impl Fields {
                 let entries = frame.entries_aligned(self.align).map(entry).collect::<Option<_>>()?;
                 Some(Value::Frame { originator: frame.originator(), sequence: frame.sequence(), entries })
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_are_aligned_as_in_c() {
+        let cases: [(&str, &[u8], Option<&str>); 8] = [
+            ("i16", &[254, 255], Some("-2")),
+            ("u16", &[1, 0, 2, 0], Some("[1, 2]")),
+            ("u16", &[1, 0, 2], None),
+            ("f32", &[0, 0, 192, 63], Some("1.5")),
+            (" a : u8 , b : u16 ", &[1, 9, 2, 0], Some("{a: 1, b: 2}")),
+            ("a:{x:u16,y:u8},b:i8", &[1, 0, 2, 9, 255, 9], Some("{a: {x: 1, y: 2}, b: -1}")),
+            ("{n:u8,rest:[[u8;2]]}", &[1, 2, 3], Some("{n: 1, rest: [[2, 3]]}")),
+            ("n:u16,rest:[u8]", &[1], None),
+        ];
+        for (layout, payload, shown) in cases {
+            let value = layout.parse::<Fields>().unwrap().decode(payload);
+            assert_eq!(value.map(|value| value.to_string()).as_deref(), shown, "{layout}");
+        }
+    }
+
+    #[test]
+    fn bad_layouts_are_refused() {
+        let (deep, huge) = ("[".repeat(100_000), "[[u64;1000000];99999999999999999]");
+        for layout in ["", "é", "f16", "{}", ":u8", "a:u8,", "[u8;0]", "[[u8]]", "a:[u8],b:u8", &deep, huge]
+        {
+            assert!(layout.parse::<Fields>().is_err(), "{layout}");
         }
     }
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use bytesize::ByteSize;
 
 use super::{Inspector, Snapshot};
-use crate::segment::layout::Fault;
+use crate::segment::layout::{Fault, PRESENCE_LOCK};
 use crate::segment::{Place, Segment};
 use crate::{Error, PeerState, Result};
 
@@ -93,10 +93,20 @@ impl Folder {
         else {
             return Ok(Verdict::NotOurs("no segment has such a name".into()));
         };
+        let judge = || (!force).then(|| value(&path)).flatten().map_or(Verdict::Removed, Verdict::Kept);
+        // The lock keeps newcomers waiting, so it is not taken for a segment that stays.
+        if !path.is_symlink()
+            && let Ok(file) = Inspector::open(&path)
+        {
+            let verdict = if file.is_locked(PRESENCE_LOCK)? { Verdict::Live } else { judge() };
+            if dry_run || verdict != Verdict::Removed {
+                return Ok(verdict);
+            }
+        }
         let mut verdict = Verdict::Live;
         // This runs while nobody can open the segment, so the verdict cannot go stale.
         let judged = Segment::remove_unless(&place, || {
-            verdict = value(&path).filter(|_| !force).map_or(Verdict::Removed, Verdict::Kept);
+            verdict = judge();
             dry_run || verdict != Verdict::Removed
         })?;
         Ok(judged.map_or_else(|fault: Fault| Verdict::NotOurs(fault.to_string()), |()| verdict))
@@ -117,6 +127,7 @@ impl Folder {
             if name
                 .strip_prefix('.')
                 .is_some_and(|id| id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+                && !self.0.join(name).is_symlink()
             {
                 let entries = self.0.join(name).read_dir().into_iter().flatten().flatten();
                 let fifos = entries.filter(|entry| {

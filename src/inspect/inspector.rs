@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, SystemTime};
 
 use zerocopy::{FromBytes, IntoBytes};
@@ -29,9 +30,14 @@ impl Inspector {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let failed = |cause| Error::io(format!("read {path:?}"), cause);
+        let foreign = || Error::Foreign(format!("{path:?} is not a ringshard segment"));
+        // Opening a FIFO or a device would disturb its users.
+        if !path.metadata().map_err(failed)?.is_file() {
+            return Err(foreign());
+        }
         let file = sys::file::open_to_read(path).map_err(failed)?;
         let header = Header::read(&file).map_err(failed)?.map_err(|fault| match fault {
-            Fault::Foreign => Error::Foreign(format!("{path:?} is not a ringshard segment")),
+            Fault::Foreign => foreign(),
             Fault::Version(_) => Error::Mismatch(format!("cannot read {path:?}: {fault}")),
             Fault::Length { .. } | Fault::Slots(_) => corrupt(path, fault),
         })?;
@@ -52,6 +58,8 @@ impl Inspector {
     }
 
     pub(super) fn read_into(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        // Pairs with the writers' releases. A system call alone does not keep reads in order.
+        fence(Ordering::Acquire);
         self.file.read_exact_at(into, offset as u64).map_err(|cause| match cause.kind() {
             ErrorKind::UnexpectedEof => {
                 self.corrupt(format_args!("it ends before offset {}", offset + into.len()))
@@ -65,7 +73,7 @@ impl Inspector {
         self.read_into(offset, value.as_mut_bytes()).map(|()| value)
     }
 
-    fn is_locked(&self, byte: u64) -> Result<bool> {
+    pub(super) fn is_locked(&self, byte: u64) -> Result<bool> {
         lock::is_held(&self.file, byte).map_err(|cause| self.failed(cause))
     }
 
@@ -146,7 +154,8 @@ impl Inspector {
         }))
     }
 
-    fn types(&self) -> Result<Vec<TypeInfo>> {
+    /// The message types that have been used so far.
+    pub fn types(&self) -> Result<Vec<TypeInfo>> {
         let keys: [u64; layout::MAX_TYPES] = self.read(layout::TYPE_KEYS)?;
         let describe = |(index, key): (usize, u64)| {
             let description: TypeDescription = self.read(layout::description_offset(index))?;

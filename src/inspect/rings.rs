@@ -19,6 +19,8 @@ pub(super) struct Site {
     is_broadcast: bool,
     /// Agrona's readers zero what they release.
     is_wiped: bool,
+    /// Agrona's writers move the tail before they commit.
+    pub has_early_tail: bool,
     pub tickets: Option<usize>,
 }
 
@@ -79,6 +81,19 @@ impl Site {
         Ok((tail, false))
     }
 
+    /// A lane's head lies between its cache and the tail. All three only rise, so they are read in that order.
+    fn check_head(&self, file: &Inspector) -> Result<()> {
+        let (cache, offset) = (self.intact_from(file)?, self.control + lane::CURSOR);
+        let head = self.position(file, offset)?;
+        // The tail's word leaves out the latest message and padding.
+        let most = self.position(file, self.control + lane::TAIL)? + 4 * self.capacity as u64;
+        if (cache..=most).contains(&head) {
+            return Ok(());
+        }
+        Err(file
+            .corrupt(format_args!("the head at offset {offset} is behind its cache, or ahead of the tail")))
+    }
+
     fn cursor(&self, file: &Inspector, offset: usize, readers: Range<usize>) -> Result<Cursor> {
         let words: [u64; 4] = file.read(offset)?;
         Ok(Cursor {
@@ -101,18 +116,22 @@ pub(super) fn read(
 ) -> Result<Vec<Ring>> {
     let (senders, receivers) = (geometry.sender_slots(), geometry.receiver_slots());
     let is_broadcast = geometry.kind == Kind::Broadcast;
-    let is_wiped =
-        peers.iter().any(|peer| receivers.contains(&peer.slot) && peer.state == PeerState::External);
+    let is_external = |slot| peers.iter().any(|peer| peer.slot == slot && peer.state == PeerState::External);
+    let is_wiped = is_external(receivers.start);
     let mut rings = Vec::new();
     for &sender in taken.iter().filter(|slot| senders.contains(slot)) {
         for (is_reply, index) in [false, true].into_iter().zip(geometry.rings_of(sender)) {
             let (data, capacity) = (geometry.ring(index), geometry.capacity);
             let control = if is_broadcast { geometry.broadcast_control().0 } else { data + capacity };
             let tickets = (geometry.kind == Kind::WorkQueue).then(|| geometry.tickets(index).0);
-            let site = Site { data, capacity, control, is_broadcast, is_wiped, tickets };
+            let has_early_tail = is_external(sender);
+            let site = Site { data, capacity, control, is_broadcast, is_wiped, has_early_tail, tickets };
             let (writer, readers) =
                 if is_reply { (receivers.start, sender..sender + 1) } else { (sender, receivers.clone()) };
 
+            if !is_broadcast {
+                site.check_head(file)?;
+            }
             // The tail comes first, so that a lag is never more than it has been.
             let (tail, has_open_claim) = site.tail(file)?;
             let mut cursors = if is_broadcast {

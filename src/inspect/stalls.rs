@@ -67,13 +67,17 @@ fn peers_in<'a>(segment: &'a Snapshot, slots: &Range<usize>) -> Vec<&'a Peer> {
 
 fn full(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {
     let is_full = |ring: &Ring| ring.is_full || ring.fill_bytes() + OVERHEAD_BYTES as u64 >= ring.capacity;
-    let Cursor { readers, head, released, kept, lag_bytes, .. } =
-        ring.slowest().filter(|_| is_full(earlier) && is_full(ring))?;
+    let Cursor { readers, head, released, kept, lag_bytes, .. } = ring.slowest()?;
     let then = earlier.cursors.iter().find(|cursor| cursor.readers == *readers)?;
-    if head.saturating_sub(then.head) >= ring.capacity / SLOW_WATCHES {
+    let (peers, is_full) = (peers_in(segment, readers), is_full(earlier) && is_full(ring));
+    // A caller waits for a stopped server long before any ring is full.
+    let is_frozen = then.lag_bytes > 0
+        && *head == then.head
+        && peers.iter().any(|peer| peer.state == PeerState::Stopped)
+        && peers.iter().all(|peer| matches!(peer.state, PeerState::Stopped | PeerState::Dead));
+    if !(is_full || is_frozen) || head.saturating_sub(then.head) >= ring.capacity / SLOW_WATCHES {
         return None;
     }
-    let peers = peers_in(segment, readers);
     let rank = |peer: &&&Peer| (peer.state != PeerState::Stopped, peer.state == PeerState::Dead);
     let start_one = "start a receiver; it goes on from the first unread message";
     let (code, why, remedy) = match peers.iter().min_by_key(rank) {
@@ -110,7 +114,11 @@ fn full(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {
         return None;
     }
     let what = if segment.kind == "broadcast" { "the broadcast" } else { "a ring of" };
-    let state = if segment.kind == "broadcast" { "is held back" } else { "is full" };
+    let state = match (is_full, segment.kind == "broadcast") {
+        (true, true) => "is held back",
+        (true, false) => "is full",
+        (false, _) => "is not being read",
+    };
     let cause =
         format!("{what} {:?} {state}, with {} unread, because {why}", segment.name, ByteSize(*lag_bytes));
     Some(Finding::new(code, Some(&segment.name), cause, remedy))
@@ -135,7 +143,7 @@ fn wait<'a>([before, now]: &'a [Snapshot; 2], peer: &'a Peer) -> Option<Wait<'a>
     let places = |segment: &Snapshot| {
         segment.rings.iter().map(|ring| (ring.tail, ring.fill_bytes())).collect::<Vec<_>>()
     };
-    if places(before) != places(now) {
+    if peer.state == PeerState::Stopped || places(before) != places(now) {
         return None;
     }
     let others = now.rings.iter().flat_map(|ring| match (awaits, ring.slowest()) {
@@ -150,10 +158,28 @@ fn wait<'a>([before, now]: &'a [Snapshot; 2], peer: &'a Peer) -> Option<Wait<'a>
     (!on.is_empty() && !on.contains(&process(peer))).then_some(Wait { segment: now, peer, on })
 }
 
+/// Whether `peer` may have sent or released anything between the snapshots.
+fn has_moved([before, now]: &[Snapshot; 2], peer: &Peer) -> bool {
+    let places = |segment: &Snapshot| {
+        let tails = segment.rings.iter().filter(|ring| ring.writer == peer.slot).map(|ring| ring.tail);
+        let cursors = segment.rings.iter().flat_map(|ring| &ring.cursors);
+        let heads = cursors.filter(|cursor| cursor.readers.contains(&peer.slot)).map(|cursor| cursor.head);
+        tails.chain(heads).collect::<Vec<_>>()
+    };
+    places(before) != places(now)
+}
+
 fn deadlock(pairs: &[[Snapshot; 2]]) -> Option<Finding> {
     let mut stuck = BTreeMap::<Process, Vec<Wait<'_>>>::new();
     for wait in pairs.iter().flat_map(|pair| pair[1].peers.iter().filter_map(|peer| wait(pair, peer))) {
         stuck.entry(process(wait.peer)).or_default().push(wait);
+    }
+    // A process with traffic elsewhere is not stuck, though one of its threads waits.
+    for pair in pairs {
+        for peer in pair[1].peers.iter().filter(|peer| peer.state != PeerState::Dead && has_moved(pair, peer))
+        {
+            stuck.remove(&process(peer));
+        }
     }
     // What is left waits only for the stuck, and is waited for by them.
     while let Some((&free, _)) = stuck.iter().find(|(process, waits)| {

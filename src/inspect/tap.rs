@@ -1,7 +1,7 @@
 //! Copies records out of a ring that may be live. The writer says how far it may overwrite before it
 //! does, so a copy counts only if that, read afterwards, shows it to be whole.
 
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::rings::Site;
 use super::{Inspector, Ring};
@@ -11,6 +11,8 @@ use crate::ring::layout::{TICKET_SPAN, Ticket};
 
 /// How much is read at a time, unless one record is larger.
 const BLOCK_BYTES: u64 = 256 << 10;
+/// How often a read that was lapped starts again from the tail.
+const TRIES: usize = 8;
 
 /// A copy of a message.
 #[derive(Clone, Debug)]
@@ -60,8 +62,8 @@ impl Inspector {
         let (mut tap, mut count) = (self.tap(ring), 0);
         while tap.next < ring.tail {
             let before = tap.next;
-            tap.advance(|record| {
-                count += u64::from(record.position < ring.tail && record.deliveries.is_some())
+            tap.advance(|position, _, _, deliveries| {
+                count += u64::from(position < ring.tail && deliveries.is_some())
             })?;
             if tap.next == before {
                 break;
@@ -79,20 +81,37 @@ impl Tap<'_> {
 
     /// The next few records. If the position has not moved, there were none.
     pub fn read(&mut self) -> Result<Batch> {
-        let mut records = Vec::new();
-        Ok(Batch { missed_bytes: self.advance(|record| records.push(record))?, records })
+        let mut batch = Batch::default();
+        for _ in 0..TRIES {
+            let missed_bytes = self.advance(|position, type_id, payload, deliveries| {
+                batch.records.push(Record { position, type_id, payload: payload.to_vec(), deliveries })
+            })?;
+            batch.missed_bytes += missed_bytes;
+            if missed_bytes == 0 {
+                break;
+            }
+        }
+        Ok(batch)
     }
 
-    fn advance(&mut self, mut visit: impl FnMut(Record)) -> Result<u64> {
+    /// Visits the fields of each [`Record`] in one block, or else returns the bytes that it missed.
+    fn advance(&mut self, mut visit: impl FnMut(u64, i32, &[u8], Option<u32>)) -> Result<u64> {
         let Self { file, site, next: start } = *self;
         let ((tail, _), offset) = (site.tail(file)?, site.offset(start));
         if tail <= start {
             return Ok(0);
         }
         let available = (tail - start).min((site.data + site.capacity - offset) as u64);
-        let first = Header(file.read(offset)?).stride() as u64;
-        let mut block = vec![0; available.min(BLOCK_BYTES.max(first)) as usize];
+        let first = Some(Header(file.read(offset)?)).filter(|first| first.is_valid(available as usize));
+        let wanted = BLOCK_BYTES.max(first.map_or(0, |first| first.stride() as u64));
+        let mut block = vec![0; available.min(wanted) as usize];
         file.read_into(offset, &mut block)?;
+        let first_ticket = (offset - site.data) / TICKET_SPAN;
+        let mut tickets = Vec::<u64>::new();
+        if let Some(all) = site.tickets {
+            tickets.resize((offset - site.data + block.len()).div_ceil(TICKET_SPAN) - first_ticket, 0);
+            file.read_into(all + 8 * first_ticket, tickets.as_mut_bytes())?;
+        }
         if site.intact_from(file)? > start {
             self.next = tail;
             return Ok(tail - start);
@@ -101,11 +120,7 @@ impl Tap<'_> {
         let mut rest = block.as_slice();
         while let Ok((word, body)) = u64::read_from_prefix(rest) {
             let (header, position) = (Header(word), self.next);
-            // An Agrona writer moves the tail before it commits.
-            if header.length() < 0
-                && header.type_id() >= PADDING
-                && position + header.length().unsigned_abs() as u64 + 8 > tail
-            {
+            if site.has_early_tail && !header.is_ready() {
                 break;
             }
             if !header.is_ready() || !header.is_valid((start + available - position) as usize) {
@@ -119,20 +134,13 @@ impl Tap<'_> {
             }
             let Some(after) = body.get(header.stride() - HEADER_BYTES..) else { break };
             if header.type_id() != PADDING {
-                let ticket = site
-                    .tickets
-                    .map(|tickets| file.read(tickets + position as usize % site.capacity / TICKET_SPAN * 8));
-                let deliveries = match ticket.transpose()?.map(Ticket::unpack) {
+                let ticket = tickets.get(position as usize % site.capacity / TICKET_SPAN - first_ticket);
+                let deliveries = match ticket.copied().map(Ticket::unpack) {
                     Some(Ticket::Done(done)) if done >= position => None,
                     Some(Ticket::Taken { deliveries, .. }) => Some(deliveries.into()),
                     _ => Some(0),
                 };
-                visit(Record {
-                    position,
-                    type_id: header.type_id(),
-                    payload: body[..header.payload_bytes()].to_vec(),
-                    deliveries,
-                });
+                visit(position, header.type_id(), &body[..header.payload_bytes()], deliveries);
             }
             (self.next, rest) = (position + header.stride() as u64, after);
         }

@@ -14,7 +14,7 @@ const POLL: Duration = Duration::from_millis(2);
 /// Without `--full`, how much of a payload is shown.
 const SHOWN_BYTES: usize = 256;
 /// A decoded value takes many times the memory of its bytes.
-const DECODED_BYTES: usize = 4 << 20;
+const DECODED_BYTES: usize = 1 << 20;
 
 /// Print the unread records of a channel, without consuming them
 ///
@@ -44,7 +44,7 @@ pub struct Dump {
 impl Dump {
     pub fn run(self, folder: &Folder) -> Result<()> {
         let (file, mut out) = (folder.open(&self.name)?, BufWriter::new(io::stdout().lock()));
-        let (mut taps, mut is_first) = (BTreeMap::new(), true);
+        let (mut taps, mut decoders, mut is_first) = (BTreeMap::new(), BTreeMap::new(), true);
         loop {
             let is_last = !self.follow || file.is_removed();
             let (segment, mut has_moved) = (file.snapshot()?, false);
@@ -53,8 +53,6 @@ impl Dump {
                 "{:?} is a table, which has no records\n  use `ringshard inspect`",
                 segment.path
             );
-            let decoders: BTreeMap<_, _> =
-                segment.types.iter().map(|info| (info.id, self.decoder(info))).collect();
             for ring in &segment.rings {
                 // A ring that appears later is followed from its first record.
                 let tap = taps
@@ -63,7 +61,12 @@ impl Dump {
                 let mut before = None;
                 while tap.position() < ring.tail && before.replace(tap.position()) != Some(tap.position()) {
                     let batch = tap.read()?;
-                    has_moved |= before != Some(tap.position());
+                    has_moved |= !batch.records.is_empty();
+                    // A type may be newer than the snapshot.
+                    if batch.records.iter().any(|record| !decoders.contains_key(&record.type_id)) {
+                        let types = file.types()?.into_iter().filter(|info| !info.layout.is_empty());
+                        decoders.extend(types.map(|info| (info.id, self.decoder(&info))));
+                    }
                     if batch.missed_bytes > 0 {
                         out.flush()?;
                         writeln!(
@@ -78,18 +81,15 @@ impl Dump {
                             && (record.deliveries.is_some() || !is_first)
                     };
                     for record in batch.records.iter().filter(is_wanted) {
-                        let unknown = ("", self.layout.clone());
-                        let (name, fields) = decoders.get(&record.type_id).unwrap_or(&unknown);
+                        let (name, fields) = match decoders.get(&record.type_id) {
+                            Some((name, fields)) => (name.as_str(), fields),
+                            None => ("", &self.layout),
+                        };
                         write!(
                             out,
                             "ring {} position {} type {}",
                             ring.index, record.position, record.type_id
                         )?;
-                        let name = if name.is_empty() {
-                            String::new()
-                        } else {
-                            format!(" ({})", printable(name.as_bytes()))
-                        };
                         let deliveries = record
                             .deliveries
                             .filter(|&count| count > 0)
@@ -115,19 +115,20 @@ impl Dump {
         }
     }
 
-    /// A type's name, and how to decode it.
-    fn decoder<'a>(&self, info: &'a TypeInfo) -> (&'a str, Option<Fields>) {
+    /// A type's name as it is shown, and how to decode it.
+    fn decoder(&self, info: &TypeInfo) -> (String, Option<Fields>) {
         let name = info.layout.split(['{', '<']).next().unwrap_or_default();
         let fields = match self.layout.clone() {
             Some(fields) if info.layout.contains("<frame of ") => Some(fields.framed(info.align)),
             None if info.layout != "u8" => Fields::of(info),
             given => given,
         };
-        (name, fields)
+        (if name.is_empty() { String::new() } else { format!(" ({})", printable(name.as_bytes())) }, fields)
     }
 
     fn show(&self, payload: &[u8], fields: Option<&Fields>) -> String {
-        let fields = fields.filter(|_| !self.hex && payload.len() <= DECODED_BYTES);
+        let fields =
+            fields.filter(|_| !self.hex && payload.len() <= DECODED_BYTES * if self.full { 4 } else { 1 });
         if let Some(value) = fields.and_then(|fields| fields.decode(payload)) {
             let cut = |line: &str| match line.floor_char_boundary(if self.full {
                 line.len()
