@@ -81,7 +81,7 @@ impl Site {
         Ok((tail, false))
     }
 
-    /// A lane's head lies between its cache and the tail. All three only rise, so they are read in that order.
+    /// A lane's head lies between its cache and the tail. Peers move on, so they are read in that order.
     fn check_head(&self, file: &Inspector) -> Result<()> {
         let (cache, offset) = (self.intact_from(file)?, self.control + lane::CURSOR);
         let head = self.position(file, offset)?;

@@ -31,7 +31,7 @@ pub fn wave(number: u64) -> Vec<u64> {
 
 fn flood(mut sender: Sender) {
     for number in 0.. {
-        sender.send_timeout(&wave(number)[..], DEADLINE).unwrap();
+        let Ok(()) = sender.send_timeout(&wave(number)[..], DEADLINE) else { return };
         // A lull lets even a starved tap see something.
         if number % 4096 < 16 {
             thread::sleep(Duration::from_micros(500));
