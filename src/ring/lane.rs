@@ -93,7 +93,9 @@ impl LaneGate {
     pub fn free_until(&self, tail: u64, end: u64, capacity: u64) -> u64 {
         // An inspector trusts what lies from the cache on, so that moves in small steps. An Agrona writer
         // that takes over this lane starts from it too.
-        let head = self.cursor.head().min(end.max(tail + capacity / 8).saturating_sub(capacity));
+        let enough = end.max(tail + capacity / 8).saturating_sub(capacity);
+        // It never goes back: a predecessor may have written that far into a claim.
+        let head = self.cursor.head().min(tail).min(enough.max(self.head_cache.load(Relaxed)));
         self.head_cache.store(head, Relaxed);
         // Pairs with `Data::header` in `Seeker::find`, and with an inspector's read: whoever sees an
         // overwritten byte sees this head.
