@@ -107,14 +107,19 @@ pub fn stream(scope: &Scope, case: &Case, part: Part) -> Result<Outcome> {
 
 /// Writes a message, copies it and verifies the copy, all in one process: twice for a round trip.
 pub fn memcpy(case: &Case) -> Result<Outcome> {
-    let (mut from, mut into, mut latencies) = (vec![1; case.size], vec![1; case.size], histogram());
+    // Both start on a page: some processors copy much more slowly at the offsets that malloc gives.
+    let (span, mut latencies) = (case.size.next_multiple_of(4096), histogram());
+    let mut memory = vec![1_u8; 2 * span + 4096];
+    let start = memory.as_ptr().align_offset(4096);
+    let (from, into) = memory[start..].split_at_mut(span);
+    let (from, into) = (&mut from[..case.size], &mut into[..case.size]);
     let (copies, start) = (if case.echoes(Part::Sender(0)) { 2 } else { 1 }, now_ns());
     let mut now = start;
     while u128::from(now - start) < case.duration.as_nanos() {
         for _ in 0..copies {
-            fill(&mut from, now);
-            into.copy_from_slice(black_box(&from));
-            ensure!(read(black_box(&into), case.size) == (now, 0), "a copy differs");
+            fill(from, now);
+            into.copy_from_slice(black_box(from));
+            ensure!(read(black_box(into), case.size) == (now, 0), "a copy differs");
         }
         let before = std::mem::replace(&mut now, now_ns());
         latencies.saturating_record(now - before);
