@@ -54,13 +54,6 @@ impl Follower {
         self.missed
     }
 
-    /// Whether what has just been read at `next` may have been overwritten.
-    fn is_lapped(&self) -> bool {
-        // Pairs with the release fence in `BroadcastGate::free_until`.
-        fence(Acquire);
-        self.ring.horizon() > self.next.position + self.ring.data.capacity()
-    }
-
     /// Copies what is ready, and finds the first copy. `reader` has read all earlier ones.
     pub fn refill(&mut self, reader: &mut Reader) -> Result<Option<Record>, Damage> {
         loop {
@@ -84,7 +77,7 @@ impl Follower {
                     Some(is_whole) => is_whole,
                     None => break,
                 },
-                _ => !self.is_lapped(),
+                _ => !is_lapped(&self.ring, self.next.position),
             };
             if is_whole {
                 let Some(record) = record? else { break };
@@ -112,7 +105,7 @@ impl Follower {
     fn copy_one(&mut self, record: Record) -> Result<Option<bool>, Damage> {
         let (offset, bytes) = (self.ring.data.offset(record.position) + HEADER_BYTES, record.payload_bytes());
         let align = 1 << (offset | MAX_ALIGN).trailing_zeros();
-        if self.is_lapped() {
+        if is_lapped(&self.ring, record.position) {
             return Ok(Some(false));
         }
         let too_large = |_| Damage::Record { position: record.position, header: record.header };
@@ -121,12 +114,17 @@ impl Follower {
         }
         let Some(mut copy) = self.copies.reserve(record.type_id(), bytes, align) else { return Ok(None) };
         self.ring.data.region().load(offset, &mut copy);
-        // Pairs with the release fence in `BroadcastGate::free_until`.
-        fence(Acquire);
-        let is_whole = self.ring.horizon() <= record.position + self.ring.data.capacity();
+        let is_whole = !is_lapped(&self.ring, record.position);
         if is_whole {
             copy.commit(bytes);
         }
         Ok(Some(is_whole))
     }
+}
+
+/// Whether what has just been read at `position` may have been overwritten.
+fn is_lapped(ring: &BroadcastRing, position: u64) -> bool {
+    // Pairs with the release fence in `BroadcastGate::free_until`.
+    fence(Acquire);
+    ring.horizon() > position + ring.data.capacity()
 }
