@@ -39,9 +39,18 @@ pub enum Error {
     /// Nobody is left at the other end, and everything that was sent has been received.
     #[error("the other end has closed")]
     Closed,
-    /// A peer ended without closing. Each death is reported once, and the handle stays usable.
+    /// A peer ended without closing. A channel reports each death once, and stays usable.
     #[error("{0} died{of}", of = .0.cause.as_ref().map_or(String::new(), |cause| format!(" of {cause}")))]
     PeerDied(Box<PeerInfo>),
+    /// A rank that the call needs has closed, or has given up after a failed call.
+    #[error("{message}")]
+    #[non_exhaustive]
+    PeerLeft {
+        /// Which of the two, and what to do.
+        message: String,
+        /// The rank.
+        peer: Box<PeerInfo>,
+    },
     /// The wait was cancelled.
     #[error("cancelled")]
     Cancelled,
@@ -62,7 +71,8 @@ pub enum Error {
     /// The next message is not of the type asked for. It stays in the ring.
     #[error("{0}")]
     WrongType(String),
-    /// The segment exists with another kind, format version, option or message layout.
+    /// The segment exists with another kind, format version, option or message layout; or a group's ranks
+    /// disagree.
     #[error("{0}")]
     Mismatch(String),
     /// Every place for this role is taken.
@@ -144,6 +154,8 @@ pub struct PeerInfo {
     pub state: PeerState,
     /// The signal that ended it, which only its parent can know.
     pub cause: Option<String>,
+    /// Its rank, in a group.
+    pub rank: Option<usize>,
 }
 
 impl fmt::Display for PeerInfo {

@@ -13,6 +13,7 @@ mod ring;
 mod segment;
 mod sys;
 
+pub mod group;
 #[cfg(feature = "inspect")]
 pub mod inspect;
 pub mod kernel;
@@ -36,4 +37,5 @@ pub use ring::{Canceller, Wait};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/channels.md")]
+#[doc = include_str!("../docs/groups.md")]
 struct Documents;

@@ -36,8 +36,7 @@ impl Channel {
         };
         let segment = Segment::open(options.place()?, kind, Some(&blueprint), has_unread)?;
         let geometry = Geometry::of(segment.header());
-        let geometry =
-            geometry.ok_or_else(|| segment.corrupt("the parameters at offset 48 do not fit the file"))?;
+        let geometry = geometry.ok_or_else(|| segment.misfit())?;
         options.check(segment.place(), &asked, &geometry)?;
         let (offset, bytes) = control(&geometry);
         segment.allocate(offset, bytes)?;

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Peer, Snapshot, TableShape, TypeInfo, rings};
+use super::{Peer, Snapshot, TableShape, TypeInfo, ranks, rings};
 use crate::channel::layout::Geometry;
 use crate::segment::layout::{self, Fault, Header, Identity, State, Status, TypeDescription, slot};
 use crate::segment::{Awaited, Kind};
@@ -110,13 +110,16 @@ impl Inspector {
             types: self.types()?,
             rings: Vec::new(),
             table: None,
+            ranks: Vec::new(),
         };
-        let misfit = || self.corrupt("the parameters at offset 48 do not fit the file");
+        let misfit = || self.corrupt(layout::MISFIT);
         match kind {
             Kind::Queue | Kind::Broadcast | Kind::WorkQueue | Kind::Service => {
                 snapshot.rings =
                     rings::read(self, &Geometry::of(header).ok_or_else(misfit)?, &taken, &snapshot.peers)?;
             }
+            Kind::Group => snapshot.ranks = ranks::read(self, &taken, &snapshot)?,
+            Kind::Buffer => {}
             Kind::Table => snapshot.table = Some(table(&Shape::of(header).ok_or_else(misfit)?)),
         }
         Ok(snapshot)
@@ -139,9 +142,10 @@ impl Inspector {
             _ => PeerState::Dead,
         });
         let awaited: u64 = self.read(layout::slot_offset(slot) + slot::AWAITED)?;
-        let awaits = [(Awaited::Message, "a message"), (Awaited::Room, "room")]
-            .into_iter()
-            .find(|(code, _)| *code as u64 == awaited);
+        let awaits =
+            [(Awaited::Message, "a message"), (Awaited::Room, "room"), (Awaited::Ranks, "other ranks")]
+                .into_iter()
+                .find(|(code, _)| *code as u64 == awaited);
         let awaits = awaits.filter(|_| info.state != PeerState::Dead).map(|(_, text)| text);
         Ok(Some(Peer {
             slot,

@@ -48,6 +48,8 @@ pub struct Snapshot {
     pub rings: Vec<Ring>,
     /// A table's shape.
     pub table: Option<TableShape>,
+    /// A group's members, by slot.
+    pub ranks: Vec<Rank>,
 }
 
 impl Snapshot {
@@ -83,7 +85,7 @@ pub struct Peer {
     /// What it is doing.
     #[serde(serialize_with = "as_text")]
     pub state: PeerState,
-    /// What it is blocked on in this segment: `a message` or `room`.
+    /// What it is blocked on in this segment: `a message`, `room` or `other ranks`.
     pub awaits: Option<&'static str>,
     #[serde(skip)]
     pub(super) pid_namespace: u64,
@@ -173,4 +175,33 @@ pub struct TableShape {
     pub split: String,
     /// The columns that each shard writes.
     pub shard_columns: Vec<Range<usize>>,
+}
+
+/// A member of a group, or a place that one has left or not yet taken.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Rank {
+    /// Its slot, which is the rank that it joined as.
+    pub slot: usize,
+    /// Its rank now, unless the others have regrouped without it.
+    pub rank: Option<usize>,
+    /// Its id, once it has joined.
+    pub id: Option<String>,
+    /// The collectives that it has completed.
+    pub completed: u64,
+    /// The call that it is in, such as `all_reduce (sum) of 4 f32`.
+    pub operation: Option<String>,
+    /// Whether a call has failed, and it has yet to regroup.
+    pub has_given_up: bool,
+    /// The slots of the members that it waits for.
+    pub waits_for: Vec<usize>,
+    #[serde(skip)]
+    pub(super) step: u64,
+}
+
+impl std::fmt::Display for Rank {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let rank = self.rank.unwrap_or(self.slot);
+        write!(f, "{}", crate::group::layout::title(rank, self.id.as_deref()))
+    }
 }

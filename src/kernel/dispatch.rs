@@ -133,6 +133,24 @@ impl Kernels {
         }
     }
 
+    /// Runs plain loops with the instruction set enabled, for the compiler to vectorize. `body` and all that
+    /// it calls must be inlined.
+    #[inline(always)]
+    pub(super) fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Baseline(simd) => simd.vectorize(body),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(simd) => simd.vectorize(body),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(simd) => simd.vectorize(body),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(simd) => simd.vectorize(body),
+            #[cfg(all(test, not(loom), target_arch = "x86_64"))]
+            Token::Wide(simd) => simd.vectorize(body),
+        }
+    }
+
     /// The sum of `a[i] * b[i]`.
     ///
     /// # Panics

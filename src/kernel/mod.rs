@@ -10,6 +10,7 @@ mod dispatch;
 mod isa;
 mod loss;
 mod matrix;
+pub(crate) mod reduce;
 mod slices;
 #[cfg(all(test, not(loom)))]
 mod tests;

@@ -45,6 +45,7 @@ impl Exit {
                 name: String::new(),
                 state: PeerState::Dead,
                 cause: Some(signal_name(signal)),
+                rank: None,
             }))),
             None if last_words.is_empty() => {
                 Err(Error::ProcessFailed(format!("{role} (pid {pid}) failed with {status}")))

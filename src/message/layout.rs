@@ -1,5 +1,6 @@
 //! A type's fields as text, such as `{id:u64,price:f64}`, built while compiling.
 
+use half::{bf16, f16};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAX_TEXT_BYTES: usize = 4096;
@@ -123,7 +124,7 @@ macro_rules! scalars {
         }
     )*};
 }
-scalars!(u8 i8 u16 i16 u32 i32 u64 i64 u128 i128 usize isize f32 f64);
+scalars!(u8 i8 u16 i16 u32 i32 u64 i64 u128 i128 usize isize f16 bf16 f32 f64);
 
 impl<T: Field, const N: usize> Field for [T; N] {
     const FIELDS: Layout = Layout {

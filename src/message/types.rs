@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use half::{bf16, f16};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::record::MAX_ALIGN;
@@ -99,7 +100,20 @@ macro_rules! scalars {
         }
     )*};
 }
-scalars!(u8 = 1, i8 = 2, u16 = 3, i16 = 4, u32 = 5, i32 = 6, u64 = 7, i64 = 8, f32 = 9, f64 = 10);
+scalars!(
+    u8 = 1,
+    i8 = 2,
+    u16 = 3,
+    i16 = 4,
+    u32 = 5,
+    i32 = 6,
+    u64 = 7,
+    i64 = 8,
+    f32 = 9,
+    f64 = 10,
+    f16 = 11,
+    bf16 = 12
+);
 
 /// A slice has its element's id, so one value can be received as a slice of one.
 impl<T: Message> Message for [T] {

@@ -161,3 +161,37 @@ fn a_mark_survives_the_wrap_of_its_short_fields() {
         }
     }
 }
+
+/// Offsets within a sheet of a [`Lockstep`](super::Lockstep).
+pub(crate) mod sheet {
+    /// The step that the sheet was last posted for.
+    pub const STEP: usize = 0;
+    /// Three words that say what the step is part of.
+    pub const HEADING: usize = 8;
+    pub const BODY: usize = 32;
+
+    /// An epoch's steps follow this one.
+    pub const fn step_before(epoch: u64) -> u64 {
+        epoch << 48
+    }
+}
+
+/// The memory of an [`Accord`](super::Accord): the decision, then a record for each slot.
+pub(crate) mod accord {
+    pub const MAX_SLOTS: usize = 256;
+    /// The last epoch decided, and in the low 16 bits the slot whose verdict won.
+    pub const DECISION: usize = 0;
+
+    pub const fn record(slot: usize) -> usize {
+        64 + 64 * slot
+    }
+
+    /// In a record: the last epoch that its slot has declared for.
+    pub const DECLARED: usize = 0;
+    /// The collectives that it had completed then.
+    pub const COMPLETED: usize = 8;
+    /// The fewest that any member had, in its verdict.
+    pub const VERDICT: usize = 16;
+    /// Four words, with a bit for each slot in its verdict.
+    pub const MEMBERS: usize = 24;
+}

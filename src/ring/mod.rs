@@ -2,10 +2,13 @@
 //!
 //! A lane has one sender and one receiver. A broadcast ring has one sender and a cursor for each
 //! receiver. Both hold the same records, so one [`Writer`] and one [`Reader`] serve both; they
-//! differ only in how the writer learns what it may overwrite.
+//! differ only in how the writer learns what it may overwrite. A group's ranks go round a ring of two sheets
+//! in [`Lockstep`].
 
 #![allow(unsafe_code)]
 
+mod accord;
+mod arena;
 mod bell;
 mod broadcast;
 mod cursor;
@@ -13,6 +16,7 @@ mod data;
 mod follower;
 mod lane;
 pub(crate) mod layout;
+mod lockstep;
 #[cfg(all(test, loom))]
 mod loom;
 mod pins;
@@ -21,11 +25,14 @@ mod wait;
 mod work;
 mod writer;
 
+pub(crate) use accord::Accord;
+pub(crate) use arena::{Arena, Part};
 pub(crate) use bell::Bell;
 pub(crate) use broadcast::BroadcastRing;
 pub(crate) use data::{Damage, Record};
 pub(crate) use follower::Follower;
 pub(crate) use lane::Lane;
+pub(crate) use lockstep::Lockstep;
 pub(crate) use pins::Pinned;
 pub(crate) use reader::{Reader, Taken};
 pub use wait::{Canceller, Wait};

@@ -229,6 +229,16 @@ impl Waiter {
                 pause();
             }
         }
+        self.yield_until(patience, look)
+    }
+
+    /// As [`until`](Self::until), for a wait that is not worth spinning for.
+    #[inline(always)]
+    pub fn yield_until<T>(
+        &mut self,
+        patience: Patience,
+        look: impl FnMut(Look) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
         let found = self.persist(patience, look);
         self.show(false);
         found

@@ -19,6 +19,7 @@ use crate::sys;
 pub(crate) enum Awaited {
     Message = 1,
     Room = 2,
+    Ranks = 4,
 }
 
 pub(super) fn folder(place: &Place, id: u64) -> PathBuf {

@@ -14,8 +14,8 @@
 //! exclusive one on byte `1 + n`.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
-use std::{fmt, io};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -108,6 +108,8 @@ impl Header {
     }
 }
 
+pub(crate) const MISFIT: &str = "the parameters at offset 48 do not fit the file";
+
 /// Why a file's header cannot be used.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub(crate) enum Fault {
@@ -134,13 +136,15 @@ macro_rules! coded {
             }
         }
 
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(match self { $(Self::$variant => $text,)* })
             }
         }
     };
 }
+
+pub(crate) use coded;
 
 coded! {
     /// What a segment's body holds.
@@ -150,6 +154,8 @@ coded! {
         WorkQueue = 3 "work-queue",
         Service = 4 "service",
         Table = 5 "table",
+        Group = 6 "group",
+        Buffer = 7 "buffer",
     }
 }
 
@@ -162,6 +168,7 @@ coded! {
         Server = 4 "server",
         Owner = 5 "owner",
         Shard = 6 "shard",
+        Rank = 7 "rank",
     }
 }
 

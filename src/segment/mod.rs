@@ -76,6 +76,20 @@ impl Segment {
     pub fn corrupt(&self, what: impl std::fmt::Display) -> Error {
         self.place.corrupt(what)
     }
+
+    /// An error for a header whose parameters are impossible.
+    pub fn misfit(&self) -> Error {
+        self.corrupt(layout::MISFIT)
+    }
+
+    /// An error for a file that has lost its name.
+    pub fn removed(&self) -> Error {
+        Error::Removed(format!(
+            "{} was deleted while in use, so no new peer can reach this one\n  \
+             open the name again; under systemd, RemoveIPC=no keeps the file at logout",
+            self.place
+        ))
+    }
 }
 
 /// Allocates each (offset, bytes), or says how much is needed and how much there is.

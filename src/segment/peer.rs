@@ -218,6 +218,6 @@ impl Identity {
 
     pub fn describe(&self, state: PeerState) -> PeerInfo {
         let role = Role::from_code(self.role).map_or("peer".to_owned(), |role| role.to_string());
-        PeerInfo { role, pid: self.pid, name: layout::text(&self.name), state, cause: None }
+        PeerInfo { role, pid: self.pid, name: layout::text(&self.name), state, cause: None, rank: None }
     }
 }

@@ -94,6 +94,14 @@ impl Types {
         description
     }
 
+    /// The type with this key, for an error.
+    pub fn text(&self, key: u64) -> String {
+        let id = (key >> 32) as i32;
+        let index = search(id).find(|index| self.region.atomic(TYPE_KEYS + 8 * index).load(Relaxed) == key);
+        let unknown = || format!("type {id} with other fields (fingerprint {:08x})", key as u32);
+        index.map_or_else(unknown, |index| layout::text(&self.description(index).text))
+    }
+
     /// The error for a message of type `id` and this size, where `wanted` was asked for.
     #[cold]
     pub fn wrong_type(&self, wanted: &MessageType, id: i32, bytes: usize) -> Error {

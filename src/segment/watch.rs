@@ -167,14 +167,7 @@ impl Watch {
     }
 
     pub fn check_named(&self) -> Result<()> {
-        if self.removed {
-            return Err(Error::Removed(format!(
-                "{} was deleted while in use, so no new peer can reach this one\n  \
-                 open the name again; under systemd, RemoveIPC=no keeps the file at logout",
-                self.segment.place
-            )));
-        }
-        Ok(())
+        if self.removed { Err(self.segment.removed()) } else { Ok(()) }
     }
 
     /// The peers that are alive now.

@@ -90,8 +90,7 @@ impl TableBuilder {
         let place = Place::new(self.folder.as_deref(), &self.name)?;
         let segment = Segment::open(place, Kind::Table, blueprint, |_| true)?;
         let shape = Shape::of(segment.header());
-        let shape =
-            shape.ok_or_else(|| segment.corrupt("the parameters at offset 48 do not fit the file"))?;
+        let shape = shape.ok_or_else(|| segment.misfit())?;
         // A copied file may have holes.
         segment.allocate(0, shape.bytes())?;
         let cells = Cells::new(&segment, 0, shape.bytes())?;

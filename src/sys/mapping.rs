@@ -5,7 +5,7 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use nix::sys::mman::{MRemapFlags, MapFlags, ProtFlags, mmap, mmap_anonymous, mremap, munmap};
 
 /// The size of a huge page, where base pages are 4 KiB.
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -61,6 +61,18 @@ impl Mapping {
 
     fn owning(start: NonNull<u8>, bytes: usize) -> Self {
         Self { reserved: NonNull::slice_from_raw_parts(start, bytes), start }
+    }
+
+    /// Moves an anonymous mapping's pages over those at `address`, whose owner unmaps them in the end.
+    ///
+    /// # Safety
+    /// The pages there are mapped, and nothing depends on what they were.
+    pub unsafe fn move_to(self, address: NonNull<u8>) -> io::Result<()> {
+        let (bytes, flags) = (self.reserved.len(), MRemapFlags::MREMAP_MAYMOVE | MRemapFlags::MREMAP_FIXED);
+        // SAFETY: the source is this value's, which ends here, and the caller vouches for the target.
+        unsafe { mremap(self.start.cast(), bytes, bytes, flags, Some(address.cast())) }?;
+        std::mem::forget(self);
+        Ok(())
     }
 
     pub fn start(&self) -> NonNull<u8> {

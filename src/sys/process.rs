@@ -90,6 +90,12 @@ pub(crate) fn wait_readable<'a>(
     }
 }
 
+/// The core that this thread is on. It makes no system call.
+#[inline]
+pub(crate) fn current_core() -> usize {
+    sched_getcpu().unwrap_or(0)
+}
+
 /// The cores that this thread may run on, starting with the one that it is on.
 pub(crate) fn allowed_cores() -> io::Result<Vec<usize>> {
     let (allowed, here) = (sched_getaffinity(Pid::from_raw(0))?, sched_getcpu()?);

@@ -184,6 +184,36 @@ impl Region {
         let _ = advise(self.start, self.len, Advice::PopulateWrite);
     }
 
+    /// Replaces the pages with private copies at the same address. It aborts if there is no memory for them.
+    ///
+    /// # Safety
+    /// The region starts on a page, nothing else is on its pages, and no thread of this process writes it.
+    pub unsafe fn make_private(&self) {
+        let Ok(layout) = std::alloc::Layout::array::<u8>(self.len) else { return };
+        let moved = Mapping::anonymous(self.len.max(1)).and_then(|copy| {
+            // The last word may reach past the end, but not past the last page.
+            let words = Self { len: self.len.next_multiple_of(8), ..self.clone() };
+            // SAFETY: the new mapping is that long, and nothing else reaches it.
+            words.load(0, unsafe { NonNull::slice_from_raw_parts(copy.start(), self.len).as_mut() });
+            // SAFETY: by the caller's promise, no thread can tell the copy from the pages that it replaces.
+            unsafe { copy.move_to(self.start) }
+        });
+        if moved.is_err() {
+            std::alloc::handle_alloc_error(layout);
+        }
+    }
+
+    /// Frees the pages, in the file too. A filesystem that cannot keeps them until the file goes.
+    ///
+    /// # Safety
+    /// The region starts on a page, nothing else is on its pages, and no reference into it is alive.
+    pub unsafe fn discard(&self) {
+        // SAFETY: the caller's promise.
+        let _ = unsafe {
+            nix::sys::mman::madvise(self.start.cast(), self.len, nix::sys::mman::MmapAdvise::MADV_REMOVE)
+        };
+    }
+
     /// Keeps the pages out of swap.
     pub fn lock(&self) -> io::Result<()> {
         // SAFETY: the range is mapped, and locking does not change its contents.

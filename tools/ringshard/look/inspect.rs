@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use anyhow::Result;
-use ringshard::inspect::{Folder, Ring, Snapshot};
+use ringshard::inspect::{Folder, Rank, Ring, Snapshot};
 
 use super::text::{self, size};
 use crate::output::{self, printable};
 
-/// Show one segment: its header, peers, rings and types
+/// Show one segment: its header, peers, ranks, rings and types
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  ringshard inspect ticks")]
 pub struct Inspect {
@@ -61,6 +61,28 @@ fn print(out: &mut impl Write, segment: &Snapshot, unread: &[Option<u64>]) -> io
     if !segment.peers.is_empty() {
         writeln!(out)?;
         text::table(out, text::PEER_TITLES, &segment.peers.iter().map(text::peer).collect::<Vec<_>>())?;
+    }
+    if !segment.ranks.is_empty() {
+        let row = |rank: &Rank| {
+            let awaited = rank.waits_for.iter().map(|slot| segment.ranks[*slot].to_string());
+            let idle = match (&rank.id, rank.has_given_up, segment.peer(rank.slot)) {
+                (None, ..) => "has not joined",
+                (.., None) => "has left",
+                (_, true, _) => "has given up",
+                _ => "-",
+            };
+            [
+                rank.rank.map_or("-".into(), |rank| rank.to_string()),
+                printable(rank.id.as_deref().unwrap_or_default().as_bytes()),
+                rank.slot.to_string(),
+                rank.completed.to_string(),
+                rank.operation.clone().unwrap_or(idle.into()),
+                awaited.collect::<Vec<_>>().join(", "),
+            ]
+        };
+        writeln!(out)?;
+        let rows: Vec<_> = segment.ranks.iter().map(row).collect();
+        text::table(out, ["RANK", "ID", "SLOT", "COMPLETED", "OPERATION", "WAITS FOR"], &rows)?;
     }
     if !segment.rings.is_empty() {
         let row = |(ring, unread): (&Ring, &Option<u64>)| {

@@ -9,7 +9,7 @@ use ringshard::inspect::Folder;
 use crate::output::printable;
 
 /// Those that end in `_total` are counters, and the rest gauges.
-const FAMILIES: [(&str, &str); 10] = [
+const FAMILIES: [(&str, &str); 11] = [
     ("unreadable_files", "Files in the folder that are foreign, corrupt or of a newer format."),
     ("segment_bytes", "Memory that the segment takes."),
     ("segment_age_seconds", "Time since the segment was created."),
@@ -20,6 +20,7 @@ const FAMILIES: [(&str, &str); 10] = [
     ("ring_backlog_bytes", "Bytes that the writer cannot reuse yet."),
     ("reader_lag_bytes", "Bytes that the reader has yet to release."),
     ("reader_kept_messages", "Messages that the reader keeps."),
+    ("rank_collectives_total", "Collectives that a group's member has completed."),
 ];
 
 /// Print every segment's figures in Prometheus's text format
@@ -51,6 +52,13 @@ impl Metrics {
             add("segment_age_seconds", &labels, segment.age_s);
             for peer in &segment.peers {
                 add("peers", &format!("{labels},role=\"{}\",state=\"{}\"", peer.role, peer.state), 1.0);
+            }
+            for rank in &segment.ranks {
+                add(
+                    "rank_collectives_total",
+                    &format!("{labels},slot=\"{}\"", rank.slot),
+                    rank.completed as f64,
+                );
             }
             for ring in &segment.rings {
                 let labels = format!("{labels},ring=\"{}\"", ring.index);

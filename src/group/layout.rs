@@ -1,0 +1,211 @@
+//! The body of a group's segment. Its header's parameters are the size and the capacity. The member that joins
+//! as rank `n` has slot `n` for good; after a regroup its rank may be lower.
+//!
+//! ```text
+//!  | bell: 128 | a card for each slot: 384 | the accord | two sheets for each slot | lanes
+//! ```
+//!
+//! The lane from slot `a` to slot `b` has the index `a * size + b`, and is a hole until one of them uses it.
+//!
+//! A buffer's segment has the parameters ranks and bytes. Its body is a word that counts the dropped parts,
+//! and then each rank's part.
+
+use std::fmt;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::kernel::reduce::Reduction;
+use crate::ring::layout::{MIN_CAPACITY, accord, sheet};
+use crate::segment::layout::{Header, PAGE_BYTES, Parameters, body_offset, coded};
+use crate::sys::HUGE_PAGE_BYTES;
+
+pub(crate) const MAX_RANKS: usize = accord::MAX_SLOTS;
+pub(crate) const MAX_ID_BYTES: usize = 248;
+pub(crate) const MAX_CAPACITY: usize = 1 << 30;
+pub(crate) const LINE_BYTES: usize = 64;
+
+/// Offsets within a card, which only its member writes.
+pub(crate) mod card {
+    /// The length of the id, which follows.
+    pub const ID: usize = 0;
+    /// One more than the last epoch in which the member gave up, or zero.
+    pub const GAVE_UP: usize = 256;
+    /// The epoch that it is in, which counts regroups. Only for show, like the words below.
+    pub const EPOCH: usize = 264;
+    /// Its rank in that epoch.
+    pub const RANK: usize = 272;
+    /// What it does outside collectives: an [`Operation`](super::Operation), and from bit 8 the other slot.
+    pub const ERRAND: usize = 280;
+    /// The collectives that it has completed.
+    pub const COMPLETED: usize = 320;
+    /// The last step of the last collective that it has left.
+    pub const LEFT_AT: usize = 328;
+    pub const BYTES: usize = 384;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Geometry {
+    pub size: usize,
+    /// The payload that a sheet holds. A power of two.
+    pub capacity: usize,
+}
+
+impl Geometry {
+    /// The geometry that a header describes, if it is a possible one and fits the file.
+    pub fn of(header: &Header) -> Option<Self> {
+        let geometry = Self { size: header.parameters[0] as usize, capacity: header.parameters[1] as usize };
+        let is_valid = (1..=MAX_RANKS).contains(&geometry.size)
+            && geometry.capacity.is_power_of_two()
+            && (Self::least_capacity(geometry.size)..=MAX_CAPACITY).contains(&geometry.capacity)
+            && (geometry.size, geometry.bytes() as u64) == (header.slots(), header.bytes);
+        is_valid.then_some(geometry)
+    }
+
+    /// Enough for a cache line to each rank.
+    pub fn least_capacity(size: usize) -> usize {
+        (size * LINE_BYTES).next_power_of_two().max(MIN_CAPACITY)
+    }
+
+    pub fn parameters(&self) -> Parameters {
+        let mut parameters = Parameters::default();
+        (parameters[0], parameters[1]) = (self.size as u64, self.capacity as u64);
+        parameters
+    }
+
+    pub fn bell(&self) -> usize {
+        body_offset(self.size)
+    }
+
+    pub fn card(&self, slot: usize) -> usize {
+        self.bell() + 128 + slot * card::BYTES
+    }
+
+    /// Its offset and size.
+    pub fn accord(&self) -> (usize, usize) {
+        (self.card(self.size), accord::record(self.size))
+    }
+
+    /// The heading, a table of two words for each rank, and the payload.
+    pub fn sheet_bytes(&self) -> usize {
+        (sheet::BODY + 16 * self.size).next_multiple_of(2 * LINE_BYTES) + self.capacity
+    }
+
+    /// Their offset and size.
+    pub fn sheets(&self) -> (usize, usize) {
+        let (accord, bytes) = self.accord();
+        ((accord + bytes).next_multiple_of(PAGE_BYTES), 2 * self.size * self.sheet_bytes())
+    }
+
+    pub fn lane_capacity(&self) -> usize {
+        (self.capacity / 4).clamp(MIN_CAPACITY, 256 << 10)
+    }
+
+    /// The offset of the lane with this index. All before the first is allocated at creation.
+    pub fn lane(&self, index: usize) -> usize {
+        let (sheets, bytes) = self.sheets();
+        (sheets + bytes).next_multiple_of(HUGE_PAGE_BYTES.min(self.capacity * 2))
+            + index * (self.lane_capacity() + PAGE_BYTES)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.lane(self.size * self.size)
+    }
+}
+
+/// The offset of a rank's part in a buffer's segment. No two share a page of any size in use.
+pub(crate) fn part_offset(rank: usize, bytes: usize) -> usize {
+    let align = if bytes >= HUGE_PAGE_BYTES / 2 { HUGE_PAGE_BYTES } else { 64 << 10 };
+    align + rank * bytes.max(1).next_multiple_of(align)
+}
+
+coded! {
+    /// What a rank has called.
+    Operation {
+        Join = 1 "join",
+        Barrier = 2 "barrier",
+        Broadcast = 3 "broadcast",
+        Scatter = 4 "scatter",
+        ScatterBytes = 5 "scatter_bytes",
+        Gather = 6 "gather",
+        GatherUneven = 7 "gather_uneven",
+        AllGather = 8 "all_gather",
+        AllGatherUneven = 9 "all_gather_uneven",
+        AllToAll = 10 "all_to_all",
+        AllToAllUneven = 11 "all_to_all_uneven",
+        Reduce = 12 "reduce",
+        AllReduce = 13 "all_reduce",
+        ReduceScatter = 14 "reduce_scatter",
+        Alloc = 15 "alloc",
+        Send = 16 "send",
+        Recv = 17 "recv",
+        Regroup = 18 "regroup",
+    }
+}
+
+impl Operation {
+    /// Whether every rank must give the same number of elements.
+    #[inline(always)]
+    pub fn has_one_count(self) -> bool {
+        use Operation::*;
+        !matches!(self, Scatter | ScatterBytes | GatherUneven | AllGatherUneven | AllToAllUneven)
+    }
+
+    fn has_root(self) -> bool {
+        use Operation::*;
+        matches!(self, Broadcast | Scatter | ScatterBytes | Gather | GatherUneven | Reduce)
+    }
+}
+
+/// What a rank posts with every step of a collective.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+pub(crate) struct Heading {
+    pub operation: u8,
+    pub reduction: u8,
+    pub root: u16,
+    /// The core that it ran on.
+    pub core: u16,
+    /// The number of the buffer that it lends instead of filling its sheet, or zero.
+    pub loan: u16,
+    /// The key of the elements' type, or zero.
+    pub element: u64,
+    pub count: u64,
+}
+
+impl Heading {
+    /// Such as `all_reduce (sum) of 4 f32`, given the text of the elements' type.
+    pub fn describe(&self, element: &str) -> impl fmt::Display {
+        fmt::from_fn(move |f| {
+            let Some(operation) = Operation::from_code(self.operation.into()) else {
+                return write!(f, "operation {}", self.operation);
+            };
+            write!(f, "{operation}")?;
+            Reduction::from_code(self.reduction).map_or(Ok(()), |reduction| write!(f, " ({reduction})"))?;
+            match (self.element, operation.has_one_count()) {
+                (0, _) => {}
+                (_, true) => write!(f, " of {} {}", self.count, element.escape_debug())?,
+                (_, false) => write!(f, " of {}", element.escape_debug())?,
+            }
+            if operation.has_root() { write!(f, " with root {}", self.root) } else { Ok(()) }
+        })
+    }
+}
+
+/// What starts each record on a lane. The rest is the next part of the message.
+#[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+pub(crate) struct Envelope {
+    pub epoch: u64,
+    /// The key of the elements' type.
+    pub element: u64,
+    /// Of the whole message.
+    pub bytes: u64,
+}
+
+/// Such as `rank 2 "loader"`. An id that only repeats the rank is left out.
+pub(crate) fn title(rank: usize, id: Option<&str>) -> String {
+    match id.filter(|id| id.parse() != Ok(rank)) {
+        Some(id) => format!("rank {rank} {id:?}"),
+        None => format!("rank {rank}"),
+    }
+}

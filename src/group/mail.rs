@@ -1,0 +1,258 @@
+//! Messages between two ranks. Each ordered pair has a lane, on which a message travels in parts.
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Group;
+use super::layout::{Envelope, Operation};
+use super::roll::Roll;
+use crate::ring::layout::lane::TRAILER_BYTES;
+use crate::ring::{Lane, Look, Patience, Reader, Writer};
+use crate::segment::Types;
+use crate::{Error, Message, Result};
+
+const TYPE_ID: i32 = 1;
+
+/// This rank's ends of the lanes that it has used, by the other's slot.
+pub(super) struct Lanes {
+    writers: Vec<Option<Writer>>,
+    readers: Vec<Option<Reader>>,
+}
+
+impl Lanes {
+    pub fn new(slots: usize) -> Self {
+        Self { writers: (0..slots).map(|_| None).collect(), readers: (0..slots).map(|_| None).collect() }
+    }
+}
+
+fn lane(roll: &Roll, from: usize, to: usize) -> Result<Lane> {
+    let offset = roll.geometry.lane(roll.slots[from] * roll.geometry.size + roll.slots[to]);
+    let bytes = roll.geometry.lane_capacity() + TRAILER_BYTES;
+    roll.segment.allocate(offset, bytes)?;
+    let region = roll.segment.region().part(offset, bytes);
+    region.prefault();
+    Ok(Lane::new(&region))
+}
+
+/// How far one message has got.
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    Waiting,
+    Moved(usize),
+    Done,
+}
+
+impl Progress {
+    fn bytes(self) -> usize {
+        if let Self::Moved(bytes) = self { bytes } else { 0 }
+    }
+
+    fn after(self, bytes: usize, total: usize) -> Self {
+        if self.bytes() + bytes == total { Self::Done } else { Self::Moved(self.bytes() + bytes) }
+    }
+}
+
+struct Outgoing<'a> {
+    to: usize,
+    bytes: &'a [u8],
+    progress: Progress,
+}
+
+impl Outgoing<'_> {
+    /// Sends the next part, if there is room.
+    fn advance(&mut self, lanes: &mut Lanes, roll: &Roll, element: u64) -> Result<()> {
+        let writer = match &mut lanes.writers[roll.slots[self.to]] {
+            Some(writer) => writer,
+            empty => {
+                let writer = lane(roll, roll.rank, self.to)?.writer(roll.bell.clone(), roll.segment.origin());
+                empty.insert(writer.map_err(|damage| roll.segment.corrupt(damage))?)
+            }
+        };
+        let rest = &self.bytes[self.progress.bytes()..];
+        let part = &rest[..rest.len().min(roll.geometry.lane_capacity() / 8)];
+        let bytes = size_of::<Envelope>() + part.len();
+        if (writer.fits(bytes, 8) || writer.make_room(bytes, 8)?)
+            && let Some(mut record) = writer.reserve(TYPE_ID, bytes, 8)
+        {
+            let envelope = Envelope { epoch: roll.epoch, element, bytes: self.bytes.len() as u64 };
+            record[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());
+            record[size_of::<Envelope>()..].copy_from_slice(part);
+            record.commit(bytes);
+            self.progress = self.progress.after(part.len(), self.bytes.len());
+        }
+        Ok(())
+    }
+}
+
+enum Target<'a, T> {
+    Slice(&'a mut [T]),
+    Vec(&'a mut Vec<T>),
+}
+
+struct Incoming<'a, T> {
+    from: usize,
+    target: Target<'a, T>,
+    progress: Progress,
+}
+
+impl<T: Message> Incoming<'_, T> {
+    /// Receives the next part, if it has come. Those from before a regroup are dropped.
+    fn advance(&mut self, lanes: &mut Lanes, roll: &Roll, types: &Types) -> Result<()> {
+        let corrupt = |damage| roll.segment.corrupt(damage);
+        let reader = match &mut lanes.readers[roll.slots[self.from]] {
+            Some(reader) => reader,
+            empty => empty
+                .insert(lane(roll, self.from, roll.rank)?.reader(roll.segment.origin()).map_err(corrupt)?),
+        };
+        while let Some(record) = reader.seek().map_err(corrupt)? {
+            let misfit = || roll.segment.corrupt("a part of a message does not fit the whole");
+            let payload =
+                reader.view::<[u8]>(record).and_then(|payload| Envelope::read_from_prefix(payload).ok());
+            let (envelope, part) = payload.ok_or_else(misfit)?;
+            let is_current = envelope.epoch == roll.epoch;
+            if is_current {
+                let start = self.progress.bytes();
+                let target = self.target(&envelope, roll, types)?;
+                let total = target.len();
+                target.get_mut(start..start + part.len()).ok_or_else(misfit)?.copy_from_slice(part);
+                self.progress = self.progress.after(part.len(), total);
+            }
+            reader.pass(record);
+            reader.release();
+            roll.bell.ring();
+            if is_current {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn target(&mut self, envelope: &Envelope, roll: &Roll, types: &Types) -> Result<&mut [u8]> {
+        let (Envelope { element, bytes, .. }, from) = (*envelope, self.from);
+        let count = bytes as usize / size_of::<T>();
+        let target = match &mut self.target {
+            Target::Slice(slice) => &mut **slice,
+            Target::Vec(vec) => {
+                if element == T::TYPE.key()
+                    && T::extend_vec_zeroed(vec, count.saturating_sub(vec.len())).is_err()
+                {
+                    return Err(Error::NoSpace(format!(
+                        "this process has no memory for {bytes} bytes from rank {from}"
+                    )));
+                }
+                &mut vec[..]
+            }
+        };
+        if (element, bytes) != (T::TYPE.key(), size_of_val(target) as u64) {
+            return Err(Error::WrongType(format!(
+                "rank {from} of {} sent {bytes} bytes of {}, and rank {} asked for {} bytes of {}",
+                roll.segment.place(),
+                types.text(element).escape_debug(),
+                roll.rank,
+                size_of_val(target),
+                T::TYPE,
+            )));
+        }
+        Ok(target.as_mut_bytes())
+    }
+}
+
+impl Group {
+    /// Sends to one rank, in order, and apart from all collectives. It returns once the last of `data` is in the
+    /// pair's lane, which holds a quarter of the group's capacity and at most 256 KiB.
+    pub fn send<T: Message>(&mut self, to: usize, data: &[T]) -> Result<()> {
+        self.correspond(Some((to, data)), None)
+    }
+
+    /// Receives the next message from one rank. If it has another type or length, the error is
+    /// [`Error::WrongType`], and it stays where it is. A timeout before its first byte leaves the group usable.
+    pub fn recv<T: Message>(&mut self, from: usize, into: &mut [T]) -> Result<()> {
+        self.correspond(None, Some((from, Target::Slice(into))))
+    }
+
+    /// As [`recv`](Self::recv), for a message of any length.
+    pub fn recv_vec<T: Message>(&mut self, from: usize) -> Result<Vec<T>> {
+        let mut elements = Vec::new();
+        self.correspond(None, Some((from, Target::Vec(&mut elements)))).map(|()| elements)
+    }
+
+    /// Sends and receives at once, so that ranks in a ring cannot block each other.
+    pub fn send_recv<T: Message>(
+        &mut self,
+        to: usize,
+        data: &[T],
+        from: usize,
+        into: &mut [T],
+    ) -> Result<()> {
+        self.correspond(Some((to, data)), Some((from, Target::Slice(into))))
+    }
+
+    fn correspond<T: Message>(
+        &mut self,
+        send: Option<(usize, &[T])>,
+        receive: Option<(usize, Target<'_, T>)>,
+    ) -> Result<()> {
+        self.admit()?;
+        let (element, rank) = (self.key::<T>(), self.rank());
+        let progress = |is_wanted: bool| if is_wanted { Progress::Waiting } else { Progress::Done };
+        let (sending, receiving) = (progress(send.is_some()), progress(receive.is_some()));
+        let ((to, data), (from, target)) =
+            (send.unwrap_or((rank, &[])), receive.unwrap_or((rank, Target::Slice(&mut []))));
+        self.check_rank(to).and(self.check_rank(from))?;
+        if self.roll.is_out(to) {
+            return Err(self.roll.blame(&[to]));
+        }
+        let mut outgoing = Outgoing { to, bytes: data.as_bytes(), progress: sending };
+        let mut incoming = Incoming { from, target, progress: receiving };
+        let mut done = Ok(());
+        while done.is_ok() && [outgoing.progress, incoming.progress] != [Progress::Done; 2] {
+            done = self.advance(&mut outgoing, &mut incoming, element);
+        }
+        self.roll.show_errand(None);
+        // Half a message would garble the next one on its lane, if the rank at its other end goes on.
+        let is_cut_short = |progress, rank| matches!(progress, Progress::Moved(_)) && !self.roll.is_out(rank);
+        if is_cut_short(outgoing.progress, to) || is_cut_short(incoming.progress, from) {
+            self.give_up(Vec::new());
+        }
+        done
+    }
+
+    /// Waits until a part of either message has moved.
+    fn advance<T: Message>(
+        &mut self,
+        outgoing: &mut Outgoing<'_>,
+        incoming: &mut Incoming<'_, T>,
+        element: u64,
+    ) -> Result<()> {
+        let Self { roll, lanes, waiter, types, .. } = self;
+        let before = [outgoing.progress, incoming.progress];
+        let ends = [(Operation::Send, outgoing.to), (Operation::Recv, incoming.from)];
+        let awaited = || {
+            ends.into_iter()
+                .zip(before)
+                .filter(|(_, progress)| *progress != Progress::Done)
+                .map(|(end, _)| end)
+        };
+        let (operation, late) = awaited().next_back().expect("one is not done");
+        roll.show_errand(Some((operation, late)));
+        let moved = waiter.until(self.patience, |look| {
+            roll.survey(look)?;
+            // Asked first, since what a rank sent before it went still counts.
+            let out = awaited().map(|end| end.1).find(|&rank| look != Look::Glance && roll.is_out(rank));
+            if incoming.progress != Progress::Done {
+                incoming.advance(lanes, roll, types)?;
+            }
+            if outgoing.progress != Progress::Done {
+                outgoing.advance(lanes, roll, element)?;
+            }
+            match out {
+                _ if [outgoing.progress, incoming.progress] != before => Ok(Some(())),
+                Some(rank) => Err(roll.blame(&[rank])),
+                None => Ok(None),
+            }
+        })?;
+        match (moved, self.patience) {
+            (None, Patience::For(timeout)) => Err(roll.timed_out(timeout, operation, &[late])),
+            _ => Ok(()),
+        }
+    }
+}
