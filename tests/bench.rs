@@ -53,3 +53,13 @@ fn every_kind_carries_every_shape_of_work() {
         assert_eq!(bench(&case).0.len(), count, "{case}");
     }
 }
+
+#[test]
+fn collectives_check_their_results_on_any_number_of_ranks() {
+    for case in ["--ranks 1", "--ranks 2 --touch", "--ranks 3 --touch", "--ranks 5"] {
+        let (results, files) = bench(&format!("collectives --size 8,100KiB --plot plot.svg {case}"));
+        assert_eq!(results.len(), 16, "{case}");
+        assert!(results.iter().all(|result| result["time_ns"].as_f64().unwrap() > 0.0));
+        assert!(std::fs::read_to_string(files.path().join("plot.svg")).unwrap().contains("scatter, group"));
+    }
+}

@@ -45,7 +45,8 @@ const CHUNK_BYTES: usize = 64 << 10;
 /// };
 /// let other = std::thread::spawn(rank);
 /// rank()?;
-/// other.join().unwrap()
+/// other.join().unwrap()?;
+/// # Ok::<(), ringshard::Error>(())
 /// ```
 pub struct Group {
     pub(super) roll: Roll,

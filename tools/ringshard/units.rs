@@ -14,3 +14,10 @@ pub fn size(text: &str) -> Result<usize, &'static str> {
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     humantime::parse_duration(text).or(Err("expected a duration with its unit, such as 500ms or 2s"))
 }
+
+/// The length of a benchmark's pass.
+pub fn pass_duration(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?)
+        .filter(|time| (1..=86_400_000).contains(&time.as_millis()))
+        .ok_or("expected 1ms to 24h")
+}

@@ -78,7 +78,7 @@ struct Options {
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     capacity: Option<usize>,
     /// The length of each pass of each case
-    #[arg(long, value_name = "T", default_value = "250ms", value_parser = duration)]
+    #[arg(long, value_name = "T", default_value = "250ms", value_parser = units::pass_duration)]
     duration: Duration,
     /// Interleaved passes
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
@@ -102,12 +102,6 @@ fn size(text: &str) -> Result<usize, &'static str> {
 
 fn rate(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|rate| (1.0..=1e9).contains(rate)).ok_or("expected 1 to 1e9")
-}
-
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    Some(units::duration(text)?)
-        .filter(|time| (1..=86_400_000).contains(&time.as_millis()))
-        .ok_or("expected 1ms to 24h")
 }
 
 impl Latency {

@@ -1,9 +1,11 @@
 //! `ringshard bench`
 
 mod baselines;
+mod collectives;
 mod harness;
 mod messaging;
 mod plot;
+mod ranks;
 mod report;
 
 use anyhow::Result;
@@ -14,6 +16,7 @@ use anyhow::Result;
 pub enum Bench {
     Latency(messaging::Latency),
     Throughput(messaging::Throughput),
+    Collectives(collectives::Collectives),
 }
 
 impl Bench {
@@ -21,12 +24,14 @@ impl Bench {
         match self {
             Self::Latency(latency) => latency.run(),
             Self::Throughput(throughput) => throughput.run(),
+            Self::Collectives(collectives) => collectives.run(),
         }
     }
 }
 
 /// If a benchmark started this process, plays its part and exits.
 pub fn play_if_child() {
+    harness::run::obey_if_child("collectives", collectives::play);
     harness::run::play_if_child(|scope, case, part| match case.transport.as_str() {
         "ringshard" => harness::rings::run(scope, case, part),
         _ => baselines::stream(scope, case, part),

@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use ringshard::Queue;
-use ringshard::launch::{Job, Scope};
+use ringshard::launch::{Exit, Job, Scope};
+use ringshard::{Error, Queue};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::case::{Case, Part};
 use super::machine::{self, Machine, NEAR_NS};
 use super::workload::Outcome;
 
-/// Holds a child's case, part and core, as JSON.
+/// Holds a child's benchmark, and then its core and orders as JSON.
 const VARIABLE: &str = "RINGSHARD_BENCH";
 const PROBE: Duration = Duration::from_millis(10);
 
@@ -35,37 +37,58 @@ fn outcomes(scope: &Scope) -> Queue {
     Queue::named(scope.name("outcomes")).dir(scope.dir()).max_senders(256).keep_open(true)
 }
 
-/// If [`in_processes`] started this process, plays its part and exits.
-pub fn play_if_child(play: impl FnOnce(&Scope, &Case, Part) -> Result<Outcome>) {
-    let (Ok(orders), Some(scope)) = (std::env::var(VARIABLE), Scope::inherited()) else { return };
+/// If [`run_children`] started this process for this `benchmark`, carries out its orders and exits.
+pub fn obey_if_child<O: DeserializeOwned, R: Serialize>(
+    benchmark: &str,
+    obey: impl FnOnce(&Scope, O) -> Result<R>,
+) {
+    let (Ok(text), Some(scope)) = (std::env::var(VARIABLE), Scope::inherited()) else { return };
+    let Some(orders) = text.strip_prefix(benchmark) else { return };
     let serve = || -> Result<()> {
-        let (case, part, core): (Case, Part, Option<usize>) = serde_json::from_str(&orders)?;
+        let (core, orders): (Option<usize>, O) = serde_json::from_str(orders)?;
         scope.end_with_owner();
         core.map(machine::pin).transpose()?;
-        let outcome = play(&scope, &case, part)?;
+        let outcome = obey(&scope, orders)?;
         Ok(outcomes(&scope).sender()?.send(serde_json::to_vec(&outcome)?.as_slice())?)
     };
     let Err(error) = serve() else { process::exit(0) };
     eprintln!("{error:#}");
     scope.clear_if_orphaned();
-    process::exit(1);
+    let is_secondary = matches!(error.downcast_ref(), Some(Error::PeerDied(_) | Error::PeerLeft { .. }));
+    process::exit(if is_secondary { Exit::PEER_DIED } else { 1 });
 }
 
-/// One pass of a case, in processes that run this program again.
-pub fn in_processes(machine: &Machine, case: &Case) -> Result<Vec<Outcome>> {
-    let (mut job, parts) = (Job::new("bench", None)?, case.parts());
+/// Runs this program again for each role, core and orders, and returns what they report, in any order.
+pub fn run_children<O: Serialize, R: DeserializeOwned>(
+    benchmark: &str,
+    children: impl ExactSizeIterator<Item = (String, Option<usize>, O)>,
+) -> Result<Vec<R>> {
+    let (mut job, count) = (Job::new("bench", None)?, children.len());
     let mut results = outcomes(job.scope()).receiver()?;
-    for (index, part) in parts.iter().enumerate() {
-        let core = (machine.pinned && parts.len() <= machine.cores.len()).then(|| machine.cores[index]);
+    for (role, core, orders) in children {
         let mut command = Command::new(std::env::current_exe()?);
-        command.env(VARIABLE, serde_json::to_string(&(case, part, core))?);
-        job.spawn(format!("{part:?}").to_lowercase(), command)?;
+        command.env(VARIABLE, benchmark.to_owned() + &serde_json::to_string(&(core, orders))?);
+        job.spawn(role, command)?;
     }
     while let Some(exit) = job.wait(Duration::MAX)? {
         exit.check()?;
     }
-    let read = |_| Ok(serde_json::from_slice(&results.try_recv::<[u8]>()?)?);
-    let outcomes: Vec<Outcome> = parts.iter().map(read).collect::<Result<_>>()?;
+    (0..count).map(|_| Ok(serde_json::from_slice(&results.try_recv::<[u8]>()?)?)).collect()
+}
+
+/// If [`in_processes`] started this process, plays its part and exits.
+pub fn play_if_child(play: impl FnOnce(&Scope, &Case, Part) -> Result<Outcome>) {
+    obey_if_child("messaging", |scope, (case, part)| play(scope, &case, part));
+}
+
+/// One pass of a case, in processes that run this program again.
+pub fn in_processes(machine: &Machine, case: &Case) -> Result<Vec<Outcome>> {
+    let parts = case.parts();
+    let children = parts.iter().enumerate().map(|(index, part)| {
+        let core = (machine.pinned && parts.len() <= machine.cores.len()).then(|| machine.cores[index]);
+        (format!("{part:?}").to_lowercase(), core, (case, part))
+    });
+    let outcomes: Vec<Outcome> = run_children("messaging", children)?;
     let add = |all: (u64, u64), one: &Outcome| {
         (all.0.wrapping_add(one.balance.0), all.1.wrapping_add(one.balance.1))
     };

@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Runs ringshard's collectives beside Open MPI's and MPICH's, from conda-forge, on the first two cores: with 2 ranks,
+# and all-reduce with 4 too, where MPICH is too slow to take part. It needs micromamba and a C compiler.
+#
+# usage: tools/peers/collectives.sh [--passes N] [--size SIZE,...] [--touch]
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/../.." && pwd)
+here=$root/tools/peers/collectives
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target/peers/collectives}
+
+for mpi in openmpi mpich; do
+    prefix=$CARGO_TARGET_DIR/$mpi
+    [[ -x $prefix/bin/mpirun ]] || micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "$mpi=5" >&2
+    cc -O2 -shared -fPIC "$here/shim.c" -I"$prefix/include" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lmpi -o "$prefix/libshim.so"
+done
+cargo rustc --quiet --release --locked --manifest-path "$here/Cargo.toml" -- -L "$prefix" -C link-arg=-Wl,--allow-shlib-undefined
+
+RINGSHARD_DIR=$(mktemp -d /dev/shm/ringshard-peers-XXXXXX)
+trap 'rm -rf -- "$RINGSHARD_DIR"' EXIT
+# Huge pages, and a heap that never shrinks, spare MPI's temporary buffers their page faults.
+export RINGSHARD_DIR GLIBC_TUNABLES=glibc.malloc.hugetlb=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4294967296
+
+# run MPI RANKS ARGUMENT...
+run() {
+    local prefix=$CARGO_TARGET_DIR/$1 flags=(-launcher fork -iface lo -genv FI_PROVIDER tcp -genv FI_TCP_IFACE lo -genv UCX_TLS self,sm)
+    [[ $1 == mpich ]] || flags=(--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm)
+    # shellcheck disable=SC2016
+    LD_LIBRARY_PATH=$prefix "$prefix/bin/mpirun" "${flags[@]}" -n "$2" \
+        sh -c 'exec taskset -c $((${OMPI_COMM_WORLD_RANK:-$PMI_RANK} % 2)) "$@"' sh \
+        "$CARGO_TARGET_DIR/release/ringshard-peers-collectives" "${@:3}" </dev/null | sed "s/\$/ $1/"
+}
+
+{
+    run openmpi 2 "$@"
+    run mpich 2 "$@"
+    run openmpi 4 --op all-reduce "$@"
+} | sort -k1,1n -k2,3 -k4,4n | awk '
+    function flush() {
+        if (key == "") return
+        printf "%s %9d %6d %-8s %11.2f %11.2f %11.2f %8.2f %8.2f\n", shown, f[4], f[5], f[9], f[6] / 1e3, f[7] / 1e3, f[8] / 1e3, f[6] / f[7], f[6] / f[8]
+        sizes++; plain += log(f[6] / f[7]); shared += log(f[6] / f[8])
+    }
+    function mean() {
+        if (sizes) printf "%s geometric mean of %d sizes %42.2f %8.2f\n\n", shown, sizes, exp(plain / sizes), exp(shared / sizes)
+        sizes = plain = shared = 0
+    }
+    BEGIN { print "ranks           cores     bytes passes MPI           MPI, us   ringshard    in group    ratio in group" }
+    # Of the two MPIs, the one that does better against ringshard counts.
+    $1 $2 $3 $4 == key { if ($6 / $7 < f[6] / f[7]) split($0, f); next }
+    { flush(); if ($1 $2 $3 != group) mean(); split($0, f); key = $1 $2 $3 $4; group = $1 $2 $3; shown = sprintf("%d %-13s %-5s", $1, $2, $3) }
+    END { flush(); mean() }'
