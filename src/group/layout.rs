@@ -2,7 +2,7 @@
 //! as rank `n` has slot `n` for good; after a regroup its rank may be lower.
 //!
 //! ```text
-//!  | bell: 128 | a card for each slot: 384 | the accord | two sheets for each slot | lanes
+//!  | bell: 128 | a card for each slot: 384 | the accord | two sheets for each slot | tiles | lanes
 //! ```
 //!
 //! The lane from slot `a` to slot `b` has the index `a * size + b`, and is a hole until one of them uses it.
@@ -96,14 +96,30 @@ impl Geometry {
         ((accord + bytes).next_multiple_of(PAGE_BYTES), 2 * self.size * self.sheet_bytes())
     }
 
+    /// The most that a rank copies in one step.
+    pub fn chunk_bytes(&self) -> usize {
+        self.capacity.min(64 << 10)
+    }
+
+    /// Each half holds a rank's part of a chunk.
+    pub fn tile_bytes(&self) -> usize {
+        2 * (self.chunk_bytes() / self.size / LINE_BYTES * LINE_BYTES)
+    }
+
+    /// Their offset and size. There is one for each ordered pair of slots.
+    pub fn tiles(&self) -> (usize, usize) {
+        let (sheets, bytes) = self.sheets();
+        (sheets + bytes, self.size * self.size * self.tile_bytes())
+    }
+
     pub fn lane_capacity(&self) -> usize {
         (self.capacity / 4).clamp(MIN_CAPACITY, 256 << 10)
     }
 
     /// The offset of the lane with this index. All before the first is allocated at creation.
     pub fn lane(&self, index: usize) -> usize {
-        let (sheets, bytes) = self.sheets();
-        (sheets + bytes).next_multiple_of(HUGE_PAGE_BYTES.min(self.capacity * 2))
+        let (tiles, bytes) = self.tiles();
+        (tiles + bytes).next_multiple_of(HUGE_PAGE_BYTES.min(self.capacity * 2))
             + index * (self.lane_capacity() + PAGE_BYTES)
     }
 

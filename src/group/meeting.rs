@@ -20,9 +20,6 @@ use crate::segment::{Awaited, Types};
 use crate::sys::process::current_core;
 use crate::{Error, Message, Result};
 
-/// The most that a rank copies in one step. Two of these for each of two ranks stay in a second-level cache.
-const CHUNK_BYTES: usize = 64 << 10;
-
 /// One process's membership of a group.
 ///
 /// Every rank calls the same collectives in the same order. If they disagree on the operation, the length, the
@@ -95,9 +92,14 @@ impl Senders {
 
 impl Roll {
     pub(super) fn lockstep(&self) -> Lockstep {
-        let (offset, bytes) = self.geometry.sheets();
-        let sheets = self.segment.region().part(offset, bytes);
-        Lockstep::new(sheets, self.geometry.sheet_bytes(), &self.slots, self.rank, self.epoch)
+        let geometry = self.geometry;
+        let [sheets, tiles] = [geometry.sheets(), geometry.tiles()]
+            .map(|(offset, bytes)| self.segment.region().part(offset, bytes));
+        Lockstep::new(sheets, geometry.sheet_bytes(), &self.slots, self.rank, self.epoch).with_tiles(
+            tiles,
+            geometry.tile_bytes(),
+            geometry.size,
+        )
     }
 }
 
@@ -110,7 +112,7 @@ impl Group {
             patience: Patience::Endless,
             types: roll.segment.types(),
             kernels,
-            chunk_bytes: CHUNK_BYTES.min(roll.geometry.capacity),
+            chunk_bytes: roll.geometry.chunk_bytes(),
             heading: Heading::default(),
             completed: 0,
             failure: None,

@@ -19,22 +19,20 @@ const WHOLE_BYTES: usize = 4 << 10;
 /// How much of a lent buffer is combined before it is copied to the others, while it is in the first-level cache.
 const BLOCK_BYTES: usize = 8 << 10;
 
-/// How each rank's share of a vector is cut into rounds. A sheet has one place for each rank.
+/// How each rank's share of a vector is cut into rounds.
 #[derive(Clone, Copy)]
 struct Shares {
     len: usize,
     size: usize,
     /// Shares start at multiples of this many elements.
     unit: usize,
-    /// The elements that a place holds.
+    /// The elements that half a tile holds.
     quota: usize,
-    place_bytes: usize,
 }
 
 impl Shares {
     fn new<T>(group: &Group, len: usize, unit: usize) -> Self {
-        let place_bytes = group.chunk_bytes / group.size() / LINE_BYTES * LINE_BYTES;
-        Self { len, size: group.size(), unit, quota: place_bytes / size_of::<T>(), place_bytes }
+        Self { len, size: group.size(), unit, quota: group.roll.geometry.tile_bytes() / 2 / size_of::<T>() }
     }
 
     fn of(&self, rank: usize) -> Range<usize> {
@@ -50,10 +48,6 @@ impl Shares {
 
     fn rounds(&self) -> usize {
         self.of(0).len().div_ceil(self.quota).max(1)
-    }
-
-    fn place(&self, rank: usize) -> usize {
-        LINE_BYTES + rank * self.place_bytes
     }
 }
 
@@ -111,7 +105,7 @@ impl Group {
                 }
                 let part = shares.in_round(rank, round);
                 let output = &mut output[part.start - own.start..][..part.len()];
-                let theirs = |sender| self.steps.read(sender, shares.place(rank), part.len());
+                let theirs = |sender| self.steps.read_tile(sender, 0, part.len());
                 self.combine(reduction, Some(&input[part.clone()]), output, theirs);
             }
             Ok(())
@@ -197,7 +191,7 @@ impl Group {
     fn pack_shares<T: Number>(&mut self, input: &[T], shares: Shares, round: usize) {
         for rank in (0..self.roll.slots.len()).filter(|rank| *rank != self.roll.rank) {
             let part = input[shares.in_round(rank, round)].as_bytes();
-            self.steps.draft(shares.place(rank), part.len()).copy_from_slice(part);
+            self.steps.draft_tile(rank, 0, part.len()).copy_from_slice(part);
         }
     }
 
@@ -205,23 +199,26 @@ impl Group {
         self.open_on(input.as_bytes(), Senders::All, |group| group.pack_shares(input, shares, 0))
     }
 
-    /// Each rank combines its share. A sheet carries one round's inputs, and in its owner's place the result of the
+    /// Each rank combines its share. A tile carries an input in its first half, and in the second the result of the
     /// round before.
     fn reduce_in_shares<T: Number>(&mut self, data: &mut [T], reduction: Reduction) -> Result<()> {
         let (shares, rank) = (Shares::new::<T>(self, data.len(), LINE_BYTES / size_of::<T>()), self.rank());
         if let Some(arena) = self.open_shares(data, shares)? {
             return self.reduce_lent(arena, data, reduction);
         }
+        let (others, half) = ((0..shares.size).filter(|other| *other != rank), shares.quota * size_of::<T>());
         for round in 0..shares.rounds() {
             let part = &mut data[shares.in_round(rank, round)];
             let count = part.len();
-            self.combine(reduction, None, part, |sender| self.steps.read(sender, shares.place(rank), count));
-            self.steps.draft(shares.place(rank), size_of_val(part)).copy_from_slice(part.as_bytes());
+            self.combine(reduction, None, part, |sender| self.steps.read_tile(sender, 0, count));
+            for other in others.clone() {
+                self.steps.draft_tile(other, half, size_of_val(part)).copy_from_slice(part.as_bytes());
+            }
             self.pack_shares(data, shares, round + 1);
             self.meet()?;
-            for sender in (0..shares.size).filter(|sender| *sender != rank) {
-                let part = &mut data[shares.in_round(sender, round)];
-                part.copy_from_slice(self.steps.read(sender, shares.place(sender), part.len()));
+            for other in others.clone() {
+                let part = &mut data[shares.in_round(other, round)];
+                part.copy_from_slice(self.steps.read_tile(other, half, part.len()));
             }
         }
         Ok(())

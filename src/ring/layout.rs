@@ -169,6 +169,8 @@ pub(crate) mod sheet {
     /// Three words that say what the step is part of.
     pub const HEADING: usize = 8;
     pub const BODY: usize = 32;
+    /// A pair of ranks swaps all that follows this.
+    pub const FIRST_LINE: usize = 64;
 
     /// An epoch's steps follow this one.
     pub const fn step_before(epoch: u64) -> u64 {

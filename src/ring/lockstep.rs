@@ -6,14 +6,19 @@
 //!
 //! The sheet that a rank drafts for step `s + 1` was last read after meeting `s - 1`. It drafts only after
 //! meeting `s`, which every reader posted when it was done. So a sheet is never read and written at once.
+//!
+//! A core writes fastest to the lines that it has just read, since it then owns them. So the two ranks of a pair
+//! swap their sheets, all but the first line, after every second step. For larger groups there are tiles: every two
+//! ranks have two, which they swap at every step. A rank reads the one that it is handed, and drafts in that same one.
 
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use zerocopy::{FromBytes, Immutable};
 
-use super::layout::sheet::{self, BODY, HEADING, STEP};
+use super::layout::sheet::{self, BODY, FIRST_LINE, HEADING, STEP};
 use crate::sys::Region;
+use crate::sys::cache::prefetch_for_writing;
 use crate::sys::sync::AtomicU64;
 
 pub(crate) struct Lockstep {
@@ -22,6 +27,9 @@ pub(crate) struct Lockstep {
     sheet_bytes: usize,
     /// Where each rank's two sheets start. Both lie within `sheets`, at multiples of 8.
     starts: Vec<usize>,
+    /// One for each ordered pair of slots, with the size of one and the number of slots.
+    tiles: (Region, usize, usize),
+    slots: Vec<usize>,
     rank: usize,
     step: u64,
     /// The ranks below this have been seen to post `step`.
@@ -35,7 +43,22 @@ impl Lockstep {
         assert!(slots.is_sorted_by(|a, b| a < b) && rank < slots.len());
         assert!(slots.iter().all(|slot| *slot < sheets.len() / sheet_bytes / 2));
         let starts = slots.iter().map(|slot| 2 * slot * sheet_bytes).collect();
-        Self { sheets, sheet_bytes, starts, rank, step: sheet::step_before(epoch), arrived: slots.len() }
+        Self {
+            tiles: (sheets.part(0, 0), 0, 0),
+            slots: slots.to_vec(),
+            sheets,
+            sheet_bytes,
+            starts,
+            rank,
+            step: sheet::step_before(epoch),
+            arrived: slots.len(),
+        }
+    }
+
+    pub fn with_tiles(self, tiles: Region, tile_bytes: usize, slots: usize) -> Self {
+        assert!(tile_bytes.is_multiple_of(8) && tiles.len() == slots * slots * tile_bytes);
+        assert!(self.slots.iter().all(|slot| *slot < slots));
+        Self { tiles: (tiles, tile_bytes, slots), ..self }
     }
 
     /// The last one posted.
@@ -61,7 +84,19 @@ impl Lockstep {
     fn body(&self, rank: usize, step: u64, offset: usize, bytes: usize) -> usize {
         assert!(self.arrived == self.starts.len());
         assert!((BODY..=self.sheet_bytes).contains(&offset) && bytes <= self.sheet_bytes - offset);
-        self.sheet(rank, step) + offset
+        let is_swapped = self.starts.len() == 2 && offset >= FIRST_LINE && step & 2 != 0;
+        assert!(self.starts.len() != 2 || offset >= FIRST_LINE || offset + bytes <= FIRST_LINE);
+        self.sheet(rank ^ usize::from(is_swapped), step) + offset
+    }
+
+    /// Where a part of the tile that this rank holds of its pair with `other` is. Panics unless the ranks have met.
+    #[inline(always)]
+    fn tile(&self, other: usize, offset: usize, bytes: usize) -> usize {
+        let (_, tile_bytes, slots) = self.tiles;
+        assert!(self.arrived == self.starts.len() && other != self.rank);
+        assert!(offset <= tile_bytes && bytes <= tile_bytes - offset);
+        let (row, column) = if self.step & 1 == 0 { (self.rank, other) } else { (other, self.rank) };
+        (self.slots[row] * slots + self.slots[column]) * tile_bytes + offset
     }
 
     /// Part of this rank's sheet for the next step. `offset` is a multiple of 8.
@@ -76,14 +111,26 @@ impl Lockstep {
     /// Part of a rank's sheet for this step. `offset` is a multiple of 8 and of `T`'s alignment.
     #[inline(always)]
     pub fn read<T: FromBytes + Immutable>(&self, rank: usize, offset: usize, count: usize) -> &[T] {
-        let bytes = count.saturating_mul(size_of::<T>());
-        let start = self.body(rank, self.step, offset, bytes);
-        // SAFETY: in bounds, as `body` checked.
-        let first = unsafe { self.sheets.for_reading(start, bytes) }.cast::<T>();
-        assert!(first.is_aligned());
-        // SAFETY: any bytes are a `T`. The ranks have met, so the owner has done writing, and it does not
-        // write here again before this rank's next `post`, which ends this borrow.
-        unsafe { NonNull::slice_from_raw_parts(first, count).as_ref() }
+        let start = self.body(rank, self.step, offset, count.saturating_mul(size_of::<T>()));
+        // SAFETY: in bounds, as `body` checked. The ranks have met, so the writer has done, and nobody
+        // writes here again before this rank's next `post`, which ends this borrow.
+        unsafe { view(&self.sheets, start, count) }
+    }
+
+    /// Part of the tile that goes to another rank with the next step. It is the one that came from there.
+    #[inline(always)]
+    pub fn draft_tile(&mut self, to: usize, offset: usize, bytes: usize) -> &mut [u8] {
+        let start = self.tile(to, offset, bytes);
+        // SAFETY: in bounds, as `tile` checked. From the meeting until `post` the tile is this rank's alone.
+        unsafe { self.tiles.0.for_writing(start, bytes).as_mut() }
+    }
+
+    /// Part of the tile that came from another rank with this step.
+    #[inline(always)]
+    pub fn read_tile<T: FromBytes + Immutable>(&self, from: usize, offset: usize, count: usize) -> &[T] {
+        let start = self.tile(from, offset, count.saturating_mul(size_of::<T>()));
+        // SAFETY: as in `draft_tile`, which cannot be called during this borrow.
+        unsafe { view(&self.tiles.0, start, count) }
     }
 
     /// The three words that a rank posted with this step, once it has.
@@ -122,11 +169,27 @@ impl Lockstep {
         while self.arrived < self.starts.len() && self.has_posted(self.arrived) {
             self.arrived += 1;
         }
-        self.arrived == self.starts.len()
+        let have_met = self.arrived == self.starts.len();
+        if have_met {
+            // The others have done with it, and will not poll it for a moment.
+            prefetch_for_writing(self.word::<STEP>(self.rank, self.step + 1));
+        }
+        have_met
     }
 
     /// The ranks that have not posted this step.
     pub fn missing(&self) -> impl Iterator<Item = usize> {
         (self.arrived..self.starts.len()).filter(|&rank| !self.has_posted(rank))
     }
+}
+
+/// # Safety
+/// The values are in bounds, and nobody writes them while the result lives.
+#[inline(always)]
+unsafe fn view<T: FromBytes + Immutable>(region: &Region, offset: usize, count: usize) -> &[T] {
+    // SAFETY: in bounds, by the caller's promise.
+    let first = unsafe { region.for_reading(offset, count * size_of::<T>()) }.cast::<T>();
+    assert!(first.is_aligned());
+    // SAFETY: aligned, any bytes are a `T`, and the caller rules out writers.
+    unsafe { NonNull::slice_from_raw_parts(first, count).as_ref() }
 }

@@ -26,8 +26,9 @@ unsafe extern "C" {
 }
 
 #[derive(Parser)]
+#[command(args_override_self = true)]
 struct Arguments {
-    #[arg(long, value_delimiter = ',', default_value = "all-reduce,broadcast,scatter,all-gather")]
+    #[arg(long, action = clap::ArgAction::Set, value_delimiter = ',', default_value = "all-reduce,broadcast,scatter,all-gather")]
     op: Vec<Collective>,
     #[arg(long, value_delimiter = ',', default_value = "8,4KiB,256KiB,4MiB,64MiB")]
     size: Vec<ByteSize>,
