@@ -25,6 +25,7 @@
 mod doctor;
 mod fields;
 mod folder;
+mod holdups;
 mod inspector;
 mod ranks;
 mod rings;

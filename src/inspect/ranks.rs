@@ -3,7 +3,7 @@
 use super::{Inspector, Rank, Snapshot};
 use crate::Result;
 use crate::group::layout::{Geometry, Heading, MAX_ID_BYTES, Operation, card};
-use crate::ring::layout::{accord, sheet};
+use crate::ring::layout::{accord, cursor, lane, sheet};
 use crate::segment::layout::MISFIT;
 
 /// One slot's words.
@@ -38,22 +38,47 @@ impl Member {
     }
 }
 
+/// The slot of each rank, by the last verdict. A member's own card lags while it is stopped in a regroup.
+fn slots(file: &Inspector, geometry: &Geometry) -> Result<Vec<usize>> {
+    let start = geometry.accord().0;
+    let bits: [u64; accord::MAX_SLOTS / 64] = match accord::unpack(file.read(start + accord::DECISION)?) {
+        (0, _) => [u64::MAX; _],
+        (_, winner) if winner < geometry.size => {
+            file.read(start + accord::record(winner) + accord::MEMBERS)?
+        }
+        (_, winner) => {
+            return Err(file.corrupt(format_args!("the decision at offset {start} names slot {winner}")));
+        }
+    };
+    Ok((0..geometry.size).filter(|slot| bits[slot / 64] >> (slot % 64) & 1 == 1).collect())
+}
+
+/// The tail and head of the lane between two slots.
+fn positions(file: &Inspector, geometry: &Geometry, from: usize, to: usize) -> Result<[u64; 2]> {
+    let trailer = geometry.lane(from * geometry.size + to) + geometry.lane_capacity();
+    Ok([file.read(trailer + lane::TAIL)?, file.read(trailer + lane::CURSOR + cursor::HEAD)?])
+}
+
 /// `taken` has the slots that anyone has joined.
 pub(super) fn read(file: &Inspector, taken: &[usize], segment: &Snapshot) -> Result<Vec<Rank>> {
     let geometry = Geometry::of(&file.header).ok_or_else(|| file.corrupt(MISFIT))?;
     let members: Vec<_> =
         (0..geometry.size).map(|slot| Member::read(file, &geometry, slot)).collect::<Result<_>>()?;
-    let epoch = members.iter().map(|member| member.word(card::EPOCH)).max().unwrap_or(0);
+    let slots = slots(file, &geometry)?;
     let is_alive = |slot| segment.peer(slot).is_some_and(|peer| peer.state != crate::PeerState::Dead);
-    let is_in = |slot: &usize| members[*slot].word(card::EPOCH) == epoch || is_alive(*slot);
-    let those = |is_late: &dyn Fn(usize) -> bool| {
-        (0..geometry.size).filter(is_in).filter(|slot| is_late(*slot)).collect()
-    };
+    let those =
+        |is_late: &dyn Fn(usize) -> bool| slots.iter().copied().filter(|slot| is_late(*slot)).collect();
 
     let rank = |(slot, member): (usize, &Member)| {
         let has_given_up = member.word(card::GAVE_UP) > member.word(card::EPOCH);
         let other = (member.word(card::ERRAND) >> 8) as usize;
-        let (operation, waits_for) = match Operation::from_code(member.word(card::ERRAND) as u32 & 0xff) {
+        let errand = Operation::from_code(member.word(card::ERRAND) as u32 & 0xff);
+        let [tail, head] = match errand.filter(|_| other < geometry.size) {
+            Some(Operation::Send) => positions(file, &geometry, slot, other)?,
+            Some(Operation::Recv) => positions(file, &geometry, other, slot)?,
+            _ => [0; 2],
+        };
+        let (operation, waits_for) = match errand {
             Some(Operation::Regroup) => (
                 Some("regroup".into()),
                 those(&|other| is_alive(other) && members[other].declared < member.declared),
@@ -67,17 +92,16 @@ pub(super) fn read(file: &Inspector, taken: &[usize], segment: &Snapshot) -> Res
             }
             None => (None, Vec::new()),
         };
-        let has_joined = taken.contains(&slot);
-        Rank {
+        Ok(Rank {
             slot,
-            rank: is_in(&slot).then(|| if has_joined { member.word(card::RANK) as usize } else { slot }),
-            id: has_joined.then(|| member.id()),
+            rank: slots.iter().position(|one| *one == slot),
+            id: taken.contains(&slot).then(|| member.id()),
             completed: member.word(card::COMPLETED),
             operation,
             has_given_up,
             waits_for: if is_alive(slot) { waits_for } else { Vec::new() },
-            step: member.step,
-        }
+            progress: [member.step, tail, head],
+        })
     };
-    Ok(members.iter().enumerate().map(rank).collect())
+    members.iter().enumerate().map(rank).collect()
 }

@@ -193,10 +193,11 @@ pub struct Rank {
     pub operation: Option<String>,
     /// Whether a call has failed, and it has yet to regroup.
     pub has_given_up: bool,
-    /// The slots of the members that it waits for.
+    /// The slots of the members that it waits for, ascending.
     pub waits_for: Vec<usize>,
+    /// Its step, and the tail and head of the lane that it waits on.
     #[serde(skip)]
-    pub(super) step: u64,
+    pub(super) progress: [u64; 3],
 }
 
 impl std::fmt::Display for Rank {

@@ -1,4 +1,4 @@
-//! Finds why rings and groups are stuck, from two snapshots of each segment.
+//! Finds why rings are stuck, from two snapshots of each segment.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytesize::ByteSize;
 
 use super::doctor::WATCH;
-use super::{Cursor, Finding, Peer, Rank, Ring, Snapshot};
+use super::{Cursor, Finding, Peer, Ring, Snapshot, holdups};
 use crate::PeerState;
 use crate::ring::layout::OVERHEAD_BYTES;
 
@@ -30,7 +30,7 @@ pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Vec<Finding> {
                 }
             }
         }
-        findings.extend(late_ranks(before, now));
+        findings.extend(holdups::find(before, now));
         let is_waiting_for_a_receiver = now.is_durable && now.backlog_bytes() > 0;
         if !before.is_open
             && !now.is_open
@@ -49,7 +49,7 @@ pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Vec<Finding> {
     findings
 }
 
-fn resume(peer: &Peer) -> String {
+pub(super) fn resume(peer: &Peer) -> String {
     format!("continue it with `kill -CONT {}`, or end it", peer.pid)
 }
 
@@ -123,60 +123,6 @@ fn full(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {
     let cause =
         format!("{what} {:?} {state}, with {} unread, because {why}", segment.name, ByteSize(*lag_bytes));
     Some(Finding::new(code, Some(&segment.name), cause, remedy))
-}
-
-/// A finding for each member that others have waited for throughout, unless it only waits for a third.
-fn late_ranks(before: &Snapshot, now: &Snapshot) -> Vec<Finding> {
-    let is_stuck = |rank: &&Rank| {
-        let then = before
-            .ranks
-            .get(rank.slot)
-            .filter(|then| (then.step, &then.operation) == (rank.step, &rank.operation));
-        let is_active = now
-            .peer(rank.slot)
-            .is_some_and(|peer| !matches!(peer.state, PeerState::Dead | PeerState::Stopped));
-        is_active && !rank.waits_for.is_empty() && then.is_some_and(|then| !then.waits_for.is_empty())
-    };
-    let stuck: Vec<_> = now.ranks.iter().filter(is_stuck).collect();
-    let waiting_for = |slot| stuck.iter().filter(move |rank| rank.waits_for.contains(&slot));
-    let mut late: Vec<_> = now.ranks.iter().filter(|rank| waiting_for(rank.slot).next().is_some()).collect();
-    if !late.iter().all(is_stuck) {
-        late.retain(|rank| !is_stuck(rank));
-    }
-    let finding = |rank: &Rank| {
-        let waiting: Vec<_> = waiting_for(rank.slot).collect();
-        let (first, call) = (waiting[0], waiting[0].operation.as_deref().unwrap_or_default());
-        let who = match waiting.len() {
-            1 => format!("{first} waits"),
-            count => format!("{first} and {} more wait", count - 1),
-        };
-        let (code, why, remedy) = match (now.peer(rank.slot), &rank.operation) {
-            (None, _) if rank.id.is_none() => {
-                ("rank-absent", "which has not joined".into(), "start it, with this name and folder".into())
-            }
-            (None, _) => return None,
-            (Some(peer), _) if peer.state == PeerState::Dead => return None,
-            (Some(peer), _) if peer.state == PeerState::Stopped => {
-                ("rank-stopped", format!("which is stopped (pid {})", peer.pid), resume(peer))
-            }
-            (Some(peer), Some(other)) if is_stuck(&rank) => (
-                "deadlock",
-                format!("which waits in {other} (pid {})", peer.pid),
-                "make the ranks' calls match, or use `send_recv`".into(),
-            ),
-            (Some(peer), _) => (
-                "rank-late",
-                format!(
-                    "which is {} elsewhere after {} collective(s) (pid {})",
-                    peer.state, rank.completed, peer.pid
-                ),
-                format!("find what pid {} is busy with or blocked on", peer.pid),
-            ),
-        };
-        let cause: String = format!("in {:?}, {who} in {call} for {rank}, {why}", now.name);
-        Some(Finding::new(code, Some(&now.name), cause, remedy))
-    };
-    late.into_iter().filter_map(finding).collect()
 }
 
 type Process = (u64, u32);

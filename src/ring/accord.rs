@@ -8,7 +8,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::layout::accord::{COMPLETED, DECISION, DECLARED, MEMBERS, VERDICT, record};
+use super::layout::accord::{COMPLETED, DECISION, DECLARED, MEMBERS, VERDICT, pack, record, unpack};
 use crate::sys::Region;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +46,7 @@ impl Accord {
         let word = self.region.atomic(DECISION);
         // Acquire: pairs with the exchange below, in whichever rank won it.
         let mut decision = word.load(Acquire);
-        if decision >> 16 != epoch {
+        if unpack(decision).0 != epoch {
             let (mut bits, mut completed) = ([0_u64; 4], u64::MAX);
             for &slot in members.iter().filter(|&&slot| !is_gone(slot)) {
                 self.has_declared(slot, epoch).then_some(())?;
@@ -57,10 +57,10 @@ impl Accord {
             for (index, bits) in bits.into_iter().enumerate() {
                 self.region.atomic(record(self.slot) + MEMBERS + 8 * index).store(bits, Relaxed);
             }
-            let mine = epoch << 16 | self.slot as u64;
+            let mine = pack(epoch, self.slot);
             decision = word.compare_exchange(decision, mine, AcqRel, Acquire).err().unwrap_or(mine);
         }
-        let winner = members.iter().find(|&&slot| slot as u64 == decision & 0xffff);
+        let winner = members.iter().find(|&&slot| slot == unpack(decision).1);
         let read = |offset| winner.map_or(0, |&slot| self.region.atomic(record(slot) + offset).load(Relaxed));
         let is_in = |slot: &usize| read(MEMBERS + 8 * (slot / 64)) >> (slot % 64) & 1 == 1;
         Some(Verdict { slots: members.iter().copied().filter(is_in).collect(), completed: read(VERDICT) })

@@ -184,6 +184,14 @@ pub(crate) mod accord {
     /// The last epoch decided, and in the low 16 bits the slot whose verdict won.
     pub const DECISION: usize = 0;
 
+    pub const fn pack(epoch: u64, winner: usize) -> u64 {
+        epoch << 16 | winner as u64
+    }
+
+    pub const fn unpack(decision: u64) -> (u64, usize) {
+        (decision >> 16, decision as u16 as usize)
+    }
+
     pub const fn record(slot: usize) -> usize {
         64 + 64 * slot
     }

@@ -13,7 +13,7 @@ use crate::fixture::{COMMAND, Outcome, Stage, assert_has, column, direct};
 
 impl Stage {
     /// The findings, less those that depend on the machine. An empty name means the whole folder.
-    fn findings(&self, name: &str) -> Vec<Value> {
+    pub fn findings(&self, name: &str) -> Vec<Value> {
         let outcome = self.run(format!("doctor --json {name}").trim());
         let mut findings = outcome.json()["findings"].as_array().unwrap().clone();
         assert_eq!(outcome.code, Some(i32::from(!findings.is_empty())));
@@ -37,7 +37,7 @@ impl Stage {
     }
 }
 
-fn pid(process: &Process) -> String {
+pub fn pid(process: &Process) -> String {
     format!("pid {}", process.pid())
 }
 

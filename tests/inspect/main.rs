@@ -11,6 +11,7 @@ mod doctor;
 mod dump;
 mod fixture;
 mod gc;
+mod group;
 mod listing;
 
-common::roles!(actor::act);
+common::roles!(actor::act, group::member);
