@@ -74,14 +74,24 @@ std::thread_local! {
 /// `LOOM_MAX_PREEMPTIONS` sets another bound.
 #[cfg(test)]
 pub(crate) fn check(preemptions: usize, model: fn()) {
+    explore(Sleep::TimesOut, preemptions, model);
     // A sleeper that stays asleep takes far fewer steps, which pays for one more preemption.
-    for (sleep, preemptions) in [(Sleep::TimesOut, preemptions), (Sleep::ForEver, preemptions + 1)] {
-        SLEEP.set(sleep);
-        let mut builder = loom::model::Builder::new();
-        builder.preemption_bound.get_or_insert(preemptions);
-        builder.max_branches = 20_000;
-        builder.check(model);
-    }
+    explore(Sleep::ForEver, preemptions + 1, model);
+}
+
+/// As [`check`], with no sleep that times out. For models that are too large for both.
+#[cfg(test)]
+pub(crate) fn check_asleep(preemptions: usize, model: fn()) {
+    explore(Sleep::ForEver, preemptions, model);
+}
+
+#[cfg(test)]
+fn explore(sleep: Sleep, preemptions: usize, model: fn()) {
+    SLEEP.set(sleep);
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(preemptions);
+    builder.max_branches = 20_000;
+    builder.check(model);
 }
 
 pub(crate) fn light_fence() {

@@ -1,14 +1,17 @@
-//! Loom drives the shipped writer, readers, waiter and bell on rings of 256 bytes. A payload that is
-//! read or overwritten too early is a race that it reports, and a missed wake-up is a deadlock.
+//! Loom drives the shipped writer, readers, waiter and bell on rings of 256 bytes, and a group's
+//! lockstep and accord. A payload that is read or overwritten too early is a race that it reports,
+//! and a missed wake-up is a deadlock.
 
+mod accord;
 mod broadcast;
 mod lane;
+mod lockstep;
 mod work;
 
 use super::layout::lane::TRAILER_BYTES;
 use super::{Bell, Lane, Patience, Pinned, Reader, Record, Wait, Waiter, Writer};
 use crate::Result;
-use crate::sys::model::check;
+use crate::sys::model::{check, check_asleep};
 use crate::sys::{Origin, Region};
 
 const CAPACITY: usize = 256;
