@@ -1,10 +1,11 @@
-//! How soon a blocked receiver hears of its sender's death, and what waiting costs it.
+//! How soon a blocked receiver or rank hears of a death, and what waiting costs it.
 
 use std::process::{Child, Command};
 use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
 use nix::time::ClockId;
+use ringshard::group::{Group, Reduction};
 use ringshard::{Error, Queue, Receiver};
 
 const KILLS: u64 = 101;
@@ -19,17 +20,45 @@ fn connect(interval_ms: u64) -> (Receiver, Child) {
     (receiver, sender)
 }
 
-fn report_delay(pause: Duration) -> Duration {
-    let (mut receiver, mut sender) = connect(60_000);
+/// The time from the death of `victim` until `block` returns.
+fn report_delay<T>(
+    mut victim: Child,
+    pause: Duration,
+    block: impl FnOnce() -> ringshard::Result<T>,
+) -> Duration {
     let killer = spawn(move || {
         sleep(pause);
         let killed = Instant::now();
-        sender.kill().and_then(|()| sender.wait()).unwrap();
+        victim.kill().and_then(|()| victim.wait()).unwrap();
         killed
     });
-    assert!(matches!(receiver.recv::<u64>(), Err(Error::PeerDied(_))));
+    assert!(matches!(block(), Err(Error::PeerDied(_))));
     let reported = Instant::now();
     reported - killer.join().unwrap()
+}
+
+fn on_a_queue(pause: Duration) -> Duration {
+    let (mut receiver, sender) = connect(60_000);
+    report_delay(sender, pause, || receiver.recv::<u64>().map(drop))
+}
+
+fn reduce_for_ever(mut group: Group) -> ringshard::Result<()> {
+    let mut values = vec![0.0_f32; 1 << 16];
+    loop {
+        group.all_reduce(&mut values, Reduction::Sum)?;
+    }
+}
+
+/// Until the last of three survivors has heard.
+fn in_a_group(pause: Duration) -> Duration {
+    let name = format!("bench-liveness-group-{}", std::process::id());
+    let victim = Command::new("/proc/self/exe").args(["reduce", &name]).spawn().unwrap();
+    let joining =
+        [(); 3].map(|()| Group::named(&name)).map(|builder| spawn(move || builder.join(4).unwrap()));
+    let ranks = joining.map(|thread| thread.join().unwrap()).map(|group| spawn(|| reduce_for_ever(group)));
+    report_delay(victim, pause, || {
+        ranks.map(|thread| thread.join().unwrap()).into_iter().collect::<Result<(), _>>()
+    })
 }
 
 /// The receiver's share of a core, in percent.
@@ -56,13 +85,17 @@ fn main() {
             sleep(Duration::from_millis(interval_ms.parse().unwrap()));
         }
     }
-    let mut delays: Vec<_> =
-        (0..KILLS).map(|kill| report_delay(Duration::from_micros(20_000 + 317 * kill))).collect();
-    delays.sort_unstable();
-    println!(
-        "death reported after: median {:.1?}, worst {:.1?}",
-        delays[delays.len() / 2],
-        delays[delays.len() - 1]
-    );
+    if let [_, role, name] = &std::env::args().collect::<Vec<_>>()[..]
+        && role == "reduce"
+    {
+        reduce_for_ever(Group::named(name).join(4).unwrap()).unwrap();
+    }
+    for (place, delay) in [("on a queue", on_a_queue as fn(_) -> _), ("in a group of 4", in_a_group)] {
+        let mut delays: Vec<_> =
+            (0..KILLS).map(|kill| delay(Duration::from_micros(20_000 + 317 * kill))).collect();
+        delays.sort_unstable();
+        let (median, worst) = (delays[delays.len() / 2], delays[delays.len() - 1]);
+        println!("death reported {place} after: median {median:.1?}, worst {worst:.1?}");
+    }
     println!("receiver's CPU: idle {:.2}%, with a message every 5 ms {:.2}%", cpu(60_000), cpu(5));
 }

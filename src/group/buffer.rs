@@ -21,7 +21,8 @@ const MAX_BYTES: usize = 1 << 38;
 /// A slice in the group's memory, from [`Group::alloc`].
 ///
 /// When the ranks that send in a collective each give the whole of their buffer, the others read it where it
-/// lies. A part of a buffer counts as ordinary memory, and so does the whole after a regroup.
+/// lies. A part of a buffer counts as ordinary memory, and so does the whole after a regroup. A forked child
+/// shares it, and must not write it.
 ///
 /// ```
 /// use ringshard::group::{Group, Reduction};

@@ -202,9 +202,11 @@ impl GroupBuilder {
         let found = Geometry::of(segment.header()).ok_or_else(|| segment.misfit())?;
         let status = |slot| segment.state(slot).status();
         let fits = found.size == asked.size && (self.capacity.is_none() || found == asked);
+        // A member that closes before all have joined has stopped waiting, and the others soon will.
+        let is_open = fits && (0..found.size).all(|slot| status(slot) != Status::Closed);
         let wanted = self.rank.map_or(0..found.size, |rank| rank..rank + 1);
 
-        let Some(slot) = wanted.clone().find(|&slot| fits && status(slot) == Status::Unused) else {
+        let Some(slot) = wanted.clone().find(|&slot| is_open && status(slot) == Status::Unused) else {
             segment.probe(&(0..found.size))?;
             let show = |one: Geometry| {
                 format!("{} ranks and a capacity of {}", one.size, ByteSize(one.capacity as u64))

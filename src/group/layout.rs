@@ -32,10 +32,8 @@ pub(crate) mod card {
     pub const GAVE_UP: usize = 256;
     /// The epoch that it is in, which counts regroups. Only for show, like the words below.
     pub const EPOCH: usize = 264;
-    /// Its rank in that epoch.
-    pub const RANK: usize = 272;
     /// What it does outside collectives: an [`Operation`](super::Operation), and from bit 8 the other slot.
-    pub const ERRAND: usize = 280;
+    pub const ERRAND: usize = 272;
     /// The collectives that it has completed.
     pub const COMPLETED: usize = 320;
     /// The last step of the last collective that it has left.

@@ -175,7 +175,8 @@ impl Group {
         self.correspond(None, Some((from, Target::Vec(&mut elements)))).map(|()| elements)
     }
 
-    /// Sends and receives at once, so that ranks in a ring cannot block each other.
+    /// Sends and receives at once, so that ranks in a ring cannot block each other. If it fails, its own
+    /// message may have gone.
     pub fn send_recv<T: Message>(
         &mut self,
         to: usize,
@@ -210,7 +211,10 @@ impl Group {
         self.roll.show_errand(None);
         // Half a message would garble the next one on its lane, if the rank at its other end goes on.
         let is_cut_short = |progress, rank| matches!(progress, Progress::Moved(_)) && !self.roll.is_out(rank);
-        if is_cut_short(outgoing.progress, to) || is_cut_short(incoming.progress, from) {
+        if matches!(done, Err(Error::Cancelled))
+            || is_cut_short(outgoing.progress, to)
+            || is_cut_short(incoming.progress, from)
+        {
             self.give_up(Vec::new());
         }
         done

@@ -27,7 +27,7 @@ use crate::{Error, Message, Result};
 /// [`Error::Invalid`] and counts as not made. The group stays usable after both.
 ///
 /// If a rank dies, the others get [`Error::PeerDied`], and if it closes or gives up, [`Error::PeerLeft`]. After
-/// those, a timeout or a cancellation, the call's output holds nothing of use, and only
+/// those or a timeout, the call's output holds nothing of use, and only
 /// [`regroup`](Self::regroup) goes on.
 ///
 /// ```
@@ -158,7 +158,8 @@ impl Group {
         self.patience = timeout.map_or(Patience::Endless, Patience::For);
     }
 
-    /// A handle that ends this member's waits, from another thread or a signal handler.
+    /// A handle that ends this member's waits, from another thread or a signal handler. That is final: drop the
+    /// group then, and the others can regroup without it.
     pub fn canceller(&self) -> Canceller {
         self.waiter.canceller()
     }
@@ -173,7 +174,12 @@ impl Group {
     /// Fails if no call may go ahead.
     #[inline]
     pub(super) fn admit(&mut self) -> Result<()> {
-        self.waiter.admit(self.patience)?;
+        if let Err(error) = self.waiter.admit(self.patience) {
+            if matches!(error, Error::Cancelled) {
+                self.give_up(Vec::new());
+            }
+            return Err(error);
+        }
         match self.failure.as_deref() {
             None => Ok(()),
             Some([]) => Err(Error::Invalid(format!(
@@ -235,7 +241,13 @@ impl Group {
             self.heading.loan = self.arenas.loan(source);
         }
         pack(self, self.heading.loan != 0);
-        self.meet()?;
+        if let Err(error) = self.meet() {
+            // Some rank will never post, so nobody gets as far as the loan.
+            if self.failure.as_ref().is_some_and(|blamed| !blamed.is_empty()) {
+                self.heading.loan = 0;
+            }
+            return Err(error);
+        }
         match self.compare(senders)? {
             Some(0) => Ok(None),
             Some(loan) => {
@@ -358,9 +370,9 @@ impl Group {
     #[inline]
     pub(super) fn end<T>(&mut self, source: &[u8], outcome: Result<T>) -> Result<T> {
         if outcome.is_ok() {
-            self.completed += 1;
+            self.completed = self.completed.wrapping_add(1);
             self.roll.show(card::COMPLETED, self.completed);
-        } else if self.failure.is_some() {
+        } else if self.failure.is_some() && self.heading.loan != 0 {
             self.arenas.recall(source);
         }
         self.roll.show(card::LEFT_AT, self.steps.step());

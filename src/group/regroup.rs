@@ -23,7 +23,8 @@ impl Group {
     /// are in other calls get an error there. A stopped rank is alive, and is waited for.
     ///
     /// All get the same result, whoever dies meanwhile. A rank that dies just then may still be in the new group,
-    /// whose first collective reports it. Messages that were sent and not received are dropped. After a timeout,
+    /// whose first collective reports it. Messages that were sent and not received are dropped,
+    /// and free their room at the next `recv` from that rank. After a timeout,
     /// call it again.
     ///
     /// ```
@@ -79,11 +80,8 @@ impl Group {
         let ids = |ranks: &[usize]| ranks.iter().map(|rank| roll.ids[*rank].clone()).collect();
         let lost = ids(&lost);
         (roll.ids, roll.slots, roll.rank, roll.epoch) = (ids(&previous_ranks), verdict.slots, rank, epoch);
-        for (field, value) in
-            [(card::RANK, rank as u64), (card::EPOCH, epoch), (card::COMPLETED, verdict.completed)]
-        {
-            roll.show(field, value);
-        }
+        roll.show(card::EPOCH, epoch);
+        roll.show(card::COMPLETED, verdict.completed);
         (self.steps, self.completed, self.failure) = (roll.lockstep(), verdict.completed, None);
         self.neighbours.clear();
         self.arenas.clear();

@@ -45,7 +45,6 @@ impl Roll {
         let card = geometry.card(slot);
         segment.region().atomic(card + card::ID).store(id.len() as u64, Relaxed);
         segment.region().store(card + card::ID + 8, id.as_bytes());
-        segment.region().atomic(card + card::RANK).store(slot as u64, Relaxed);
     }
 
     pub fn read_id(&self, rank: usize) -> String {
