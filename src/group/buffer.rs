@@ -123,19 +123,23 @@ impl Group {
             Error::Invalid(format!("a buffer holds up to 256 GiB, and not {len} {}", T::TYPE))
         })?;
         self.begin_on::<T>(Operation::Alloc, 0, len)?;
-        let done = self.share_memory(bytes);
+        let (segment, number) = (&self.roll.segment, self.roll.epoch << 48 | self.completed);
+        let name = format!("buffer.{:016x}.{number:x}", segment.header().id);
+        let place = Place::new(Some(segment.place().folder()), &name)?;
+        let done = self.share_memory(&place, bytes);
+        // Every rank tries, since the last to hold the name may die. The mappings stay.
+        let _ = std::fs::remove_file(place.path());
         Ok(Buffer { part: self.end(&[], done)?, _elements: PhantomData })
     }
 
-    fn share_memory(&mut self, bytes: usize) -> Result<Part> {
+    fn share_memory(&mut self, place: &Place, bytes: usize) -> Result<Part> {
         self.open(&[], Senders::All, |_, _| {})?;
         // Rank 0 goes first, or each would allocate it all in a race for the name.
-        let first = (self.rank() == 0).then(|| self.open_arena(bytes));
+        let first = (self.rank() == 0).then(|| self.open_arena(place, bytes));
         self.meet()?;
-        let segment = first.unwrap_or_else(|| self.open_arena(bytes));
+        let segment = first.unwrap_or_else(|| self.open_arena(place, bytes));
         self.steps.draft(BODY, 1)[0] = segment.is_ok().into();
         self.meet()?;
-        // The last rank to drop the segment removes its name. The mappings stay.
         let segment = segment?;
         if let Some(rank) = (0..self.size()).find(|rank| self.steps.read::<u8>(*rank, BODY, 1) != [1]) {
             return Err(Error::NoSpace(format!(
@@ -151,8 +155,8 @@ impl Group {
         Ok(part)
     }
 
-    fn open_arena(&self, bytes: usize) -> Result<Segment> {
-        let (group, mut parameters) = (&self.roll.segment, Parameters::default());
+    fn open_arena(&self, place: &Place, bytes: usize) -> Result<Segment> {
+        let mut parameters = Parameters::default();
         (parameters[0], parameters[1]) = (self.size() as u64, bytes as u64);
         let (start, end) = (part_offset(0, bytes), part_offset(self.size(), bytes));
         let blueprint = Blueprint {
@@ -163,13 +167,7 @@ impl Group {
             durable: false,
             group_access: self.arenas.group_access,
         };
-        let name = format!("buffer.{:016x}.{:x}", group.header().id, self.roll.epoch << 48 | self.completed);
-        let segment = Segment::open(
-            Place::new(Some(group.place().folder()), &name)?,
-            Kind::Buffer,
-            Some(&blueprint),
-            |_| false,
-        )?;
+        let segment = Segment::open(place.clone(), Kind::Buffer, Some(&blueprint), |_| false)?;
         if (segment.header().parameters, segment.header().bytes) != (parameters, end as u64) {
             return Err(segment.misfit());
         }
