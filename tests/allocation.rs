@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use kinds::{KINDS, Kind, Rx};
 use ringshard::Error;
+use ringshard::group::{Group, Reduction};
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
@@ -140,4 +141,25 @@ fn calls_and_replies_allocate_nothing() {
     });
     let count = allocations(1000, |_| assert_eq!(*client.call::<u64, u64>(&1).unwrap(), 2));
     assert_eq!((count, serving.join().unwrap()), (0, 0));
+}
+
+#[test]
+fn collectives_allocate_nothing() {
+    let folder = common::folder();
+    let rank = || {
+        let mut group = Group::named("g").dir(folder.path()).timeout(common::DEADLINE).join(3).unwrap();
+        let (mut ordinary, mut lent) = (vec![0_f32; 40_000], group.alloc::<f32>(4000).unwrap());
+        let count = allocations(60, |round| {
+            for data in [&mut [0.0; 2][..], &mut ordinary, &mut lent] {
+                group.all_reduce(data, Reduction::Sum).unwrap();
+                group.broadcast(round % 3, data).unwrap();
+            }
+            if group.rank() == 0 {
+                pause_now_and_then(round * 20 + 19);
+            }
+            group.barrier().unwrap();
+        });
+        assert_eq!(count, 0);
+    };
+    thread::scope(|scope| drop([(); 3].map(|()| scope.spawn(rank))));
 }
