@@ -171,15 +171,20 @@ impl Group {
         self.end(&[], done.map(drop))
     }
 
-    /// Fails if no call may go ahead.
+    /// Fails if not even a regroup may go ahead.
     #[inline]
-    pub(super) fn admit(&mut self) -> Result<()> {
-        if let Err(error) = self.waiter.admit(self.patience) {
+    pub(super) fn admit_any(&mut self) -> Result<()> {
+        self.waiter.admit(self.patience).inspect_err(|error| {
             if matches!(error, Error::Cancelled) {
                 self.give_up(Vec::new());
             }
-            return Err(error);
-        }
+        })
+    }
+
+    /// Fails if a collective or a message may not go ahead.
+    #[inline]
+    pub(super) fn admit(&mut self) -> Result<()> {
+        self.admit_any()?;
         match self.failure.as_deref() {
             None => Ok(()),
             Some([]) => Err(Error::Invalid(format!(

@@ -74,7 +74,7 @@ impl Group {
     }
 
     /// Combines every rank's `input`, and gives each rank a part of the result. The split is even, and the first
-    /// ranks get the remainder; `output` must be as long as this rank's part.
+    /// `input.len() % size` ranks get one element more than the rest; `output` must be just that long.
     pub fn reduce_scatter<T: Number>(
         &mut self,
         input: &[T],

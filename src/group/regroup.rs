@@ -41,7 +41,7 @@ impl Group {
     /// # Ok::<(), ringshard::Error>(())
     /// ```
     pub fn regroup(&mut self) -> Result<Regrouped> {
-        self.waiter.admit(self.patience)?;
+        self.admit_any()?;
         let (epoch, slot, (offset, bytes)) =
             (self.roll.epoch + 1, self.roll.peer.slot(), self.roll.geometry.accord());
         let accord = Accord::new(self.roll.segment.region().part(offset, bytes), slot);
