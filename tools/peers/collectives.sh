@@ -2,7 +2,7 @@
 # Runs ringshard's collectives beside Open MPI's and MPICH's, from conda-forge, on the first two cores: with 2 ranks,
 # and all-reduce with 4 too, where MPICH is too slow to take part. It needs micromamba and a C compiler.
 #
-# usage: tools/peers/collectives.sh [--op OP,...] [--passes N] [--size SIZE,...] [--touch]
+# usage: [ROUNDS=3] tools/peers/collectives.sh [--op OP,...] [--passes N] [--size SIZE,...] [--touch]
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../.." && pwd)
@@ -32,12 +32,15 @@ run() {
 }
 
 {
-    run openmpi 2 "$@"
-    run mpich 2 "$@"
+    # The cores stay near or far for many seconds, so each MPI gets several chances at each state.
+    for _ in $(seq "${ROUNDS:-3}"); do
+        run openmpi 2 "$@"
+        run mpich 2 "$@"
+    done
     run openmpi 4 "$@" --op all-reduce
 } | sort -k1,1n -k2,3 -k4,4n | awk '
     function flush() {
-        if (found < (f[1] == 2 ? 2 : 1)) return
+        if (key == "" || (f[1] == 2 && !both)) return
         printf "%s %9d %6d %-8s %11.2f %11.2f %11.2f %8.2f %8.2f\n", shown, f[4], f[5], f[9], f[6] / 1e3, f[7] / 1e3, f[8] / 1e3, f[6] / f[7], f[6] / f[8]
         sizes++; plain += log(f[6] / f[7]); shared += log(f[6] / f[8])
     }
@@ -46,7 +49,7 @@ run() {
         sizes = plain = shared = 0
     }
     BEGIN { print "ranks           cores     bytes passes MPI           MPI, us   ringshard    in group    ratio in group" }
-    # Of the two MPIs, the one that does better against ringshard counts, and both must have run in this state.
-    $1 $2 $3 $4 == key { found++; if ($6 / $7 < f[6] / f[7]) split($0, f); next }
-    { flush(); if ($1 $2 $3 != group) mean(); split($0, f); found = 1; key = $1 $2 $3 $4; group = $1 $2 $3; shown = sprintf("%d %-13s %-5s", $1, $2, $3) }
+    # The run in which an MPI does best against ringshard counts, and both MPIs must have run in this state.
+    $1 $2 $3 $4 == key { both += $9 != first; if ($6 / $7 < f[6] / f[7]) split($0, f); next }
+    { flush(); if ($1 $2 $3 != group) mean(); split($0, f); first = $9; both = 0; key = $1 $2 $3 $4; group = $1 $2 $3; shown = sprintf("%d %-13s %-5s", $1, $2, $3) }
     END { flush(); mean() }'
