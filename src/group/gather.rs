@@ -99,7 +99,7 @@ impl Group {
     }
 
     /// Finishes a transfer. `start` says at which element of `output` each rank's piece goes.
-    #[inline]
+    #[inline(always)]
     fn fill<T: Message>(
         &mut self,
         shipment: &Shipment<'_>,

@@ -94,7 +94,7 @@ impl Geometry {
         ((accord + bytes).next_multiple_of(PAGE_BYTES), 2 * self.size * self.sheet_bytes())
     }
 
-    /// The most that a rank copies in one step.
+    /// The most that a rank copies in one step, where all ranks send.
     pub fn chunk_bytes(&self) -> usize {
         self.capacity.min(64 << 10)
     }

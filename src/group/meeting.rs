@@ -235,7 +235,7 @@ impl Group {
 
     /// Takes a collective's first step, and checks that the ranks agree. `pack` drafts the sheet, and is told
     /// whether `source` is lent. Returns the index of the arena that all `senders` lend, if they do.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(
         &mut self,
         source: &[u8],
@@ -272,7 +272,7 @@ impl Group {
     }
 
     /// Returns the senders' loan, unless they differ in it.
-    #[inline]
+    #[inline(always)]
     fn compare(&mut self, senders: Senders) -> Result<Option<u16>> {
         let ours = self.heading;
         let has_one_count = Operation::from_code(ours.operation.into()).is_some_and(Operation::has_one_count);
@@ -372,7 +372,7 @@ impl Group {
     }
 
     /// Ends a collective that may have lent `source`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end<T>(&mut self, source: &[u8], outcome: Result<T>) -> Result<T> {
         if outcome.is_ok() {
             self.completed = self.completed.wrapping_add(1);

@@ -17,6 +17,9 @@ use crate::{Message, Result};
 /// Where a payload of up to 32 bytes goes: in the cache line that the others poll.
 pub(super) const TINY_BYTES: usize = LINE_BYTES - BODY;
 
+/// A writer must take each line back from its reader, which is quicker once the line has left the reader's own caches.
+const ONE_WAY_CHUNK_BYTES: usize = 256 << 10;
+
 /// How one sender's cuts lie in its sheets.
 #[derive(Clone, Copy)]
 struct Plan {
@@ -29,7 +32,7 @@ struct Plan {
 }
 
 impl Plan {
-    #[inline]
+    #[inline(always)]
     fn new(
         shipment: &Shipment<'_>,
         table_bytes: usize,
@@ -51,7 +54,7 @@ impl Plan {
     }
 
     /// The room that a cut of this length takes in each round.
-    #[inline]
+    #[inline(always)]
     fn width(&self, bytes: usize) -> usize {
         (bytes.min(self.quota) + self.mask) & !self.mask
     }
@@ -107,27 +110,31 @@ impl Shipment<'_> {
 
 impl Group {
     /// Unless it is dealt, the heading's count must be the length of `source`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn shipment<'a, T: Message>(&self, source: &'a [T], senders: Senders) -> Shipment<'a> {
+        let chunk_bytes = match senders {
+            Senders::All => self.chunk_bytes,
+            _ => ONE_WAY_CHUNK_BYTES.min(self.roll.geometry.capacity),
+        };
         Shipment {
             source: source.as_bytes(),
             senders,
             is_dealt: false,
             element_bytes: size_of::<T>(),
             element_align: align_of::<T>(),
-            chunk_bytes: self.chunk_bytes,
-            at_once_bytes: self.chunk_bytes,
+            chunk_bytes,
+            at_once_bytes: chunk_bytes,
             rounds: 1,
             arena: None,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn table_bytes(&self, shipment: &Shipment<'_>) -> usize {
         if shipment.is_dealt { 8 * self.size() } else { 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn pack(&mut self, shipment: &Shipment<'_>, round: usize) {
         let whole = 0..shipment.source.len();
         let cuts = if shipment.is_dealt { &self.cuts[..] } else { std::slice::from_ref(&whole) };
@@ -141,7 +148,7 @@ impl Group {
     }
 
     /// Takes the first step. After it, `pieces` says what comes from each rank.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(&mut self, shipment: &mut Shipment<'_>) -> Result<()> {
         shipment.arena = self.open(shipment.source, shipment.senders, |group, is_lent| {
             if !shipment.senders.include(group.rank()) {
@@ -169,7 +176,7 @@ impl Group {
     }
 
     /// With the number of rounds that this sender needs.
-    #[inline]
+    #[inline(always)]
     fn piece_from(&self, sender: usize, shipment: &Shipment<'_>) -> Option<(Piece, usize)> {
         if !shipment.senders.include(sender) {
             return Some((Piece::default(), 1));
@@ -197,7 +204,7 @@ impl Group {
     }
 
     /// Takes the other steps. `put` gets the parts of each piece in order, with their sender and their offset in it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(
         &mut self,
         shipment: &Shipment<'_>,
