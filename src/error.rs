@@ -96,6 +96,9 @@ pub enum Error {
     /// An argument or an input is not acceptable.
     #[error("{0}")]
     Invalid(String),
+    /// A shard has cut this worker off, over a frame that it could not apply.
+    #[error("{0}")]
+    Refused(String),
     /// A process that this one started reported an error.
     #[error("{0}")]
     ProcessFailed(String),

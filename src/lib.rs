@@ -19,6 +19,7 @@ pub mod inspect;
 pub mod kernel;
 pub mod launch;
 pub mod message;
+#[cfg(feature = "shard")]
 pub mod shard;
 #[cfg(feature = "word2vec")]
 pub mod word2vec;
@@ -38,4 +39,5 @@ pub use ring::{Canceller, Wait};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/channels.md")]
 #[doc = include_str!("../docs/groups.md")]
+#[cfg_attr(feature = "shard", doc = include_str!("../docs/tables.md"))]
 struct Documents;

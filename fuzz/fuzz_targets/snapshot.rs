@@ -47,7 +47,7 @@ static SEEDS: LazyLock<Vec<(Vec<u8>, Vec<usize>)>> = LazyLock::new(|| {
         fs::read(folder.path().join(NAME)).unwrap()
     });
     let folder = folder();
-    let _table = Table::named(NAME).dir(folder.path()).split(Split::Columns, 2).create(2, 16).unwrap();
+    let _table = Table::named(NAME).dir(folder.path()).split(Split::Columns).shards(2).create(2, 16).unwrap();
     let seed = |bytes: Vec<u8>| {
         let used =
             (0..bytes.len()).step_by(8).filter(|&offset| bytes[offset..offset + 8] != [0; 8]).collect();

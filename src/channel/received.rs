@@ -42,6 +42,11 @@ impl<T: ?Sized> Received<'_, T> {
 }
 
 impl Received<'_, Untyped> {
+    #[cfg(feature = "shard")]
+    pub(crate) fn types(&self) -> &Types {
+        self.types
+    }
+
     /// The id of the message's type.
     pub fn type_id(&self) -> i32 {
         self.taken.record().type_id()

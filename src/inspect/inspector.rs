@@ -142,10 +142,14 @@ impl Inspector {
             _ => PeerState::Dead,
         });
         let awaited: u64 = self.read(layout::slot_offset(slot) + slot::AWAITED)?;
-        let awaits =
-            [(Awaited::Message, "a message"), (Awaited::Room, "room"), (Awaited::Ranks, "other ranks")]
-                .into_iter()
-                .find(|(code, _)| *code as u64 == awaited);
+        let awaits = [
+            (Awaited::Message, "a message"),
+            (Awaited::Room, "room"),
+            (Awaited::Ranks, "other ranks"),
+            (Awaited::Shards, "the table"),
+        ]
+        .into_iter()
+        .find(|(code, _)| *code as u64 == awaited);
         let awaits = awaits.filter(|_| info.state != PeerState::Dead).map(|(_, text)| text);
         Ok(Some(Peer {
             slot,
@@ -174,7 +178,7 @@ impl Inspector {
 }
 
 fn table(shape: &Shape) -> TableShape {
-    let parts: Vec<_> = shape.extents().collect();
+    let parts = shape.extents();
     TableShape {
         rows: shape.rows,
         columns: shape.columns,

@@ -10,6 +10,7 @@ mod dispatch;
 mod isa;
 mod loss;
 mod matrix;
+pub(crate) mod optimizer;
 pub(crate) mod reduce;
 mod slices;
 #[cfg(all(test, not(loom)))]
@@ -22,4 +23,6 @@ pub use dispatch::Kernels;
 pub use isa::Isa;
 pub use loss::Loss;
 pub use matrix::Matrix;
+pub use optimizer::{Optimizer, Step};
+pub use slices::prefetch;
 pub use tile::Tile;

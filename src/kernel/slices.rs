@@ -7,6 +7,16 @@ use super::vector::Vector;
 /// Independent sums in a reduction, to hide the latency of an addition.
 const CHAINS: usize = 4;
 
+/// Starts to bring `values` into the cache.
+///
+/// ```
+/// ringshard::kernel::prefetch(&[0.0; 64]);
+/// ```
+#[inline]
+pub fn prefetch(values: &[f32]) {
+    values.chunks(super::matrix::LINE_FLOATS).for_each(|line| crate::sys::cache::prefetch(line.as_ptr()));
+}
+
 #[inline(always)]
 pub(super) fn dot<S: Simd, V: Vector<S>>(simd: S, a: &[f32], b: &[f32]) -> f32 {
     let mut sums = [V::splat(simd, 0.0); CHAINS];

@@ -82,10 +82,18 @@ impl Scope {
     /// process. Call it once this process has opened its own.
     pub fn end_with_owner(&self) {
         let scope = self.clone();
-        thread::spawn(move || {
-            while !scope.owner_ends_within(Duration::MAX) {}
+        self.when_owner_ends(move || {
             scope.clear();
             process::exit(Exit::PEER_DIED);
+        });
+    }
+
+    /// Starts a thread that runs `action` when the job's owner dies.
+    pub(crate) fn when_owner_ends(&self, action: impl FnOnce() + Send + 'static) {
+        let scope = self.clone();
+        thread::spawn(move || {
+            while !scope.owner_ends_within(Duration::MAX) {}
+            action();
         });
     }
 

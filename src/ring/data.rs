@@ -36,6 +36,11 @@ impl Record {
         self.header.payload_bytes()
     }
 
+    #[cfg(feature = "shard")]
+    pub fn position(self) -> u64 {
+        self.position
+    }
+
     #[inline(always)]
     pub fn end(self) -> u64 {
         self.position + self.header.stride() as u64

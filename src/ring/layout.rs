@@ -205,3 +205,56 @@ pub(crate) mod accord {
     /// Four words, with a bit for each slot in its verdict.
     pub const MEMBERS: usize = 24;
 }
+
+/// The log of one shard's [`Journal`](super::Journal).
+///
+/// ```text
+///  | commit: 64 | notes of even commits: 64 | of odd ones: 64 | a word for each row's id | records |
+/// ```
+#[cfg(any(feature = "shard", loom))]
+pub(crate) mod journal {
+    /// Rows are dealt to the shards in blocks of this many, so that no two write one cache line.
+    pub const BLOCK_ROWS: u32 = 16;
+    pub const NOTE_WORDS: usize = 6;
+
+    /// Twice the number of the last commit, and one more until it has been copied out.
+    pub const COMMIT: usize = 0;
+    pub const IDS: usize = 192;
+
+    pub const fn notes(commit: u64) -> usize {
+        64 + 64 * (commit & 1) as usize
+    }
+
+    /// The number of rows, which follows the notes.
+    pub const fn count(commit: u64) -> usize {
+        notes(commit) + 8 * NOTE_WORDS
+    }
+
+    #[derive(Clone, Copy, Debug)]
+    pub struct Shape {
+        pub rows: usize,
+        pub columns: usize,
+        pub state_columns: usize,
+        pub shards: usize,
+        /// The most rows in one transaction.
+        pub log_rows: usize,
+    }
+
+    impl Shape {
+        /// A record is a row's values, and then its state.
+        #[inline(always)]
+        pub fn record_floats(&self) -> usize {
+            self.columns + self.state_columns
+        }
+
+        #[inline(always)]
+        pub fn records(&self) -> usize {
+            (IDS + 8 * self.log_rows).next_multiple_of(64)
+        }
+
+        #[inline(always)]
+        pub fn log_bytes(&self) -> usize {
+            (self.records() + 4 * self.log_rows * self.record_floats()).next_multiple_of(super::BLOCK_BYTES)
+        }
+    }
+}

@@ -14,6 +14,8 @@ mod broadcast;
 mod cursor;
 mod data;
 mod follower;
+#[cfg(any(feature = "shard", loom))]
+mod journal;
 mod lane;
 pub(crate) mod layout;
 mod lockstep;
@@ -31,6 +33,8 @@ pub(crate) use bell::Bell;
 pub(crate) use broadcast::BroadcastRing;
 pub(crate) use data::{Damage, Record};
 pub(crate) use follower::Follower;
+#[cfg(any(feature = "shard", loom))]
+pub(crate) use journal::{Journal, Store};
 pub(crate) use lane::Lane;
 pub(crate) use lockstep::Lockstep;
 pub(crate) use pins::Pinned;

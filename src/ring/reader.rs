@@ -63,6 +63,12 @@ impl Reader {
         })
     }
 
+    /// Where the next record starts.
+    #[cfg(feature = "shard")]
+    pub fn position(&self) -> u64 {
+        self.next.position
+    }
+
     pub fn kept(&self) -> u64 {
         self.cursor.kept()
     }

@@ -20,6 +20,8 @@ pub(crate) enum Awaited {
     Message = 1,
     Room = 2,
     Ranks = 4,
+    #[cfg(feature = "shard")]
+    Shards = 8,
 }
 
 pub(super) fn folder(place: &Place, id: u64) -> PathBuf {

@@ -166,9 +166,11 @@ coded! {
         Receiver = 2 "receiver",
         Client = 3 "client",
         Server = 4 "server",
-        Owner = 5 "owner",
+        Supervisor = 5 "supervisor",
         Shard = 6 "shard",
         Rank = 7 "rank",
+        Worker = 8 "worker",
+        Saver = 9 "saver",
     }
 }
 

@@ -32,6 +32,8 @@ pub(crate) struct Blueprint {
     pub group_access: bool,
 }
 
+type Initialise<'a> = &'a dyn Fn(Segment) -> Result<()>;
+
 impl Segment {
     /// Opens the segment at `place`, or creates it from `blueprint`. What dead peers left there is
     /// replaced, unless it is durable and `worth_keeping`.
@@ -41,19 +43,30 @@ impl Segment {
         blueprint: Option<&Blueprint>,
         worth_keeping: fn(&Self) -> bool,
     ) -> Result<Self> {
+        Self::open_with(place, kind, blueprint, worth_keeping, None)
+    }
+
+    /// As [`open`](Self::open). `initialise` fills a new segment before anyone can see it.
+    pub fn open_with(
+        place: Place,
+        kind: Kind,
+        blueprint: Option<&Blueprint>,
+        worth_keeping: fn(&Self) -> bool,
+        initialise: Option<Initialise<'_>>,
+    ) -> Result<Self> {
         place.prepare_folder()?;
-        let started = Instant::now();
+        let mut started = None;
         loop {
             let opened = match (sys::file::open(&place.path()), blueprint) {
                 (Ok(file), _) => Self::attach(&place, file, kind, worth_keeping)?,
                 (Err(cause), Some(blueprint)) if cause.kind() == ErrorKind::NotFound => {
-                    Self::create(&place, kind, blueprint, worth_keeping)?
+                    Self::create(&place, kind, blueprint, worth_keeping, initialise)?
                 }
                 (Err(cause), _) => return Err(place.io("open", cause)),
             };
             match opened {
                 Some(segment) => return Ok(segment),
-                None if started.elapsed() < REMOVAL_PATIENCE => {
+                None if started.get_or_insert_with(Instant::now).elapsed() < REMOVAL_PATIENCE => {
                     std::thread::sleep(Duration::from_micros(100))
                 }
                 None => {
@@ -72,6 +85,7 @@ impl Segment {
         kind: Kind,
         blueprint: &Blueprint,
         worth_keeping: fn(&Self) -> bool,
+        initialise: Option<Initialise<'_>>,
     ) -> Result<Option<Self>> {
         let failed = |cause| place.io("create", cause);
         let header = Header {
@@ -90,6 +104,13 @@ impl Segment {
         let ranges = [&[(0, body_offset(blueprint.slots))], &blueprint.allocated[..]].concat();
         allocate(&file, place, "create", &ranges)?;
         file.set_len(header.bytes).and_then(|()| file.write_all_at(header.as_bytes(), 0)).map_err(failed)?;
+        if let Some(initialise) = initialise {
+            initialise(
+                file.try_clone()
+                    .and_then(|file| Self::map(place, file, header, worth_keeping))
+                    .map_err(failed)?,
+            )?;
+        }
 
         let mut segment = Self::map(place, file, header, worth_keeping).map_err(failed)?;
         let locker = Locker::new(&segment.file).map_err(failed)?;
@@ -145,7 +166,7 @@ impl Segment {
         })
     }
 
-    fn is_durable(&self) -> bool {
+    pub fn is_durable(&self) -> bool {
         self.header.flags & Header::DURABLE != 0
     }
 

@@ -3,6 +3,8 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(feature = "shard")]
+mod cells;
 mod doorbell;
 mod folder;
 pub(crate) mod layout;
@@ -11,12 +13,13 @@ mod peer;
 mod types;
 mod watch;
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io;
 
 use bytesize::ByteSize;
 
+#[cfg(feature = "shard")]
+pub(crate) use cells::Cells;
 pub(crate) use doorbell::{Awaited, Doorbells};
 pub(crate) use folder::Place;
 use layout::Header;
@@ -117,28 +120,4 @@ fn allocate(file: &File, place: &Place, verb: &str, ranges: &[(usize, usize)]) -
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => no_space(),
         _ => place.io(verb, cause),
     })
-}
-
-/// Numbers in a segment that any process may change at any time.
-pub(crate) struct Cells {
-    region: Region,
-    /// Makes this type `!Sync`.
-    _one_thread: std::marker::PhantomData<Cell<()>>,
-}
-
-impl Cells {
-    /// Maps the range afresh, so that nothing else in this process has these addresses.
-    pub fn new(segment: &Segment, offset: usize, bytes: usize) -> Result<Self> {
-        let whole = Region::shared(&segment.file, segment.region.len())
-            .map_err(|cause| segment.place.io("map", cause))?;
-        let region = whole.part(offset, bytes);
-        region.prefault();
-        Ok(Self { region, _one_thread: std::marker::PhantomData })
-    }
-
-    #[inline]
-    pub fn get(&self) -> &[Cell<f32>] {
-        // SAFETY: the mapping is this value's alone, and it cannot be shared between threads.
-        unsafe { self.region.cells() }
-    }
 }

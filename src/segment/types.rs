@@ -102,13 +102,17 @@ impl Types {
         index.map_or_else(unknown, |index| layout::text(&self.description(index).text))
     }
 
+    /// The type that has this id, for an error.
+    pub fn text_of_id(&self, id: i32) -> String {
+        let index = search(id)
+            .find(|index| self.region.atomic(TYPE_KEYS + 8 * index).load(Relaxed) >> 32 == id as u64);
+        index.map_or("unregistered".to_owned(), |index| layout::text(&self.description(index).text))
+    }
+
     /// The error for a message of type `id` and this size, where `wanted` was asked for.
     #[cold]
     pub fn wrong_type(&self, wanted: &MessageType, id: i32, bytes: usize) -> Error {
-        let index = search(id)
-            .find(|index| self.region.atomic(TYPE_KEYS + 8 * index).load(Relaxed) >> 32 == id as u64);
-        let found =
-            index.map_or("unregistered".to_owned(), |index| layout::text(&self.description(index).text));
+        let found = self.text_of_id(id);
         let cause = if id == wanted.id { "its size or alignment does not fit" } else { "it is not" };
         Error::WrongType(format!(
             "a message on {:?} has type {id} ({}) and {bytes} bytes: {cause} the {wanted} (type {}) that was asked for\n  \

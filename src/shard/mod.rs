@@ -1,12 +1,34 @@
-//! Tables of numbers in shared memory, and the loop in which a shard process applies frames to its
-//! part of one.
+//! Tables of numbers in shared memory, and the shard processes that apply updates to them.
+//!
+//! For a parameter server, create a [`Table`], start its shards with a [`Supervisor`], and push through a [`Worker`].
 
+mod builder;
+mod checkpoint;
+mod connection;
+mod destination;
 mod exchange;
+mod hub;
+mod inbox;
+mod init;
 pub(crate) mod layout;
+mod push;
+mod rows;
 mod serve;
+mod source;
+mod supervisor;
 mod table;
+mod worker;
 
+pub use builder::TableBuilder;
+pub use destination::Destination;
 pub use exchange::Exchange;
+pub use init::Init;
 pub use layout::Split;
-pub use serve::{Handler, Shard};
-pub use table::{Table, TableBuilder};
+pub use push::Update;
+pub use rows::Rows;
+pub use serve::{Handler, Handlers, Shard};
+pub use supervisor::{Supervisor, SupervisorBuilder, serve_if_child};
+pub use table::Table;
+pub use worker::Worker;
+
+pub use crate::kernel::Optimizer;

@@ -1,107 +1,62 @@
-//! A named table of rows by columns.
+//! A named table of rows by columns, and reading it.
 
+use std::cell::Cell;
 use std::fmt;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Split;
+use super::hub::Hub;
 use super::layout::{Extent, Shape};
-use crate::kernel::Matrix;
-use crate::segment::{Blueprint, Cells, Kind, Place, Segment};
+use crate::kernel::reduce::Reduction;
+use crate::kernel::{Kernels, Matrix, Optimizer};
+use crate::segment::{Cells, Segment};
 use crate::{Error, Result};
 
-/// Rows of `f32` in a segment, which any process reads in place. It lasts while a process has it open.
+/// While a row is copied, the one this many places on is fetched.
+const LOOKAHEAD: usize = 12;
+
+/// Rows of `f32` in a segment, which any process reads in place. Each thread opens its own handle.
 ///
 /// ```
-/// use ringshard::shard::Table;
+/// use ringshard::shard::{Init, Table};
 ///
-/// let table = Table::named("doc-table").create(1000, 3)?;
-/// table.write_row(7, &[1.0, 2.0, 3.0]);
+/// let table = Table::named("doc-table").init(Init::Constant(0.5)).create(1000, 2)?;
 ///
-/// let mut row = [0.0; 3];
-/// Table::named("doc-table").open()?.read_row(7, &mut row);
-/// assert_eq!(row, [1.0, 2.0, 3.0]);
+/// let mut rows = [0.0; 4];
+/// Table::named("doc-table").open()?.pull(&[7, 999], &mut rows)?;
+/// assert_eq!(rows, [0.5; 4]);
 /// # Ok::<(), ringshard::Error>(())
 /// ```
 pub struct Table {
     pub(super) segment: Arc<Segment>,
     pub(super) shape: Shape,
+    /// Only a served table has one.
+    pub(super) hub: Option<Hub>,
+    pub(super) kernels: Kernels,
     parts: Vec<Extent>,
     /// The whole file.
     cells: Cells,
 }
 
-/// Creates or opens a [`Table`].
-///
-/// ```
-/// use ringshard::shard::{Split, Table};
-///
-/// let table = Table::named("doc-table-builder").split(Split::Shared, 4).create(1000, 64)?;
-/// assert_eq!((table.rows(), table.columns(), table.shards()), (1000, 64, 4));
-/// # Ok::<(), ringshard::Error>(())
-/// ```
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct TableBuilder {
-    name: String,
-    folder: Option<PathBuf>,
-    split: Split,
-    shards: usize,
-}
-
-impl TableBuilder {
-    /// The folder that holds the table. The default is `$RINGSHARD_DIR`, or else the user's own
-    /// folder in `/dev/shm`.
-    pub fn dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.folder = Some(folder.into());
-        self
-    }
-
-    /// How a new table is split, and over how many shards: up to 256. The default is one shard.
-    pub fn split(self, split: Split, shards: usize) -> Self {
-        Self { split, shards, ..self }
-    }
-
-    /// Creates a table of zeros, or opens one of this very shape.
-    pub fn create(&self, rows: usize, columns: usize) -> Result<Table> {
-        let shape = Shape { rows, columns, split: self.split, shards: self.shards };
-        let shape = shape.checked().map_err(Error::Invalid)?;
-        let table = self.attach(Some(&Blueprint {
-            slots: shape.shards,
-            parameters: shape.parameters(),
-            bytes: shape.bytes(),
-            allocated: shape.extents().map(|part| (part.offset, part.bytes)).collect(),
-            durable: false,
-            group_access: false,
-        }))?;
-        if table.shape != shape {
-            let place = table.segment.place();
-            return Err(place.mismatch(format_args!("has {:?}, and was opened with {shape:?}", table.shape)));
-        }
-        Ok(table)
-    }
-
-    /// Opens a table that exists.
-    pub fn open(&self) -> Result<Table> {
-        self.attach(None)
-    }
-
-    fn attach(&self, blueprint: Option<&Blueprint>) -> Result<Table> {
-        let place = Place::new(self.folder.as_deref(), &self.name)?;
-        let segment = Segment::open(place, Kind::Table, blueprint, |_| true)?;
-        let shape = Shape::of(segment.header());
-        let shape = shape.ok_or_else(|| segment.misfit())?;
-        // A copied file may have holes.
-        segment.allocate(0, shape.bytes())?;
-        let cells = Cells::new(&segment, 0, shape.bytes())?;
-        Ok(Table { segment: Arc::new(segment), shape, parts: shape.extents().collect(), cells })
-    }
-}
-
 impl Table {
-    /// The table of this name: 1 to 200 bytes, with no slash and no dot at its start.
-    pub fn named(name: impl Into<String>) -> TableBuilder {
-        TableBuilder { name: name.into(), folder: None, split: Split::Columns, shards: 1 }
+    pub(super) fn new(segment: Segment) -> Result<Self> {
+        let (shape, segment) =
+            (Shape::of(segment.header()).ok_or_else(|| segment.misfit())?, Arc::new(segment));
+        // A copied file may have holes.
+        segment.allocate(0, shape.allocated_bytes())?;
+        let cells = Cells::new(&segment, 0, shape.allocated_bytes())?;
+        let hub = shape.served().map(|layout| Hub::new(&segment, layout));
+        match hub {
+            Some(_) => segment.region().part(0, shape.allocated_bytes()).prefault(),
+            None => cells.prefault(),
+        }
+        Ok(Self { segment, shape, hub, kernels: Kernels::new()?, parts: shape.extents(), cells })
+    }
+
+    pub(super) fn hub(&self) -> Result<&Hub> {
+        self.hub.as_ref().ok_or_else(|| {
+            Error::Invalid(format!("{} is not split by rows, so it is not served", self.segment.place()))
+        })
     }
 
     /// The number of rows.
@@ -124,38 +79,153 @@ impl Table {
         self.shape.shards
     }
 
+    /// Whether it outlives its processes.
+    pub fn is_persistent(&self) -> bool {
+        self.segment.is_durable()
+    }
+
+    /// The shard that writes this row of a served table. Blocks of 16 rows are dealt out in turn.
+    pub fn owner(&self, row: u32) -> usize {
+        self.hub.as_ref().map_or(0, |hub| hub.store.owner(row))
+    }
+
+    /// The optimizer, with the learning rate that is in force.
+    pub fn optimizer(&self) -> Optimizer {
+        let optimizer = self.shape.optimizer;
+        self.hub.as_ref().map_or(optimizer, |hub| optimizer.learning_rate(hub.progress(0).learning_rate))
+    }
+
     pub(super) fn part(&self, index: usize) -> Matrix<'_> {
-        let Extent { columns, offset, bytes } = &self.parts[index];
-        Matrix::new(&self.cells.get()[offset / size_of::<f32>()..][..bytes / size_of::<f32>()], columns.len())
+        Matrix::new(self.cells_of(&self.parts[index]), self.parts[index].columns.len())
     }
 
-    /// Copies a row out. If a shard is writing it, the copy may mix old and new values.
-    ///
-    /// # Panics
-    /// If there is no such row, or `into` is not as long as one.
-    pub fn read_row(&self, id: u32, into: &mut [f32]) {
-        assert_eq!(into.len(), self.columns(), "the slice must be as long as a row");
-        for (index, part) in self.parts.iter().enumerate() {
-            let pairs = into[part.columns.clone()].iter_mut().zip(self.part(index).row(id));
-            pairs.for_each(|(value, cell)| *value = cell.get());
-        }
+    fn cells_of(&self, part: &Extent) -> &[Cell<f32>] {
+        &self.cells.get()[part.offset / size_of::<f32>()..][..part.bytes / size_of::<f32>()]
     }
 
-    /// Overwrites a row, for use before the shards start.
-    ///
-    /// # Panics
-    /// If there is no such row, or `from` is not as long as one.
-    pub fn write_row(&self, id: u32, from: &[f32]) {
-        assert_eq!(from.len(), self.columns(), "the slice must be as long as a row");
-        for (index, part) in self.parts.iter().enumerate() {
-            let pairs = from[part.columns.clone()].iter().zip(self.part(index).row(id));
-            pairs.for_each(|(value, cell)| cell.set(*value));
+    /// Each part's columns, with its cells of one row.
+    pub(super) fn row_cells(&self, row: u32) -> impl Iterator<Item = (std::ops::Range<usize>, &[Cell<f32>])> {
+        let cells =
+            move |part: &Extent| &self.cells_of(part)[row as usize * part.stride..][..part.columns.len()];
+        self.parts.iter().map(move |part| (part.columns.clone(), cells(part)))
+    }
+
+    /// All the values of a served table, row after row, with no copy. A row may change while it is read. They are for
+    /// reading: a shard may overwrite what is written here.
+    pub fn racy_view(&self) -> Result<&[Cell<f32>]> {
+        self.hub().map(|_| self.cells_of(&self.parts[0]))
+    }
+
+    /// Copies these rows to `out`, one after another. This needs no shard, and never waits. Each row of a served table
+    /// is whole, though two may be from different moments; in other tables a row may mix old and new values.
+    pub fn pull(&self, ids: &[u32], out: &mut [f32]) -> Result<()> {
+        check_ids(&self.shape, ids)?;
+        check_width(&self.shape, ids.len(), out.len())?;
+        out.chunks_exact_mut(self.columns()).enumerate().for_each(|(index, row)| self.read(ids, index, row));
+        Ok(())
+    }
+
+    /// As [`pull`](Self::pull), and combines the rows of each bag by [`Reduction::Sum`] or [`Reduction::Mean`]. As in
+    /// PyTorch's `EmbeddingBag`, `offsets` says where in `ids` each bag starts, and an empty bag gives zeros.
+    pub fn pull_bags(
+        &self,
+        ids: &[u32],
+        offsets: &[usize],
+        pooling: Reduction,
+        out: &mut [f32],
+    ) -> Result<()> {
+        check_ids(&self.shape, ids)?;
+        check_width(&self.shape, offsets.len(), out.len())?;
+        if !matches!(pooling, Reduction::Sum | Reduction::Mean) {
+            return Err(Error::Invalid(format!("bags are pooled by sum or mean, not by {pooling}")));
         }
+        if offsets.first().map_or(!ids.is_empty(), |first| *first != 0)
+            || !offsets.is_sorted()
+            || offsets.last() > Some(&ids.len())
+        {
+            return Err(Error::Invalid(format!(
+                "the bags' offsets must rise from 0 to at most {}, the number of ids",
+                ids.len()
+            )));
+        }
+        let mut row = vec![0.0; self.columns()];
+        for (bag, sum) in out.chunks_exact_mut(self.columns()).enumerate() {
+            let members = offsets[bag]..offsets.get(bag + 1).copied().unwrap_or(ids.len());
+            sum.fill(0.0);
+            for index in members.clone() {
+                self.read(ids, index, &mut row);
+                self.kernels.axpy(1.0, &row, sum);
+            }
+            if pooling == Reduction::Mean && members.len() > 1 {
+                sum.iter_mut().for_each(|value| *value /= members.len() as f32);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn read(&self, ids: &[u32], index: usize, into: &mut [f32]) {
+        let Some(Hub { store, .. }) = &self.hub else {
+            for (columns, cells) in self.row_cells(ids[index]) {
+                into[columns].iter_mut().zip(cells).for_each(|(value, cell)| *value = cell.get());
+            }
+            return;
+        };
+        if let Some(later) = ids.get(index + LOOKAHEAD) {
+            store.prefetch(*later);
+        }
+        store.read(ids[index], into);
+    }
+
+    /// Overwrites whole rows from `first` on, with no shard's knowledge. It is for use before the shards start.
+    pub fn write_rows(&self, first: u32, values: &[f32]) -> Result<()> {
+        for (row, values) in
+            check_dense(&self.shape, first, values.len())?.zip(values.chunks_exact(self.columns()))
+        {
+            for (columns, cells) in self.row_cells(row) {
+                values[columns].iter().zip(cells).for_each(|(value, cell)| cell.set(*value));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+pub(super) fn check_ids(shape: &Shape, ids: &[u32]) -> Result<()> {
+    match ids.iter().copied().max() {
+        Some(id) if id as usize >= shape.rows => Err(no_such_row(id.into(), shape.rows)),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn no_such_row(id: u64, rows: usize) -> Error {
+    Error::Invalid(format!("there is no row {id} in a table of {rows} rows"))
+}
+
+#[inline]
+pub(super) fn check_width(shape: &Shape, rows: usize, values: usize) -> Result<()> {
+    if rows.checked_mul(shape.columns) == Some(values) {
+        return Ok(());
+    }
+    let columns = shape.columns;
+    Err(Error::Invalid(format!(
+        "{rows} row(s) of {columns} columns take {} values, not {values}",
+        rows.saturating_mul(columns)
+    )))
+}
+
+/// The rows that this many values fill, from `first` on.
+pub(super) fn check_dense(shape: &Shape, first: u32, values: usize) -> Result<std::ops::Range<u32>> {
+    let rows = values.div_ceil(shape.columns);
+    check_width(shape, rows, values)?;
+    match first as usize + rows {
+        end if end > shape.rows => Err(no_such_row(end as u64 - 1, shape.rows)),
+        end => Ok(first..end as u32),
     }
 }
 
 impl fmt::Debug for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Table {} of {:?}", self.segment.place(), self.shape)
+        write!(f, "Table {} of {}", self.segment.place(), self.shape)
     }
 }

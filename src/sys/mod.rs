@@ -6,6 +6,8 @@ mod alarm;
 pub(crate) mod cache;
 pub(crate) mod clock;
 pub(crate) mod file;
+#[cfg(any(feature = "shard", loom))]
+mod floats;
 mod fork;
 pub(crate) mod lock;
 mod mapping;
@@ -16,6 +18,8 @@ mod region;
 pub(crate) mod sync;
 
 pub(crate) use alarm::Alarm;
+#[cfg(any(feature = "shard", loom))]
+pub(crate) use floats::Floats;
 pub(crate) use fork::Origin;
 pub(crate) use mapping::HUGE_PAGE_BYTES;
 pub(crate) use region::{Region, Word};

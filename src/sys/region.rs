@@ -1,6 +1,5 @@
 //! Bounds-checked views of memory that other processes change.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
@@ -172,7 +171,8 @@ impl Region {
     ///
     /// # Safety
     /// While the slice lives, no other thread reaches these addresses.
-    pub unsafe fn cells(&self) -> &[Cell<f32>] {
+    #[cfg(feature = "shard")]
+    pub unsafe fn cells(&self) -> &[std::cell::Cell<f32>] {
         // SAFETY: aligned, in bounds, and valid for any bits; the caller rules out other threads.
         unsafe { NonNull::slice_from_raw_parts(self.start.cast(), self.len / 4).as_ref() }
     }

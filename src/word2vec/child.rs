@@ -10,7 +10,7 @@ use super::plan::Plan;
 use super::worker::Worker;
 use crate::kernel::{Kernels, Loss};
 use crate::launch::{Exit, Scope};
-use crate::shard::{Exchange, Shard};
+use crate::shard::{Exchange, Handlers, Shard};
 use crate::{Error, Result};
 
 /// Holds a child's [`Role`] and the [`Plan`], as JSON.
@@ -75,7 +75,7 @@ fn shard(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
         Mode::Hogwild => vec![plan.queue(scope, index).receiver()?],
     };
     let exchange = || Exchange::join(scope.dir(), &scope.name("scores"), index, plan.shards);
-    let mut handler = Windows {
+    let handler = Windows {
         plan,
         shard: index,
         kernels: Kernels::new()?,
@@ -85,5 +85,5 @@ fn shard(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
         loss: Loss::default(),
     };
     scope.end_with_owner();
-    Shard::join(&table, index)?.run(&mut inputs, &mut handler)
+    Shard::join(&table, index)?.run(&mut inputs, Handlers::new().with(handler))
 }

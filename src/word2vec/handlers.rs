@@ -3,7 +3,7 @@
 use super::plan::Plan;
 use super::window::{Applied, Window};
 use crate::kernel::{Kernels, Loss, Matrix, Tile};
-use crate::shard::{Exchange, Handler};
+use crate::shard::{Exchange, Handler, Rows};
 use crate::{Frame, Result, Sender};
 
 /// While a window is applied, the rows of the one this many places on are fetched.
@@ -25,14 +25,14 @@ pub(super) struct Windows<'a> {
 impl Handler for Windows<'_> {
     type Message = Window;
 
-    fn apply(&mut self, part: Matrix<'_>, window: &Window) -> Result<()> {
-        self.apply_all(part, &[window])
+    fn apply(&mut self, rows: &mut Rows<'_>, window: &Window) -> Result<()> {
+        self.apply_all(rows.matrix()?, &[window])
     }
 
-    fn apply_frame(&mut self, part: Matrix<'_>, frame: &Frame<Window>) -> Result<()> {
+    fn apply_frame(&mut self, rows: &mut Rows<'_>, frame: &Frame<Window>) -> Result<()> {
         // Windows do not join, and workers stack each once.
         let windows: Vec<&Window> = frame.entries().map(|entry| Ok(entry?.0)).collect::<Result<_>>()?;
-        self.apply_all(part, &windows)?;
+        self.apply_all(rows.matrix()?, &windows)?;
         let loss = std::mem::take(&mut self.loss);
         let chunk = frame.sequence() * self.plan.workers as u64 + frame.originator();
         self.reports.send(&Applied { chunk, shard: self.shard as u64, pairs: loss.pairs(), loss: loss.sum() })

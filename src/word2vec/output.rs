@@ -1,20 +1,14 @@
 //! Writing vectors, so that a file is either the earlier one or the whole new one.
 
-use std::{
-    fs::{self, File, Permissions},
-    io::{self, BufWriter, ErrorKind, Write},
-    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
-    path::{Path, PathBuf},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::fs::File;
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use nix::{
-    errno::Errno,
-    unistd::{AccessFlags, access},
-};
 use zerocopy::IntoBytes;
 
-use super::{Vectors, files::io_error};
+use super::Vectors;
+use crate::shard::Destination;
 use crate::{Error, Result};
 
 /// How vectors are written.
@@ -60,18 +54,14 @@ impl Format {
 /// ```
 #[derive(Debug)]
 pub struct Output {
-    path: PathBuf,
-    /// The absolute path of the file to replace, or `None` for a stream, which is written directly.
-    target: Option<PathBuf>,
+    destination: Destination,
     format: Format,
 }
 
 impl Output {
     /// Checks that `path` can be written. Nothing is created or changed until [`write`](Self::write).
     pub fn create(path: impl AsRef<Path>, format: Format) -> Result<Self> {
-        let path = path.as_ref();
-        let target = probe(path).map_err(|cause| write_error(path, cause))?;
-        Ok(Self { path: path.into(), target, format })
+        Ok(Self { destination: Destination::new(path)?, format })
     }
 
     /// Replaces the file, or the file that it links to, in one step: a failure leaves an earlier one whole.
@@ -82,23 +72,8 @@ impl Output {
 
     /// As [`write`](Self::write), but fails with [`Error::Cancelled`] soon after `stop` is set.
     pub fn write_unless(&self, vectors: &Vectors, stop: &AtomicBool) -> Result<()> {
-        let encode = |file: &File| self.encode(file, vectors, stop);
-        match &self.target {
-            Some(target) => Self::replace(target, encode),
-            None => File::options().append(true).open(&self.path).and_then(|file| encode(&file)),
-        }
-        .map_err(|cause| if stop.load(Relaxed) { Error::Cancelled } else { write_error(&self.path, cause) })
-    }
-
-    fn replace(target: &Path, encode: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
-        let temporary = tempfile::Builder::new()
-            .prefix(".ringshard-")
-            .permissions(Permissions::from_mode(0o666)) // less the umask
-            .tempfile_in(folder_of(target))?;
-        encode(temporary.as_file())?;
-        temporary.as_file().sync_all()?;
-        temporary.persist(target)?;
-        Ok(())
+        let written = self.destination.write(|file| self.encode(file, vectors, stop));
+        written.map_err(|error| if stop.load(Relaxed) { Error::Cancelled } else { error })
     }
 
     fn encode(&self, file: &File, vectors: &Vectors, stop: &AtomicBool) -> io::Result<()> {
@@ -128,54 +103,9 @@ impl Output {
     }
 }
 
-/// Checks that `path` can be written, and finds the file to replace, if it is not a stream.
-fn probe(path: &Path) -> io::Result<Option<PathBuf>> {
-    match fs::metadata(path) {
-        Ok(found) if found.is_dir() => return Err(Errno::EISDIR.into()),
-        Ok(found) => {
-            access(path, AccessFlags::W_OK)?;
-            if !found.is_file() {
-                return Ok(None);
-            }
-        }
-        Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-        Err(cause) => return Err(cause),
-    }
-    // Links are followed by hand, as the last may name a file that is yet to be made. The look-up above
-    // has ruled out a cycle.
-    let mut target = std::path::absolute(path)?;
-    while let Ok(link) = fs::read_link(&target) {
-        let folder = folder_of(&target).canonicalize()?;
-        // `/dev/stdout` leads here, to a file that is open already and must keep its identity.
-        if folder.starts_with("/proc") {
-            return Ok(None);
-        }
-        target = folder.join(link);
-    }
-    if target.as_os_str().as_bytes().ends_with(b"/") {
-        return Err(Errno::EISDIR.into());
-    }
-    // One byte shows a disk that is full already.
-    tempfile::tempfile_in(folder_of(&target).canonicalize()?)?.write_all(b"\n")?;
-    Ok(Some(target))
-}
-
-fn folder_of(absolute: &Path) -> &Path {
-    absolute.parent().unwrap_or(absolute)
-}
-
-fn write_error(path: &Path, cause: io::Error) -> Error {
-    let remedy = match cause.kind() {
-        ErrorKind::NotFound => "create its folder first, or choose another path",
-        ErrorKind::IsADirectory => "name a file, not a folder",
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some space, or choose another filesystem",
-        _ => "choose a path that can be written",
-    };
-    io_error(format!("write {path:?}"), cause, remedy)
-}
-
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use std::fs;
     use std::os::{
         fd::AsRawFd,
         unix::fs::{MetadataExt, symlink},

@@ -80,7 +80,7 @@ impl Plan {
 
     pub fn table(&self, scope: &Scope) -> TableBuilder {
         let split = if self.settings.mode == Mode::Sharded { Split::Columns } else { Split::Shared };
-        Table::named(scope.name("table")).dir(scope.dir()).split(split, self.shards)
+        Table::named(scope.name("table")).dir(scope.dir()).split(split).shards(self.shards)
     }
 
     /// In sharded mode, a worker's frames for all the shards.

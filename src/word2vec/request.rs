@@ -8,9 +8,9 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::noise::Noise;
 use super::settings::check_range;
-use crate::kernel::{Kernels, Loss, Matrix, Tile};
+use crate::kernel::{Kernels, Loss, Tile};
 use crate::message::MessageType;
-use crate::shard::Handler;
+use crate::shard::{Handler, Rows};
 use crate::{Error, Result};
 
 /// word2vec's longest Huffman code.
@@ -83,12 +83,12 @@ impl SkipGramRequest {
 /// vectors, then the outputs of negative sampling, then the tree's inner nodes.
 ///
 /// ```
-/// use ringshard::shard::{Shard, Table};
+/// use ringshard::shard::{Handlers, Shard, Split, Table};
 /// use ringshard::word2vec::SkipGram;
 ///
 /// let counts = [50, 20, 10];
-/// let table = Table::named("doc-skip-gram").create(3 * counts.len(), 100)?;
-/// Shard::join(&table, 0)?.run(&mut [], &mut SkipGram::new(&counts)?)?;
+/// let table = Table::named("doc-skip-gram").split(Split::Columns).create(3 * counts.len(), 100)?;
+/// Shard::join(&table, 0)?.run(&mut [], Handlers::new().with(SkipGram::new(&counts)?))?;
 /// # Ok::<(), ringshard::Error>(())
 /// ```
 #[derive(Debug)]
@@ -116,7 +116,8 @@ impl SkipGram {
 impl Handler for SkipGram {
     type Message = SkipGramRequest;
 
-    fn apply(&mut self, part: Matrix<'_>, request: &SkipGramRequest) -> Result<()> {
+    fn apply(&mut self, rows: &mut Rows<'_>, request: &SkipGramRequest) -> Result<()> {
+        let part = rows.matrix()?;
         let (words, rows) = (self.words, part.rows());
         let points = request.points.get(..request.depth.into());
         let points = points

@@ -118,7 +118,7 @@ impl Trainer {
             step: plan::step(&self.settings, vocabulary.counts()),
         };
         let table = plan.table(job.scope()).create(2 * plan.words, plan.settings.dim)?;
-        randomise(&plan, &table);
+        randomise(&plan, &table)?;
         let reports = plan.reports(job.scope()).receiver()?;
         let setup_s = started.elapsed().as_secs_f64() - read_s;
 
@@ -130,7 +130,7 @@ impl Trainer {
 
         let Plan { workers, words, settings: Settings { mode, dim, .. }, .. } = plan;
         let mut values = vec![0.0; words * dim];
-        values.chunks_mut(dim).zip(0..).for_each(|(row, id)| table.read_row(id, row));
+        table.pull(&Vec::from_iter(0..words as u32), &mut values)?;
         if !values.iter().fold(true, |all, value| all & value.is_finite()) {
             return Err(diverged(&plan, "some values are not finite"));
         }
@@ -175,13 +175,14 @@ impl Trainer {
 }
 
 /// Gives the inputs small random values. The outputs stay zero.
-fn randomise(plan: &Plan, table: &Table) {
+fn randomise(plan: &Plan, table: &Table) -> Result<()> {
     let (mut random, mut row) = (worker::stream(plan.settings.seed, u64::MAX), vec![0.0; plan.settings.dim]);
     let scale = 2.0 / plan.settings.dim as f32;
     for id in 0..plan.words as u32 {
         row.fill_with(|| (random.random::<f32>() - 0.5) * scale);
-        table.write_row(id, &row);
+        table.write_rows(id, &row)?;
     }
+    Ok(())
 }
 
 /// Waits until every chunk is applied, and returns each epoch's loss.

@@ -63,9 +63,9 @@ pub fn act(args: &[String]) {
                 .push(Receiver::Plain(small!(Broadcast).lossy(verb == "lossy").receiver().unwrap().into())),
             ("worker", ..) => receivers.push(Receiver::Work(small!(WorkQueue).receiver().unwrap().into())),
             ("server", ..) => receivers.push(Receiver::Server(small!(Service).server().unwrap().into())),
-            ("table", ..) => {
-                tables.push(Table::named(word).dir(&args[0]).split(Split::Columns, 2).create(10, 32).unwrap())
-            }
+            ("table", ..) => tables.push(
+                Table::named(word).dir(&args[0]).split(Split::Columns).shards(2).create(10, 32).unwrap(),
+            ),
             ("close", ..) => (senders, receivers) = (Vec::new(), Vec::new()),
 
             ("tick", Some(sender), _) => sender.try_send(&tick(word.parse().unwrap())).unwrap(),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ringshard::shard::{Shard, Table};
+use ringshard::shard::{Handlers, Shard, Split, Table};
 use ringshard::word2vec::{SkipGram, SkipGramRequest};
 use ringshard::{Frame, Framer, Queue};
 
@@ -30,12 +30,15 @@ pub fn send_joined_requests(args: &[String]) {
 
 /// The table after a shard has applied all that is on the queue.
 fn apply(folder: &Path, queue: &Queue) -> Vec<[f32; 2]> {
-    let table = Table::named("table").dir(folder).create(3 * WORDS, 2).unwrap();
-    table.write_row(1, &[0.5, -2.0]);
-    let mut handler = SkipGram::new(&[1; WORDS]).unwrap();
-    Shard::join(&table, 0).unwrap().run(&mut [queue.receiver().unwrap()], &mut handler).unwrap();
+    let table = Table::named("table").dir(folder).split(Split::Columns).create(3 * WORDS, 2).unwrap();
+    table.write_rows(1, &[0.5, -2.0]).unwrap();
+    let handler = SkipGram::new(&[1; WORDS]).unwrap();
+    Shard::join(&table, 0)
+        .unwrap()
+        .run(&mut [queue.receiver().unwrap()], Handlers::new().with(handler))
+        .unwrap();
     let mut rows = vec![[0.0; 2]; table.rows()];
-    rows.iter_mut().zip(0..).for_each(|(row, id)| table.read_row(id, row));
+    rows.iter_mut().zip(0..).for_each(|(row, id)| table.pull(&[id], row).unwrap());
     rows
 }
 

@@ -8,6 +8,7 @@ mod output;
 mod queue;
 mod recv;
 mod send;
+mod shard;
 mod similar;
 mod train;
 mod units;
@@ -27,6 +28,9 @@ enum Command {
     Similar(similar::Similar),
     Send(send::Send),
     Recv(recv::Recv),
+    Shard(shard::Shard),
+    Save(shard::Save),
+    Load(shard::Load),
     #[command(flatten)]
     Look(look::Look),
     #[command(subcommand)]
@@ -41,12 +45,16 @@ struct Usage(String);
 fn main() -> ExitCode {
     ringshard::word2vec::serve_if_child();
     bench::play_if_child();
+    ringshard::shard::serve_if_child();
     let done = match Command::parse() {
         Command::Demo(demo) => demo.run(),
         Command::Train(train) => train.run(),
         Command::Similar(similar) => similar.run(),
         Command::Send(send) => send.run(),
         Command::Recv(recv) => recv.run(),
+        Command::Shard(shard) => shard.run(),
+        Command::Save(save) => save.run(),
+        Command::Load(load) => load.run(),
         Command::Look(look) => look.run(),
         Command::Bench(bench) => bench.run(),
     };

@@ -7,6 +7,7 @@ mod messaging;
 mod plot;
 mod ranks;
 mod report;
+mod shard;
 
 use anyhow::Result;
 
@@ -17,6 +18,7 @@ pub enum Bench {
     Latency(messaging::Latency),
     Throughput(messaging::Throughput),
     Collectives(collectives::Collectives),
+    Shard(shard::Shard),
 }
 
 impl Bench {
@@ -25,12 +27,14 @@ impl Bench {
             Self::Latency(latency) => latency.run(),
             Self::Throughput(throughput) => throughput.run(),
             Self::Collectives(collectives) => collectives.run(),
+            Self::Shard(shard) => shard.run(),
         }
     }
 }
 
 /// If a benchmark started this process, plays its part and exits.
 pub fn play_if_child() {
+    shard::pin_if_child();
     harness::run::obey_if_child("collectives", collectives::play);
     harness::run::play_if_child(|scope, case, part| match case.transport.as_str() {
         "ringshard" => harness::rings::run(scope, case, part),

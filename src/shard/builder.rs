@@ -1,0 +1,225 @@
+//! Creating, loading and opening tables. A new one is filled before it gets its name.
+
+use std::cell::Cell;
+use std::path::{Path, PathBuf};
+
+use zerocopy::transmute;
+
+use super::layout::{Progress, Shape};
+use super::source::Source;
+use super::{Init, Split, Table};
+use crate::kernel::Optimizer;
+use crate::segment::{Blueprint, Kind, Place, Segment};
+use crate::{Error, Result};
+
+const DEFAULT_OPTIMIZER: Optimizer = Optimizer::sgd(0.01);
+const DEFAULT_WORKERS: usize = 128;
+/// The floats that are filled or copied at a time.
+pub(super) const BATCH_FLOATS: usize = 1 << 16;
+
+/// Creates or opens a [`Table`].
+///
+/// ```
+/// use ringshard::shard::{Optimizer, Table};
+///
+/// let table = Table::named("doc-table-builder").shards(4).optimizer(Optimizer::adagrad(0.1)).create(1000, 64)?;
+/// assert_eq!((table.rows(), table.columns(), table.shards()), (1000, 64, 4));
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct TableBuilder {
+    name: String,
+    folder: Option<PathBuf>,
+    split: Split,
+    shards: Option<usize>,
+    workers: Option<usize>,
+    optimizer: Option<Optimizer>,
+    learning_rate: Option<f64>,
+    init: Init,
+    seed: u64,
+    tensor: Option<String>,
+    is_persistent: bool,
+    group_access: bool,
+}
+
+impl Table {
+    /// The table of this name: 1 to 200 bytes, with no slash and no dot at its start.
+    pub fn named(name: impl Into<String>) -> TableBuilder {
+        TableBuilder {
+            name: name.into(),
+            folder: None,
+            split: Split::Rows,
+            shards: None,
+            workers: None,
+            optimizer: None,
+            learning_rate: None,
+            init: Init::Zeros,
+            seed: 1,
+            tensor: None,
+            is_persistent: false,
+            group_access: false,
+        }
+    }
+}
+
+impl TableBuilder {
+    /// The folder that holds the table. The default is `$RINGSHARD_DIR`, or else the user's own
+    /// folder in `/dev/shm`.
+    pub fn dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { folder: Some(folder.into()), ..self }
+    }
+
+    /// The number of shards, up to 256. The default is the existing table's, or one.
+    pub fn shards(self, count: usize) -> Self {
+        Self { shards: Some(count), ..self }
+    }
+
+    /// How a new table is split. The default is by rows.
+    pub fn split(self, split: Split) -> Self {
+        Self { split, ..self }
+    }
+
+    /// How many workers it can have at once, up to 1,024. The default is the existing table's, or 128. Each that has
+    /// come takes 1 MiB, or 64 KiB a shard if that is more.
+    pub fn max_workers(self, count: usize) -> Self {
+        Self { workers: Some(count), ..self }
+    }
+
+    /// What a gradient does. The default is the existing table's or the checkpoint's, or SGD at a rate of 0.01.
+    pub fn optimizer(self, optimizer: Optimizer) -> Self {
+        Self { optimizer: Some(optimizer), ..self }
+    }
+
+    /// A new table's learning rate, in place of its optimizer's or its checkpoint's.
+    pub fn learning_rate(self, rate: f64) -> Self {
+        Self { learning_rate: Some(rate), ..self }
+    }
+
+    /// What a new table holds. The default is zeros.
+    pub fn init(self, init: Init) -> Self {
+        Self { init, ..self }
+    }
+
+    /// The seed for [`init`](Self::init). The default is 1.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Which tensor to [`load`](Self::load) from a safetensors file that has several.
+    pub fn tensor(self, name: impl Into<String>) -> Self {
+        Self { tensor: Some(name.into()), ..self }
+    }
+
+    /// Makes a new table outlive its processes, until `ringshard gc --force NAME` or a reboot. Otherwise it lasts while
+    /// a process has it open.
+    pub fn persistent(self, yes: bool) -> Self {
+        Self { is_persistent: yes, ..self }
+    }
+
+    /// Lets the file's group use a new table too. Put it in a folder that has that group and the set-group-ID bit.
+    pub fn group_access(self, yes: bool) -> Self {
+        Self { group_access: yes, ..self }
+    }
+
+    /// Creates a table, or opens one that agrees with this shape and with the options that were given. An existing
+    /// table keeps its values and its learning rate.
+    pub fn create(&self, rows: usize, columns: usize) -> Result<Table> {
+        self.init.check()?;
+        let asked = self.shape(rows, columns, DEFAULT_OPTIMIZER)?;
+        let (table, _) = self.make(asked, 0, |table| {
+            let (mut fill, step) = (self.init.filler(self.seed), BATCH_FLOATS.div_ceil(columns));
+            let mut batch = Vec::new();
+            (0..rows).step_by(step).filter(|_| self.init != Init::Zeros).try_for_each(|first| {
+                batch.resize(step.min(rows - first) * columns, 0.0);
+                fill(&mut batch);
+                table.write_rows(first as u32, &batch)
+            })
+        })?;
+        self.check(&table, Shape { rows, columns, split: self.split, ..table.shape }).map(|()| table)
+    }
+
+    /// Opens a table that exists, and agrees with the options that were given.
+    pub fn open(&self) -> Result<Table> {
+        let table = Table::new(Segment::open(self.place()?, Kind::Table, None, |_| true)?)?;
+        self.check(&table, table.shape).map(|()| table)
+    }
+
+    /// Creates a table from a checkpoint, another safetensors file or a `.npy` file, with any number of shards. The
+    /// tensor has one or two dimensions and finite floats. It fails if the table exists.
+    ///
+    /// A checkpoint brings its optimizer and that one's state. If another is given, the state is kept only if that is
+    /// of the same kind.
+    pub fn load(&self, path: impl AsRef<Path>) -> Result<Table> {
+        let source = Source::open(path.as_ref(), self.tensor.as_deref())?;
+        let ([rows, columns], saved) = (source.dimensions, source.optimizer);
+        let asked = self.shape(rows, columns, saved.map_or(DEFAULT_OPTIMIZER, |saved| saved.0))?;
+        let kind = |one: Optimizer| (one.rule, one.state_columns(columns));
+        let step = saved.filter(|saved| kind(saved.0) == kind(asked.optimizer)).map(|saved| saved.1);
+        match self.make(asked, step.unwrap_or(0), |table| source.fill(table, step.is_some()))? {
+            (table, true) => Ok(table),
+            (table, false) => Err(table.segment.place().mismatch("exists already, so nothing was loaded")),
+        }
+    }
+
+    fn place(&self) -> Result<Place> {
+        Place::new(self.folder.as_deref(), &self.name)
+    }
+
+    fn shape(&self, rows: usize, columns: usize, optimizer: Optimizer) -> Result<Shape> {
+        let (shards, workers) = (self.shards.unwrap_or(1), self.workers.unwrap_or(DEFAULT_WORKERS));
+        let optimizer = self.optimizer.unwrap_or(optimizer);
+        let optimizer = optimizer.learning_rate(self.learning_rate.unwrap_or(optimizer.learning_rate));
+        let shape = Shape { rows, columns, split: self.split, shards, workers, optimizer };
+        shape.optimizer.check().and(shape.checked().map_err(Error::Invalid))
+    }
+
+    /// Fails unless the table is as `asked` and the options say.
+    fn check(&self, table: &Table, asked: Shape) -> Result<()> {
+        let (found, place) = (table.shape, table.segment.place());
+        let (shards, workers) = (self.shards.unwrap_or(found.shards), self.workers.unwrap_or(found.workers));
+        let optimizer =
+            self.optimizer.map_or(found.optimizer, |one| one.learning_rate(found.optimizer.learning_rate));
+        match (Shape { shards, workers, optimizer, ..asked }) {
+            asked if asked != found => {
+                Err(place.mismatch(format_args!("has {found}, and was opened with {asked}")))
+            }
+            _ if self.is_persistent && !table.is_persistent() => {
+                Err(place.mismatch("exists, and is not persistent"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns the table, and whether this call made it.
+    fn make(
+        &self,
+        shape: Shape,
+        step: u64,
+        fill: impl Fn(&mut Table) -> Result<()>,
+    ) -> Result<(Table, bool)> {
+        let blueprint = Blueprint {
+            slots: shape.slots(),
+            parameters: shape.parameters(),
+            bytes: shape.bytes(),
+            allocated: vec![(0, shape.allocated_bytes())],
+            durable: self.is_persistent,
+            group_access: self.group_access,
+        };
+        let made = Cell::new(None);
+        let initialise = |unnamed: Segment| {
+            made.set(Some(unnamed.header().id));
+            let mut table = Table::new(unnamed)?;
+            let progress =
+                Progress { step, learning_rate: shape.optimizer.learning_rate, ..Progress::default() };
+            if let Some(hub) = &mut table.hub {
+                (0..shape.shards).for_each(|shard| hub.store.initialise_notes(shard, transmute!(progress)));
+            }
+            fill(&mut table)
+        };
+        let segment =
+            Segment::open_with(self.place()?, Kind::Table, Some(&blueprint), |_| true, Some(&initialise))?;
+        let is_new = made.get() == Some(segment.header().id);
+        Ok((Table::new(segment)?, is_new))
+    }
+}

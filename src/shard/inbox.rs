@@ -1,0 +1,150 @@
+//! The lanes from a served table's workers to one shard.
+
+use std::sync::atomic::Ordering::Acquire;
+
+use super::hub::Hub;
+use crate::ring::{Look, Patience, Reader, Record, Waiter};
+use crate::segment::{Since, Types, Watch};
+use crate::{Error, Result};
+
+pub(super) struct Delivery<'a> {
+    /// With the position, this tells the frame from every other.
+    pub worker: u64,
+    pub position: u64,
+    pub type_id: i32,
+    pub payload: &'a [u8],
+}
+
+struct Connection {
+    slot: usize,
+    reader: Reader,
+    /// Once the shard is stopping: all that was committed by then lies before this position.
+    limit: u64,
+}
+
+struct Lanes {
+    hub: Hub,
+    shard: usize,
+    /// By slot. A lane that is cut off has none.
+    connections: Vec<Connection>,
+    /// The first slot to look at.
+    turn: usize,
+    watch: Watch,
+}
+
+pub(super) struct Inbox {
+    pub shard: usize,
+    lanes: Lanes,
+    waiter: Waiter,
+    types: Types,
+    is_stopping: bool,
+}
+
+impl Lanes {
+    fn connect(&mut self) {
+        let Self { hub, shard, connections, .. } = self;
+        for slot in hub.workers_seen().filter(|slot| hub.refusal(*slot, *shard).is_none()) {
+            let Err(index) = connections.binary_search_by_key(&slot, |connection| connection.slot) else {
+                continue;
+            };
+            hub.lane_memory(slot, *shard).prefault();
+            match hub.lane(slot, *shard).reader(hub.segment.origin()) {
+                Ok(reader) => connections.insert(index, Connection { slot, reader, limit: u64::MAX }),
+                Err(damage) => hub.refuse(slot, *shard, &damage.to_string()),
+            }
+        }
+    }
+
+    fn cut_off(&mut self, index: usize, reason: &str) {
+        let slot = self.connections.remove(index).slot;
+        self.hub.refuse(slot, self.shard, reason);
+    }
+
+    /// The next frame, with the index of its connection.
+    fn next(&mut self) -> Option<(usize, Record)> {
+        let first = self.connections.partition_point(|connection| connection.slot < self.turn);
+        for index in (first..self.connections.len()).chain(0..first) {
+            let Connection { slot, reader, limit } = &mut self.connections[index];
+            match reader.seek() {
+                Ok(Some(record)) if record.position() < *limit => {
+                    self.turn = *slot + 1;
+                    return Some((index, record));
+                }
+                Ok(_) => {}
+                Err(damage) => {
+                    self.cut_off(index, &damage.to_string());
+                    return self.next();
+                }
+            }
+        }
+        None
+    }
+
+    fn is_told_to_stop(&self) -> bool {
+        let supervisor = self.hub.segment.state(self.hub.layout.supervisor_slot());
+        // Acquire: pairs with `Watcher::ask_to_stop`, so that what was pushed before is visible.
+        supervisor.is_present()
+            && self.hub.segment.region().atomic(self.hub.layout.stop()).load(Acquire)
+                == u64::from(supervisor.generation())
+    }
+}
+
+impl Inbox {
+    pub fn new(hub: Hub, shard: usize, waiter: Waiter) -> Result<Self> {
+        let (watch, types) =
+            (Watch::new(&hub.segment, hub.layout.worker_slots(), Since::Now)?, hub.segment.types());
+        // A frame that a predecessor began must come first, as the next commit forgets how far it got.
+        let turn = hub.progress(shard).worker as u32 as usize;
+        let mut lanes = Lanes { hub, shard, connections: Vec::new(), turn, watch };
+        lanes.connect();
+        Ok(Self { shard, lanes, waiter, types, is_stopping: false })
+    }
+
+    /// Waits for a frame and hands it to `apply`. If that fails, its lane is cut off. Returns false at the end.
+    pub fn deliver(&mut self, apply: impl FnOnce(Delivery<'_>, &Types) -> Result<()>) -> Result<bool> {
+        let Some((index, record)) = self.wait()? else { return Ok(false) };
+        let Lanes { hub, connections, .. } = &mut self.lanes;
+        let Connection { slot, reader, .. } = &mut connections[index];
+        // A slot changes hands only while its lanes are empty, so this is the sender's generation.
+        let worker = u64::from(hub.segment.state(*slot).generation()) << 32 | *slot as u64;
+        let payload = reader.view::<[u8]>(record).expect("bytes need no alignment");
+        match apply(
+            Delivery { worker, position: record.position(), type_id: record.type_id(), payload },
+            &self.types,
+        ) {
+            Ok(()) => {
+                reader.pass(record);
+                reader.release();
+                hub.bell.ring();
+            }
+            Err(error) => self.lanes.cut_off(index, &error.to_string()),
+        }
+        Ok(true)
+    }
+
+    fn wait(&mut self) -> Result<Option<(usize, Record)>> {
+        let Self { lanes, waiter, is_stopping, .. } = self;
+        if !*is_stopping {
+            let look = |look| {
+                if look == Look::Probe {
+                    lanes.hub.probe()?;
+                }
+                if lanes.watch.refresh() {
+                    lanes.connect();
+                }
+                if lanes.is_told_to_stop() { Err(Error::Cancelled) } else { Ok(lanes.next()) }
+            };
+            match waiter.admit(Patience::Endless).and_then(|()| waiter.until(Patience::Endless, look)) {
+                Err(Error::Cancelled) => *is_stopping = true,
+                found => return found,
+            }
+            lanes.connect();
+            let capacity = lanes.hub.layout.lane_capacity as u64;
+            lanes
+                .connections
+                .iter_mut()
+                .for_each(|connection| connection.limit = connection.reader.position() + capacity);
+        }
+        Ok(lanes.next())
+    }
+}

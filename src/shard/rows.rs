@@ -1,0 +1,160 @@
+//! The interface through which handlers change a table.
+
+use zerocopy::transmute;
+
+use super::layout::Progress;
+use super::table::no_such_row;
+use crate::kernel::Matrix;
+use crate::ring::Journal;
+use crate::{Error, Result};
+
+/// A shard's rows, as a [`Handler`](super::Handler) sees them. See there for an example.
+///
+/// In a served table the changes that one message makes are staged, and take effect together when the handler returns.
+/// In other tables they go straight to the shard's part.
+pub struct Rows<'a>(pub(super) Access<'a>);
+
+pub(super) enum Access<'a> {
+    /// With room for one row.
+    Direct(Matrix<'a>, Vec<f32>),
+    Staged(Box<Staging>),
+}
+
+pub(super) struct Staging {
+    pub journal: Journal,
+    /// As of the next commit.
+    pub progress: Progress,
+}
+
+impl Staging {
+    /// The value of `done` for a whole frame.
+    pub const ALL: u64 = u64::MAX;
+
+    /// Says which frame is applied next. If it is the one that a predecessor began, it goes on from there.
+    pub fn begin(&mut self, worker: u64, position: u64) {
+        if (self.progress.worker, self.progress.position) != (worker, position) {
+            self.progress = Progress { worker, position, done: 0, ..self.progress };
+        }
+    }
+
+    #[inline]
+    pub fn commit(&mut self, done: u64) {
+        self.progress.done = done;
+        self.journal.commit(transmute!(self.progress));
+    }
+
+    /// Goes back to the last commit.
+    pub fn abort(&mut self, shard: usize) {
+        self.journal.abort();
+        self.progress = transmute!(self.journal.store().notes(shard).1);
+    }
+
+    /// Stages a row that is not staged yet.
+    #[inline(always)]
+    pub fn stage(&mut self, row: u32) -> Result<usize> {
+        self.progress.updates = self.progress.updates.wrapping_add(1);
+        self.journal.stage(row).ok_or_else(|| self.cannot_stage(row))
+    }
+
+    #[cold]
+    pub fn cannot_stage(&self, row: u32) -> Error {
+        let (store, shape) = (self.journal.store(), self.journal.store().shape());
+        if row as usize >= shape.rows {
+            no_such_row(row.into(), shape.rows)
+        } else if !self.journal.owns(row) {
+            Error::Invalid(format!(
+                "row {row} belongs to shard {}, and was sent to another",
+                store.owner(row)
+            ))
+        } else {
+            Error::Invalid(format!("one message can change up to {} rows of this table", shape.log_rows))
+        }
+    }
+}
+
+impl<'a> Rows<'a> {
+    /// The number of rows in the table.
+    pub fn rows(&self) -> usize {
+        match &self.0 {
+            Access::Direct(part, _) => part.rows(),
+            Access::Staged(staging) => staging.journal.store().shape().rows,
+        }
+    }
+
+    /// The number of columns that this shard has.
+    pub fn columns(&self) -> usize {
+        match &self.0 {
+            Access::Direct(part, _) => part.columns(),
+            Access::Staged(staging) => staging.journal.store().shape().columns,
+        }
+    }
+
+    /// Copies out any row, with this message's changes so far.
+    pub fn read(&mut self, row: u32, into: &mut [f32]) -> Result<()> {
+        if row as usize >= self.rows() {
+            return Err(no_such_row(row.into(), self.rows()));
+        } else if into.len() != self.columns() {
+            return Err(Error::Invalid(format!("a row has {} columns, not {}", self.columns(), into.len())));
+        }
+        match &mut self.0 {
+            Access::Direct(part, _) => {
+                into.iter_mut().zip(part.row(row)).for_each(|(value, cell)| *value = cell.get())
+            }
+            Access::Staged(staging) => match staging.journal.find(row) {
+                Some(index) => staging.journal.edit(index, |values, _| into.copy_from_slice(values)),
+                None => staging.journal.store().read(row, into),
+            },
+        }
+        Ok(())
+    }
+
+    /// Changes a row. In a served table it must be one that this shard [owns](super::Table::owner). One message can
+    /// change as many as fit in 1 MiB over the number of shards, with their state: at least 4, and at most 1,024.
+    #[inline]
+    pub fn update<R>(&mut self, row: u32, change: impl FnOnce(&mut [f32]) -> R) -> Result<R> {
+        match &mut self.0 {
+            Access::Direct(part, _) if row as usize >= part.rows() => {
+                Err(no_such_row(row.into(), part.rows()))
+            }
+            Access::Direct(part, copy) => {
+                copy.clear();
+                copy.extend(part.row(row).iter().map(std::cell::Cell::get));
+                let result = change(copy);
+                part.row(row).iter().zip(copy).for_each(|(cell, value)| cell.set(*value));
+                Ok(result)
+            }
+            Access::Staged(staging) => {
+                let index = staging.journal.find(row).map_or_else(|| staging.stage(row), Ok)?;
+                Ok(staging.journal.edit(index, |values, _| change(values)))
+            }
+        }
+    }
+
+    /// The shard's part itself, for kernels that work in place. A served table has none.
+    #[inline]
+    pub fn matrix(&self) -> Result<Matrix<'a>> {
+        match &self.0 {
+            Access::Direct(part, _) => Ok(*part),
+            Access::Staged(_) => Err(Error::Invalid("a served table cannot be changed in place".into())),
+        }
+    }
+
+    /// Runs the `number`th transaction of a frame, counted from 1, unless a predecessor has.
+    #[inline]
+    pub(super) fn once(&mut self, number: u64, apply: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if matches!(&self.0, Access::Staged(staging) if staging.progress.done >= number) {
+            return Ok(());
+        }
+        apply(self)?;
+        if let Access::Staged(staging) = &mut self.0 {
+            staging.commit(number);
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Rows<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} rows of {}", self.rows(), self.columns())
+    }
+}

@@ -1,0 +1,82 @@
+//! Floats that one process writes while others copy them.
+
+use super::Region;
+use super::cache::{prefetch, prefetch_for_writing};
+
+/// A copy that races with a write may be torn, and the caller must find that out by other means. No reference into
+/// the floats exists meanwhile, except the writer's own.
+#[derive(Clone)]
+pub(crate) struct Floats(Region);
+
+impl Floats {
+    pub fn new(region: Region) -> Self {
+        Self(region)
+    }
+
+    /// Starts to fetch a range. Any is harmless.
+    #[inline(always)]
+    pub fn prefetch(&self, start: usize, len: usize, for_writing: bool) {
+        let first = self.0.address(start.wrapping_mul(4));
+        let (mut offset, end) = (0, first.addr() % 64 + 4 * len);
+        while offset < end && len > 0 {
+            if for_writing {
+                prefetch_for_writing(first.wrapping_add(offset))
+            } else {
+                prefetch(first.wrapping_add(offset))
+            }
+            offset += 64;
+        }
+    }
+}
+
+#[cfg(not(loom))]
+impl Floats {
+    /// Valid for reading and writing `len` floats.
+    #[inline(always)]
+    fn pointer(&self, start: usize, len: usize) -> *mut f32 {
+        assert!(start <= self.0.len() / 4 && len <= self.0.len() / 4 - start);
+        self.0.address(4 * start).cast_mut().cast()
+    }
+
+    #[inline(always)]
+    pub fn load(&self, start: usize, into: &mut [f32]) {
+        // SAFETY: `pointer` checked the range, any bits are a float, and `into` is exclusive.
+        unsafe { self.pointer(start, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+    }
+
+    /// # Safety
+    /// Nothing else in this process writes the range, or has a reference into it.
+    #[inline(always)]
+    pub unsafe fn store(&self, start: usize, from: &[f32]) {
+        // SAFETY: `pointer` checked the range, and the caller keeps `from` out of it.
+        unsafe { self.pointer(start, from.len()).copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+    }
+
+    /// # Safety
+    /// As for [`store`](Self::store), for as long as `edit` runs.
+    #[inline(always)]
+    pub unsafe fn edit<R>(&self, start: usize, len: usize, edit: impl FnOnce(&mut [f32]) -> R) -> R {
+        // SAFETY: `pointer` checked the range, any bits are a float, and the caller rules out other references.
+        edit(unsafe { std::slice::from_raw_parts_mut(self.pointer(start, len), len) })
+    }
+}
+
+/// In the model each two floats are one relaxed atomic, so ranges must be even.
+#[cfg(loom)]
+impl Floats {
+    pub fn load(&self, start: usize, into: &mut [f32]) {
+        self.0.load(4 * start, zerocopy::IntoBytes::as_mut_bytes(into));
+    }
+
+    pub unsafe fn store(&self, start: usize, from: &[f32]) {
+        self.0.store(4 * start, zerocopy::IntoBytes::as_bytes(from));
+    }
+
+    pub unsafe fn edit<R>(&self, start: usize, len: usize, edit: impl FnOnce(&mut [f32]) -> R) -> R {
+        let mut copy = vec![0.0; len];
+        self.load(start, &mut copy);
+        let result = edit(&mut copy);
+        self.0.store(4 * start, zerocopy::IntoBytes::as_bytes(&copy[..]));
+        result
+    }
+}
