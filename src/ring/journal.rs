@@ -98,6 +98,18 @@ impl Store {
             .store(shard * self.shape.log_bytes() + journal::notes(0), zerocopy::IntoBytes::as_bytes(&notes));
     }
 
+    /// Fetches the first line of each of these rows. In a large table each misses the TLB, and the walks of the page
+    /// tables overlap only if they start together. Any id is harmless.
+    #[inline(always)]
+    pub fn scout(&self, rows: &[u32], with_state: bool) {
+        for &row in rows {
+            self.values.prefetch_line(row as usize * self.shape.columns);
+            if with_state {
+                self.states.prefetch_line(row as usize * self.shape.state_columns);
+            }
+        }
+    }
+
     /// Starts to fetch a row for [`read`](Self::read). Any id is harmless.
     #[inline(always)]
     pub fn prefetch(&self, row: u32) {

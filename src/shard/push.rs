@@ -91,9 +91,15 @@ impl Handler for Pushes {
         let step =
             self.optimizer.learning_rate(staging.progress.learning_rate).at_step(staging.progress.step);
         let batch = (TRANSACTION_BYTES / 4 / shape.record_floats()).clamp(1, shape.log_rows.min(128));
+        staging
+            .journal
+            .store()
+            .scout(&ids[done..count.min(done + batch + LOOKAHEAD)], shape.state_columns > 0);
         ids[done..].iter().take(LOOKAHEAD).for_each(|id| staging.journal.prefetch(*id));
         while done < count {
             let end = count.min(done + batch);
+            let far = (end + LOOKAHEAD).min(count);
+            staging.journal.store().scout(&ids[far..count.min(far + batch)], shape.state_columns > 0);
             for index in done..end {
                 if let Some(later) = ids.get(index + LOOKAHEAD) {
                     staging.journal.prefetch(*later);

@@ -14,6 +14,8 @@ use crate::{Error, Result};
 
 /// While a row is copied, the one this many places on is fetched.
 const LOOKAHEAD: usize = 12;
+/// The first lines of this many later rows are fetched together.
+const SCOUTED: usize = 32;
 
 /// Rows of `f32` in a segment, which any process reads in place. Each thread opens its own handle.
 ///
@@ -171,6 +173,10 @@ impl Table {
             }
             return;
         };
+        if index.is_multiple_of(SCOUTED) {
+            let start = if index == 0 { 0 } else { ids.len().min(index + SCOUTED) };
+            store.scout(&ids[start..ids.len().min(index + 2 * SCOUTED)], false);
+        }
         if let Some(later) = ids.get(index + LOOKAHEAD) {
             store.prefetch(*later);
         }

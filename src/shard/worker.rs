@@ -16,6 +16,7 @@ use super::{Table, Update};
 use crate::kernel::Kernels;
 use crate::kernel::optimizer::Rule;
 use crate::ring::{Canceller, Patience};
+use crate::sys::cache::prefetch_for_writing;
 use crate::{Error, Framer, Message, Result};
 
 /// Ends a chain of repeats.
@@ -189,6 +190,10 @@ impl Worker {
                         let sums: &mut [f32] = transmute_mut!(sums);
                         ids.iter_mut().zip(rows).for_each(|(id, row)| *id = row[0]);
                         for (sum, row) in sums.chunks_exact_mut(columns).zip(rows) {
+                            // The shard has these lines from the last lap.
+                            (0..columns.min(256)).step_by(16).for_each(|column| {
+                                prefetch_for_writing(sum.as_ptr().wrapping_add(512 + column))
+                            });
                             combine(*kernels, update, values, &routes.next, row[1], sum);
                         }
                     };

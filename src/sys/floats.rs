@@ -13,6 +13,11 @@ impl Floats {
         Self(region)
     }
 
+    #[inline(always)]
+    pub fn prefetch_line(&self, start: usize) {
+        prefetch(self.0.address(start.wrapping_mul(4)));
+    }
+
     /// Starts to fetch a range. Any is harmless.
     #[inline(always)]
     pub fn prefetch(&self, start: usize, len: usize, for_writing: bool) {

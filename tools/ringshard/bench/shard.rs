@@ -117,6 +117,13 @@ impl Baseline<'_> {
             kernels.axpy(1.0, gradient(place), &mut sums[start..][..columns]);
         }
         for (index, &(id, first, sum)) in distinct.iter().enumerate() {
+            if index.is_multiple_of(2 * LOOKAHEAD) {
+                // As in a shard, so that misses of the TLB overlap.
+                for &(later, ..) in distinct.iter().skip(index + 3 * LOOKAHEAD).take(2 * LOOKAHEAD) {
+                    prefetch(&values[later as usize * columns..][..1]);
+                    prefetch(&states[later as usize * width..][..width.min(1)]);
+                }
+            }
             if let Some(&(later, ..)) = distinct.get(index + LOOKAHEAD) {
                 prefetch(&values[later as usize * columns..][..columns]);
                 prefetch(&states[later as usize * width..][..width]);
