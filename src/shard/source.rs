@@ -1,7 +1,7 @@
 //! Reads a table's first values from a safetensors or `.npy` file.
 
 use std::fmt::Display;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -20,6 +20,8 @@ use crate::{Error, Result};
 
 /// The limit that the format sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// NumPy writes about 120 for an array of floats.
+const MAX_NPY_HEADER_BYTES: u64 = 4096;
 
 /// Where one array's numbers lie in the file, and how they are written.
 #[derive(Clone, Copy)]
@@ -43,6 +45,12 @@ pub(super) struct Source {
 impl Source {
     pub fn open(path: &Path, tensor: Option<&str>) -> Result<Self> {
         let failed = |cause| Error::io(format!("read {path:?}"), cause);
+        // Before it is opened, since a named pipe would wait there for a writer.
+        if !fs::metadata(path).map_err(failed)?.is_file() {
+            return Err(Error::Invalid(format!(
+                "cannot load {path:?}: it is a folder, a pipe or a device\n  name a regular file"
+            )));
+        }
         let (file, mut start) = (File::open(path).map_err(failed)?, Vec::new());
         let bytes = file.metadata().map_err(failed)?.len();
         (&file).take(9).read_to_end(&mut start).map_err(failed)?;
@@ -50,7 +58,8 @@ impl Source {
         let mut source =
             Self { path: path.into(), file, dimensions: [0; 2], values, optimizer: None, state: None };
         let end = match start.split_first_chunk() {
-            _ if start.starts_with(b"\x93NUMPY") => source.read_npy(bytes)?,
+            _ if start.starts_with(b"\x93NUMPY") => source.read_npy(bytes, tensor)?,
+            _ if start.is_empty() => return Err(source.invalid("it is empty")),
             Some((length, b"{")) => source.read_safetensors(u64::from_le_bytes(*length), bytes, tensor)?,
             _ if start.starts_with(b"PK") => {
                 return Err(source.invalid(
@@ -59,7 +68,8 @@ impl Source {
             }
             _ => return Err(source.invalid("it is neither a safetensors nor a .npy file")),
         };
-        if end > bytes {
+        // A longer file may hold more arrays or rows, or have been copied as text.
+        if end != bytes {
             return Err(source.corrupt(format_args!("it should be {end} bytes long, and has {bytes}")));
         }
         Ok(source)
@@ -79,6 +89,9 @@ impl Source {
 
     fn set_dimensions(&mut self, shape: &[usize]) -> Result<()> {
         self.dimensions = match *shape {
+            _ if shape.contains(&0) => {
+                return Err(self.invalid(format_args!("its array has the shape {shape:?}, and so no values")));
+            }
             [rows] => [rows, 1],
             [rows, columns] => [rows, columns],
             _ => {
@@ -94,18 +107,43 @@ impl Source {
         self.invalid(format_args!("its array holds {dtype:?}, and not floats of 16, 32 or 64 bits"))
     }
 
-    /// Returns where the data ends.
-    fn read_npy(&mut self, bytes: u64) -> Result<u64> {
-        // The reader allocates what the header says that it needs.
+    /// Refuses what npyz cannot take: it allocates the length that a header claims, needs exponential time for nested
+    /// brackets, and multiplies the dimensions unchecked.
+    fn screen_npy(&self, bytes: u64) -> Result<()> {
+        let cut_short = |_| self.corrupt(format_args!("it ends inside its header, after {bytes} bytes"));
         let mut start = [0; 12];
-        self.file.read_exact_at(&mut start, 0).map_err(|cause| self.corrupt(cause))?;
-        let length = u32::from_le_bytes([start[8], start[9], start[10], start[11]])
-            & if start[6] == 1 { 0xffff } else { u32::MAX };
-        if u64::from(length) > bytes.min(4096) {
-            return Err(self.corrupt(format_args!(
-                "its header claims {length} bytes, too many for an array of floats in this file"
-            )));
+        self.file.read_exact_at(&mut start, 0).map_err(cut_short)?;
+        let (offset, length) = match start {
+            [.., 1, _, a, b, _, _] => (10, u32::from_le_bytes([a, b, 0, 0])),
+            [.., a, b, c, d] => (12, u32::from_le_bytes([a, b, c, d])),
+        };
+        if u64::from(length) > MAX_NPY_HEADER_BYTES {
+            return Err(self
+                .corrupt(format_args!("its header claims {length} bytes, too many for an array of floats")));
         }
+        let mut text = vec![0; length as usize];
+        self.file.read_exact_at(&mut text, offset).map_err(cut_short)?;
+        let text = String::from_utf8_lossy(&text);
+        if text.matches(['{', '(', '[']).count() > 3 {
+            return Err(self.not_floats("records"));
+        }
+        text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_')
+            .filter(|word| word.starts_with(|letter: char| letter.is_ascii_digit()))
+            .try_fold(1_u64, |product, word| product.checked_mul(word.parse::<u64>().ok()?.max(2)))
+            .map(drop)
+            .ok_or_else(|| {
+                self.corrupt(format_args!("its header has an impossible shape: {:.200}", text.trim()))
+            })
+    }
+
+    /// Returns where the data ends.
+    fn read_npy(&mut self, bytes: u64, wanted: Option<&str>) -> Result<u64> {
+        if let Some(name) = wanted {
+            return Err(
+                self.invalid(format_args!("it has no tensor {name:?}; a .npy file has one array, unnamed"))
+            );
+        }
+        self.screen_npy(bytes)?;
         let header = self
             .file
             .rewind()
@@ -154,7 +192,8 @@ impl Source {
             )));
         }
 
-        let names = header.offset_keys();
+        let mut names = header.offset_keys();
+        names.sort_unstable();
         let name = wanted.or(notes.map(|_| VALUES)).or(if let [only] = &names[..] {
             Some(only.as_str())
         } else {
@@ -162,7 +201,11 @@ impl Source {
         });
         let Some(info) = name.and_then(|name| header.info(name)) else {
             let (count, shown) = (names.len(), &names[..names.len().min(20)]);
-            return Err(self.invalid(format_args!("name one of its {count} tensors, such as {shown:?}")));
+            return Err(self.invalid(match name {
+                _ if count == 0 => "it has no tensors".into(),
+                Some(name) => format!("it has no tensor {name:?}; its {count} include {shown:?}"),
+                None => format!("name one of its {count} tensors, such as {shown:?}"),
+            }));
         };
         if ![Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::F64].contains(&info.dtype) {
             return Err(self.not_floats(info.dtype));
