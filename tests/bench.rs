@@ -63,3 +63,12 @@ fn collectives_check_their_results_on_any_number_of_ranks() {
         assert!(std::fs::read_to_string(files.path().join("plot.svg")).unwrap().contains("scatter, group"));
     }
 }
+
+#[test]
+fn shard_compares_pushes_and_pulls_with_a_baseline() {
+    let (results, _) = bench("shard --rows 1000 --columns 13 --batch 64");
+    for name in ["push-sgd", "push-adagrad", "pull"] {
+        let result = results.iter().find(|result| result["name"] == name).unwrap();
+        assert!(result["speedup"].as_f64().unwrap() > 0.0, "{result}");
+    }
+}

@@ -1,0 +1,24 @@
+//! Served tables, with real processes. `RINGSHARD_SEED` repeats a run's choices, and `RINGSHARD_KILLS` sets the
+//! number of kills in each kill test.
+
+#![cfg(feature = "cli")]
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod checkpoints;
+mod command;
+mod faults;
+mod fixture;
+mod kills;
+mod optimizers;
+mod rows;
+mod waiting;
+
+common::roles!(kills::worker, waiting::stepper);
+
+#[test]
+#[ignore = "the entry point of shard processes"]
+fn shard() {
+    ringshard::shard::Handlers::new().with(fixture::Spreader).serve_if_child();
+}
