@@ -16,6 +16,8 @@ pub(super) struct Connection {
     pub hub: Hub,
     /// One for each shard.
     writers: Vec<Writer>,
+    /// Where the last frame on each lane ends.
+    ends: Vec<u64>,
     types: Types,
     pub waiter: Waiter,
     pub patience: Patience,
@@ -66,6 +68,17 @@ fn check_lane(hub: &Hub, slot: usize, shard: usize, look: Look) -> Result<()> {
     if look == Look::Glance { Ok(()) } else { hub.require_shard(shard) }
 }
 
+/// Fails if the shard waits at a frame that was committed. Damage can make one look as if it were not.
+fn check_visible(hub: &Hub, slot: usize, shard: usize, writer: &Writer, end: u64, look: Look) -> Result<()> {
+    if look == Look::Probe && !hub.lane(slot, shard).has_unread() && writer.head() < end {
+        let place = hub.segment.place();
+        return Err(Error::Refused(format!(
+            "this worker's lane to shard {shard} of {place} is damaged\n  connect a new worker"
+        )));
+    }
+    Ok(())
+}
+
 impl Connection {
     /// Returns the clock to start from, too.
     pub fn open(hub: &Hub) -> Result<(Self, u64)> {
@@ -80,7 +93,15 @@ impl Connection {
                         .signing(peer.sign(), Awaited::Shards as u64);
                     let (hub, types) = (hub.clone(), hub.segment.types());
                     return Ok((
-                        Self { peer, hub, writers, types, waiter, patience: Patience::Endless },
+                        Self {
+                            ends: vec![0; writers.len()],
+                            peer,
+                            hub,
+                            writers,
+                            types,
+                            waiter,
+                            patience: Patience::Endless,
+                        },
                         clock,
                     ));
                 }
@@ -143,30 +164,33 @@ impl Connection {
         bytes: usize,
         fill: impl FnOnce(&mut FrameBuilder<'_, M, Reserved<'_, [u8]>>),
     ) -> Result<()> {
-        let Self { hub, writers, waiter, peer, types, patience } = self;
+        let Self { hub, writers, ends, waiter, peer, types, patience } = self;
         let (writer, frame) = (&mut writers[shard], Frame::<M>::TYPE);
         types.check(&frame)?;
         wait(hub, waiter, *patience, "room", |look| {
             if writer.fits(bytes, frame.align) || writer.make_room(bytes, frame.align)? {
                 return Ok(None);
             }
+            check_visible(hub, peer.slot(), shard, writer, ends[shard], look)?;
             check_lane(hub, peer.slot(), shard, look).map(|()| Some(shard))
         })?;
         let mut builder = framer.begin(writer.reserve(frame.id, bytes, frame.align).ok_or(Error::Forked)?)?;
         fill(&mut builder);
         let (record, bytes) = builder.finish();
         record.commit(bytes);
+        ends[shard] = writer.position();
         Ok(())
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        let Self { hub, writers, waiter, peer, patience, .. } = self;
+        let Self { hub, writers, ends, waiter, peer, patience, .. } = self;
         waiter.admit(*patience)?;
         for (shard, writer) in writers.iter().enumerate() {
             wait(hub, waiter, *patience, "a flush", |look| {
                 // Asked first, since a shard applies all that it can before it ends.
                 let verdict = check_lane(hub, peer.slot(), shard, look);
-                if writer.head() >= writer.position() { Ok(None) } else { verdict.map(|()| Some(shard)) }
+                check_visible(hub, peer.slot(), shard, writer, ends[shard], look)?;
+                if writer.head() >= ends[shard] { Ok(None) } else { verdict.map(|()| Some(shard)) }
             })?;
         }
         Ok(())
