@@ -148,6 +148,9 @@ fn value(path: &Path) -> Option<String> {
         if snapshot.peers.iter().any(|peer| peer.state == PeerState::External) {
             return Ok(Some("a Java or C program may be using it".to_owned()));
         }
+        if snapshot.table.is_some() && snapshot.is_durable {
+            return Ok(Some("it is a persistent table".to_owned()));
+        }
         let rings = snapshot.rings.iter().filter(|_| snapshot.is_durable);
         let unread = rings.map(|ring| file.count_unread(ring)).sum::<Result<u64>>()?;
         Ok((unread > 0)

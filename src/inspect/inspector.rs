@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Peer, Snapshot, TableShape, TypeInfo, ranks, rings};
+use super::{Peer, Snapshot, TypeInfo, ranks, rings, tables};
 use crate::channel::layout::Geometry;
 use crate::segment::layout::{self, Fault, Header, Identity, State, Status, TypeDescription, slot};
 use crate::segment::{Awaited, Kind};
@@ -120,7 +120,10 @@ impl Inspector {
             }
             Kind::Group => snapshot.ranks = ranks::read(self, &taken, &snapshot)?,
             Kind::Buffer => {}
-            Kind::Table => snapshot.table = Some(table(&Shape::of(header).ok_or_else(misfit)?)),
+            Kind::Table => {
+                let shape = Shape::of(header).ok_or_else(misfit)?;
+                snapshot.table = Some(tables::read(self, &shape, &taken, &snapshot)?);
+            }
         }
         Ok(snapshot)
     }
@@ -174,16 +177,6 @@ impl Inspector {
             })
         };
         keys.into_iter().enumerate().filter(|(_, key)| *key != 0).map(describe).collect()
-    }
-}
-
-fn table(shape: &Shape) -> TableShape {
-    let parts = shape.extents();
-    TableShape {
-        rows: shape.rows,
-        columns: shape.columns,
-        split: format!("{:?}", shape.split).to_lowercase(),
-        shard_columns: (0..shape.shards).map(|shard| parts[shape.part_of(shard)].columns.clone()).collect(),
     }
 }
 

@@ -27,15 +27,19 @@ mod fields;
 mod folder;
 mod holdups;
 mod inspector;
+mod outages;
 mod ranks;
 mod rings;
 mod snapshot;
 mod stalls;
+mod tables;
 mod tap;
 
 pub use doctor::Finding;
 pub use fields::{Fields, Value};
 pub use folder::{Folder, Verdict};
 pub use inspector::Inspector;
-pub use snapshot::{Cursor, Peer, Rank, Ring, Snapshot, TableShape, TypeInfo};
+pub use snapshot::{
+    Cursor, Peer, Rank, Ring, Serving, ShardProgress, Snapshot, TableShape, TypeInfo, WorkerLag,
+};
 pub use tap::{Batch, Record, Tap};

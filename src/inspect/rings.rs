@@ -25,6 +25,35 @@ pub(super) struct Site {
 }
 
 impl Site {
+    /// A lane that only ringshard uses.
+    pub fn lane(data: usize, capacity: usize) -> Self {
+        let control = data + capacity;
+        Self {
+            data,
+            capacity,
+            control,
+            is_broadcast: false,
+            is_wiped: false,
+            has_early_tail: false,
+            tickets: None,
+        }
+    }
+
+    /// The bytes that a lane's reader has yet to release.
+    pub fn lag(&self, file: &Inspector) -> Result<u64> {
+        self.check_head(file)?;
+        let (tail, _) = self.tail(file)?;
+        self.check_lag(file, tail.saturating_sub(self.position(file, self.control + lane::CURSOR)?))
+    }
+
+    fn check_lag(&self, file: &Inspector, bytes: u64) -> Result<u64> {
+        if bytes <= self.capacity as u64 {
+            return Ok(bytes);
+        }
+        let offset = self.control + lane::TAIL;
+        Err(file.corrupt(format_args!("the tail at offset {offset} is over a ring ahead of the head")))
+    }
+
     pub fn offset(&self, position: u64) -> usize {
         self.data + position as usize % self.capacity
     }
@@ -142,11 +171,8 @@ pub(super) fn read(
                 vec![site.cursor(file, control + lane::CURSOR, readers)?]
             };
             cursors.iter_mut().for_each(|cursor| cursor.lag_bytes = tail.saturating_sub(cursor.head));
-            if !is_broadcast && cursors[0].lag_bytes > capacity as u64 {
-                return Err(file.corrupt(format_args!(
-                    "the tail at offset {} is over a ring ahead of the head",
-                    control + lane::TAIL
-                )));
+            if !is_broadcast {
+                site.check_lag(file, cursors[0].lag_bytes)?;
             }
             let messages = match is_broadcast {
                 true => site.mark(file).map(|mark| mark.sequence.wrapping_add(mark.is_message.into()))?,

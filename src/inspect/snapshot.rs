@@ -53,9 +53,15 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// The bytes that some receiver has yet to release.
+    /// The bytes that some receiver has yet to release, or some shard to apply.
     pub fn backlog_bytes(&self) -> u64 {
-        self.rings.iter().map(Ring::fill_bytes).sum()
+        let pushes = self.served().into_iter().flat_map(|served| &served.shards).map(|shard| shard.lag_bytes);
+        self.rings.iter().map(Ring::fill_bytes).chain(pushes).sum()
+    }
+
+    /// A served table's shards and workers.
+    pub fn served(&self) -> Option<&Serving> {
+        self.table.as_ref()?.served.as_ref()
     }
 
     /// How many peers are alive, and how many dead.
@@ -85,7 +91,7 @@ pub struct Peer {
     /// What it is doing.
     #[serde(serialize_with = "as_text")]
     pub state: PeerState,
-    /// What it is blocked on in this segment: `a message`, `room` or `other ranks`.
+    /// What it is blocked on in this segment: `a message`, `room`, `other ranks` or `the table`.
     pub awaits: Option<&'static str>,
     #[serde(skip)]
     pub(super) pid_namespace: u64,
@@ -171,10 +177,56 @@ pub struct TableShape {
     pub rows: usize,
     /// The number of columns.
     pub columns: usize,
-    /// Such as `columns` or `shared`.
+    /// `rows`, `columns` or `shared`.
     pub split: String,
     /// The columns that each shard writes.
     pub shard_columns: Vec<Range<usize>>,
+    /// Only a table that is split by rows has this.
+    pub served: Option<Serving>,
+}
+
+/// How far a served table's shards and workers have got.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Serving {
+    /// Its name and present settings.
+    pub optimizer: String,
+    /// The rate that is in force in shard 0.
+    pub learning_rate: f64,
+    /// By slot.
+    pub shards: Vec<ShardProgress>,
+    /// Those that are attached or died there, and those that left pushes waiting or were cut off.
+    pub workers: Vec<WorkerLag>,
+}
+
+/// What a shard and its predecessors have committed.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ShardProgress {
+    /// The rows that they have changed, each time counted.
+    pub updates: u64,
+    /// Adam's count.
+    pub step: u64,
+    /// The rate that is in force.
+    pub learning_rate: f64,
+    /// The bytes of pushes that wait for it.
+    pub lag_bytes: u64,
+}
+
+/// A worker of a served table.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct WorkerLag {
+    /// Its place in the peer table.
+    pub slot: usize,
+    /// The bytes that it has pushed, and the shards have yet to apply.
+    pub lag_bytes: u64,
+    /// Its count of steps.
+    pub steps: u64,
+    /// How many more the fastest live worker has, if this one is alive.
+    pub steps_behind: Option<u64>,
+    /// The first shard that has cut it off, and why.
+    pub cut_off: Option<String>,
 }
 
 /// A member of a group, or a place that one has left or not yet taken.

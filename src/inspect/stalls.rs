@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytesize::ByteSize;
 
 use super::doctor::WATCH;
-use super::{Cursor, Finding, Peer, Ring, Snapshot, holdups};
+use super::{Cursor, Finding, Peer, Ring, Snapshot, holdups, outages};
 use crate::PeerState;
 use crate::ring::layout::OVERHEAD_BYTES;
 
@@ -31,11 +31,12 @@ pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Vec<Finding> {
             }
         }
         findings.extend(holdups::find(before, now));
-        let is_waiting_for_a_receiver = now.is_durable && now.backlog_bytes() > 0;
+        findings.extend(outages::find(before, now));
+        let is_worth_keeping = now.is_durable && (now.table.is_some() || now.backlog_bytes() > 0);
         if !before.is_open
             && !now.is_open
             && now.head_count().0 == 0
-            && !is_waiting_for_a_receiver
+            && !is_worth_keeping
             && findings.len() == start
         {
             let cause = format!(

@@ -13,5 +13,6 @@ mod fixture;
 mod gc;
 mod group;
 mod listing;
+mod table;
 
-common::roles!(actor::act, group::member);
+common::roles!(actor::act, group::member, table::shard);

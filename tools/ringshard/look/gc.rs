@@ -20,7 +20,7 @@ pub struct Gc {
     /// Only say what would be removed
     #[arg(long)]
     dry_run: bool,
-    /// Remove unread messages and damaged segments too
+    /// Remove unread messages, persistent tables and damaged segments too
     #[arg(long)]
     force: bool,
 }

@@ -2,14 +2,18 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use ringshard::inspect::{Folder, Rank, Ring, Snapshot};
+use ringshard::inspect::{Folder, Rank, Ring, Serving, Snapshot};
 
 use super::text::{self, size};
 use crate::output::{self, printable};
 
-/// Show one segment: its header, peers, ranks, rings and types
+/// How long a served table is watched for its rates.
+const WATCH: Duration = Duration::from_millis(200);
+
+/// Show one segment: its header, peers, ranks, shards, rings and types
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  ringshard inspect ticks")]
 pub struct Inspect {
@@ -23,7 +27,13 @@ pub struct Inspect {
 impl Inspect {
     pub fn run(self, folder: &Folder) -> Result<()> {
         let file = folder.open(&self.name)?;
-        let segment = file.snapshot()?;
+        let (started, first) = (Instant::now(), file.snapshot()?);
+        if first.is_open && first.served().is_some() {
+            std::thread::sleep(WATCH);
+        }
+        let seconds = started.elapsed().as_secs_f64();
+        let segment = if first.served().is_some() { file.snapshot()? } else { first.clone() };
+        let rates = text::update_rates(&first, &segment, seconds);
         // A damaged record is no reason to hide the rest.
         let counts: Vec<_> = segment.rings.iter().map(|ring| file.count_unread(ring)).collect();
         let unread: Vec<_> = counts.iter().map(|count| count.as_ref().ok().copied()).collect();
@@ -33,15 +43,53 @@ impl Inspect {
                 .iter()
                 .enumerate()
                 .for_each(|(index, count)| document["rings"][index]["unread"] = (*count).into());
+            for (shard, rate) in rates.into_iter().enumerate() {
+                document["table"]["served"]["shards"][shard]["updates_per_s"] = rate.into();
+            }
             output::json(&document)?;
         } else {
-            print(&mut io::stdout().lock(), &segment, &unread)?;
+            print(&mut io::stdout().lock(), &segment, &unread, &rates)?;
         }
         Ok(counts.into_iter().try_for_each(|count| count.map(drop))?)
     }
 }
 
-fn print(out: &mut impl Write, segment: &Snapshot, unread: &[Option<u64>]) -> io::Result<()> {
+fn print_served(out: &mut impl Write, segment: &Snapshot, served: &Serving, rates: &[u64]) -> io::Result<()> {
+    let state =
+        |slot, otherwise: &str| segment.peer(slot).map_or(otherwise.into(), |peer| peer.state.to_string());
+    let shards = served.shards.iter().zip(rates).enumerate().map(|(slot, (shard, rate))| {
+        [
+            slot.to_string(),
+            state(slot, "absent"),
+            shard.updates.to_string(),
+            rate.to_string(),
+            size(shard.lag_bytes),
+        ]
+    });
+    writeln!(out, "optimizer: {}\n", served.optimizer)?;
+    text::table(out, ["SHARD", "STATE", "UPDATES", "UPDATES/S", "LAG"], &shards.collect::<Vec<_>>())?;
+    if served.workers.is_empty() {
+        return Ok(());
+    }
+    let workers = served.workers.iter().map(|worker| {
+        [
+            format!("slot {}", worker.slot),
+            state(worker.slot, "has left"),
+            size(worker.lag_bytes),
+            worker.steps.to_string(),
+            worker.steps_behind.map_or("-".into(), |steps| steps.to_string()),
+            printable(worker.cut_off.as_deref().unwrap_or_default().as_bytes()),
+        ]
+    });
+    writeln!(out)?;
+    text::table(
+        out,
+        ["WORKER", "STATE", "LAG", "STEPS", "BEHIND", "CUT OFF BY"],
+        &workers.collect::<Vec<_>>(),
+    )
+}
+
+fn print(out: &mut impl Write, segment: &Snapshot, unread: &[Option<u64>], rates: &[u64]) -> io::Result<()> {
     let Snapshot { path, kind, version, id, bytes, file_bytes, .. } = segment;
     writeln!(
         out,
@@ -52,11 +100,14 @@ fn print(out: &mut impl Write, segment: &Snapshot, unread: &[Option<u64>]) -> io
     writeln!(out, "{} in memory, of a file of {}; {holder}", size(*bytes), size(*file_bytes))?;
     if let Some(table) = &segment.table {
         writeln!(out, "\n{} rows by {} columns of f32, split: {}", table.rows, table.columns, table.split)?;
-        table
-            .shard_columns
-            .iter()
-            .enumerate()
-            .try_for_each(|(shard, columns)| writeln!(out, "shard {shard} writes columns {columns:?}"))?;
+        match &table.served {
+            Some(served) => print_served(out, segment, served, rates)?,
+            None => {
+                table.shard_columns.iter().enumerate().try_for_each(|(shard, columns)| {
+                    writeln!(out, "shard {shard} writes columns {columns:?}")
+                })?
+            }
+        }
     }
     if !segment.peers.is_empty() {
         writeln!(out)?;

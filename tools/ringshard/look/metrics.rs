@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
+use ringshard::PeerState;
 use ringshard::inspect::Folder;
 
 use crate::output::printable;
 
 /// Those that end in `_total` are counters, and the rest gauges.
-const FAMILIES: [(&str, &str); 11] = [
+const FAMILIES: [(&str, &str); 18] = [
     ("unreadable_files", "Files in the folder that are foreign, corrupt or of a newer format."),
     ("segment_bytes", "Memory that the segment takes."),
     ("segment_age_seconds", "Time since the segment was created."),
@@ -21,6 +22,13 @@ const FAMILIES: [(&str, &str); 11] = [
     ("reader_lag_bytes", "Bytes that the reader has yet to release."),
     ("reader_kept_messages", "Messages that the reader keeps."),
     ("rank_collectives_total", "Collectives that a group's member has completed."),
+    ("table_learning_rate", "The learning rate that is in force."),
+    ("shard_up", "One if the shard is attached, and neither dead nor stopped."),
+    ("shard_updates_total", "Rows that the shard and its predecessors have changed."),
+    ("shard_lag_bytes", "Bytes of pushes that wait for the shard."),
+    ("worker_lag_bytes", "Bytes that the worker has pushed, and the shards have yet to apply."),
+    ("worker_steps_behind", "Steps by which a live worker trails the fastest."),
+    ("worker_cut_off", "One if a shard has cut the worker off."),
 ];
 
 /// Print every segment's figures in Prometheus's text format
@@ -59,6 +67,26 @@ impl Metrics {
                     &format!("{labels},slot=\"{}\"", rank.slot),
                     rank.completed as f64,
                 );
+            }
+            if let Some(served) = segment.served() {
+                add("table_learning_rate", &labels, served.learning_rate);
+                for (slot, shard) in served.shards.iter().enumerate() {
+                    let labels = format!("{labels},shard=\"{slot}\"");
+                    let is_up = segment
+                        .peer(slot)
+                        .is_some_and(|peer| !matches!(peer.state, PeerState::Dead | PeerState::Stopped));
+                    add("shard_up", &labels, f64::from(is_up));
+                    add("shard_updates_total", &labels, shard.updates as f64);
+                    add("shard_lag_bytes", &labels, shard.lag_bytes as f64);
+                }
+                for worker in &served.workers {
+                    let labels = format!("{labels},slot=\"{}\"", worker.slot);
+                    add("worker_lag_bytes", &labels, worker.lag_bytes as f64);
+                    add("worker_cut_off", &labels, f64::from(worker.cut_off.is_some()));
+                    if let Some(steps) = worker.steps_behind {
+                        add("worker_steps_behind", &labels, steps as f64);
+                    }
+                }
             }
             for ring in &segment.rings {
                 let labels = format!("{labels},ring=\"{}\"", ring.index);

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use bytesize::ByteSize;
 use ringshard::Error;
-use ringshard::inspect::{Peer, Ring};
+use ringshard::inspect::{Peer, Ring, Snapshot};
 use unicode_width::UnicodeWidthStr;
 
 use crate::output::printable;
@@ -36,6 +36,18 @@ pub fn peer(peer: &Peer) -> [String; 6] {
         state.to_string(),
         awaits.unwrap_or_default().into(),
     ]
+}
+
+/// Each shard's updates a second between two snapshots. Only a served table has any.
+pub fn update_rates(then: &Snapshot, now: &Snapshot, seconds: f64) -> Vec<u64> {
+    let shards = then
+        .served()
+        .zip(now.served())
+        .into_iter()
+        .flat_map(|(then, now)| then.shards.iter().zip(&now.shards));
+    shards
+        .map(|(then, now)| (now.updates.saturating_sub(then.updates) as f64 / seconds).round() as u64)
+        .collect()
 }
 
 /// What stands for the kind of a file that cannot be read.

@@ -14,7 +14,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, TableState, Wrap};
 use ratatui::{DefaultTerminal, Frame};
 use ringshard::PeerState;
-use ringshard::inspect::{Folder, Snapshot};
+use ringshard::inspect::{Folder, Serving, Snapshot, TableShape};
 
 use super::text;
 use crate::output::printable;
@@ -35,14 +35,17 @@ pub struct Top {
 struct Watched {
     name: String,
     snapshot: ringshard::Result<Snapshot>,
-    /// Messages a second, the latest last.
+    /// Messages or updates a second, the latest last.
     rates: VecDeque<u64>,
     bytes_per_s: u64,
+    /// Each shard's updates a second.
+    shard_rates: Vec<u64>,
 }
 
 impl Watched {
     fn new(name: String, snapshot: ringshard::Result<Snapshot>, earlier: Option<Self>, seconds: f64) -> Self {
-        let mut watched = Self { name, snapshot, rates: VecDeque::new(), bytes_per_s: 0 };
+        let mut watched =
+            Self { name, snapshot, rates: VecDeque::new(), bytes_per_s: 0, shard_rates: Vec::new() };
         if let (Ok(now), Some(Self { snapshot: Ok(then), rates, .. })) = (&watched.snapshot, earlier)
             && now.id == then.id
         {
@@ -51,7 +54,10 @@ impl Watched {
                 (total(now).saturating_sub(total(&then)) as f64 / seconds).round() as u64
             };
             (watched.rates, watched.bytes_per_s) = (rates, rate(|ring| ring.tail));
-            watched.rates.push_back(rate(|ring| ring.messages));
+            watched.shard_rates = text::update_rates(&then, now, seconds);
+            watched.rates.push_back(
+                watched.shard_rates.iter().copied().fold(rate(|ring| ring.messages), u64::saturating_add),
+            );
             watched.rates.drain(..watched.rates.len().saturating_sub(HISTORY));
         }
         watched
@@ -84,9 +90,14 @@ impl Watched {
             format!("{:.0}%", 100.0 * fill),
             text::size(segment.backlog_bytes()),
         ];
-        let figures = figures.map(|figure| {
-            Line::from(if segment.table.is_some() { String::new() } else { figure }).right_aligned()
-        });
+        let figures = match (figures, &segment.table) {
+            (figures, None) => figures,
+            ([rate, .., lag], Some(table)) if table.served.is_some() => {
+                [rate, String::new(), String::new(), lag]
+            }
+            _ => Default::default(),
+        };
+        let figures = figures.map(|figure| Line::from(figure).right_aligned());
         let row = Row::new(
             [name.into(), segment.kind.clone().into()].into_iter().chain(figures).chain([self
                 .recent(TREND)
@@ -102,6 +113,28 @@ impl Watched {
         }
     }
 
+    fn served_table(&self, segment: &Snapshot, served: &Serving) -> Table<'static> {
+        let row = |slot: usize, role: &str, lag_bytes, pace: String| {
+            let (pid, state) = segment
+                .peer(slot)
+                .map_or(("-".into(), "absent".into()), |peer| (peer.pid.to_string(), peer.state.to_string()));
+            Row::new([slot.to_string(), role.into(), pid, state, text::size(lag_bytes), pace])
+        };
+        let shards = served.shards.iter().enumerate().map(|(slot, shard)| {
+            let rate = count(self.shard_rates.get(slot).copied().unwrap_or(0));
+            row(slot, "shard", shard.lag_bytes, format!("{rate} updates/s, {} in all", count(shard.updates)))
+        });
+        let workers = served.workers.iter().map(|worker| {
+            let pace = match (&worker.cut_off, worker.steps_behind) {
+                (Some(reason), _) => format!("cut off by {}", printable(reason.as_bytes())),
+                (None, steps) => steps.map(|steps| format!("{steps} step(s) behind")).unwrap_or_default(),
+            };
+            row(worker.slot, "worker", worker.lag_bytes, pace)
+        });
+        Table::new(shards.chain(workers), [Length(4), Length(6), Length(8), Length(9), Length(10), Fill(1)])
+            .header(Row::new(["SLOT", "ROLE", "PID", "STATE", "LAG", "PROGRESS"]).bold())
+    }
+
     fn draw_details(&self, frame: &mut Frame<'_>, chart: Rect, peers: Rect) {
         let block = |title: String| Block::new().borders(Borders::TOP).title(title);
         let segment = match &self.snapshot {
@@ -115,12 +148,20 @@ impl Watched {
         };
         let rates = self.recent(chart.width.into());
         let title = match &segment.table {
+            Some(TableShape { rows, columns, served: Some(served), .. }) => {
+                let peak = count(rates.clone().max().unwrap_or(0));
+                format!("updates/s, up to {peak}; {rows} rows by {columns} columns, {} ", served.optimizer)
+            }
             Some(table) => {
                 format!("{} rows by {} columns, split: {} ", table.rows, table.columns, table.split)
             }
             None => format!("messages/s, up to {} ", count(rates.clone().max().unwrap_or(0))),
         };
         frame.render_widget(Sparkline::default().data(rates).cyan().block(block(title).reset()), chart);
+        if let Some(served) = segment.served() {
+            let title = format!("shards and workers of {} ", self.name);
+            return frame.render_widget(self.served_table(segment, served).block(block(title)), peers);
+        }
         let rows = segment.peers.iter().map(|peer| {
             let cursors = segment
                 .rings

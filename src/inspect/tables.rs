@@ -1,0 +1,79 @@
+//! Reads a table's shape, and how far a served one's shards and workers have got.
+
+use super::rings::Site;
+use super::{Inspector, Serving, ShardProgress, Snapshot, TableShape, WorkerLag};
+use crate::ring::layout::journal;
+use crate::shard::layout::{Progress, Served, Shape, card, refusal};
+use crate::{PeerState, Result};
+
+/// `taken` has the slots that have ever had a peer. The other lanes are holes.
+pub(super) fn read(
+    file: &Inspector,
+    shape: &Shape,
+    taken: &[usize],
+    segment: &Snapshot,
+) -> Result<TableShape> {
+    let parts = shape.extents();
+    Ok(TableShape {
+        rows: shape.rows,
+        columns: shape.columns,
+        split: format!("{:?}", shape.split).to_lowercase(),
+        shard_columns: (0..shape.shards).map(|shard| parts[shape.part_of(shard)].columns.clone()).collect(),
+        served: shape.served().map(|layout| serving(file, shape, &layout, taken, segment)).transpose()?,
+    })
+}
+
+fn serving(
+    file: &Inspector,
+    shape: &Shape,
+    layout: &Served,
+    taken: &[usize],
+    segment: &Snapshot,
+) -> Result<Serving> {
+    let mut shards =
+        (0..shape.shards).map(|shard| progress(file, layout, shard)).collect::<Result<Vec<_>>>()?;
+    let is_live = |slot| segment.peer(slot).is_some_and(|peer| peer.state != PeerState::Dead);
+    let mut workers = Vec::new();
+    for &slot in taken.iter().filter(|slot| layout.worker_slots().contains(slot)) {
+        let steps = file.read(layout.card(slot) + card::CLOCK)?;
+        let mut worker = WorkerLag { slot, lag_bytes: 0, steps, steps_behind: None, cut_off: None };
+        for (index, shard) in shards.iter_mut().enumerate() {
+            let (data, capacity) = (layout.lane(slot, index), layout.lane_capacity);
+            // A lane that is cut off may be damaged, or in the middle of a reset. So this asks before and after.
+            let (earlier, lag) = (reason(file, data + capacity)?, Site::lane(data, capacity).lag(file));
+            if let Some(reason) = earlier.or(reason(file, data + capacity)?) {
+                worker.cut_off.get_or_insert(format!("shard {index}: {reason}"));
+                continue;
+            }
+            let lag = lag?;
+            worker.lag_bytes += lag;
+            shard.lag_bytes += lag;
+        }
+        if segment.peer(slot).is_some() || worker.lag_bytes > 0 || worker.cut_off.is_some() {
+            workers.push(worker);
+        }
+    }
+    let most = workers.iter().filter(|worker| is_live(worker.slot)).map(|worker| worker.steps).max();
+    for worker in workers.iter_mut().filter(|worker| is_live(worker.slot)) {
+        worker.steps_behind = most.map(|most| most - worker.steps);
+    }
+    let learning_rate = shards[0].learning_rate;
+    let optimizer = shape.optimizer.learning_rate(learning_rate).to_string();
+    Ok(Serving { optimizer, learning_rate, shards, workers })
+}
+
+fn progress(file: &Inspector, layout: &Served, shard: usize) -> Result<ShardProgress> {
+    let [_, (logs, _), ..] = layout.arrays;
+    let log = logs + shard * layout.store.log_bytes();
+    let commit = file.read::<u64>(log + journal::COMMIT)? >> 1;
+    let Progress { updates, step, learning_rate, .. } = file.read(log + journal::notes(commit))?;
+    Ok(ShardProgress { updates, step, learning_rate, lag_bytes: 0 })
+}
+
+/// Why the lane whose data ends at `end` was cut off, if it was.
+fn reason(file: &Inspector, end: usize) -> Result<Option<String>> {
+    let Some(length) = file.read::<u64>(end + refusal::LENGTH)?.checked_sub(1) else { return Ok(None) };
+    let mut text = vec![0; (length as usize).min(refusal::MAX_BYTES)];
+    file.read_into(end + refusal::TEXT, &mut text)?;
+    Ok(Some(String::from_utf8_lossy(&text).replace(char::is_control, " ")))
+}
