@@ -70,6 +70,7 @@ impl Floats {
 #[cfg(loom)]
 impl Floats {
     pub fn load(&self, start: usize, into: &mut [f32]) {
+        super::model::count_copy();
         self.0.load(4 * start, zerocopy::IntoBytes::as_mut_bytes(into));
     }
 

@@ -94,6 +94,23 @@ fn explore(sleep: Sleep, preemptions: usize, model: fn()) {
     builder.check(model);
 }
 
+loom::thread_local! {
+    static COPIES_LEFT: Cell<usize> = Cell::new(usize::MAX);
+}
+
+/// Loom follows only one path from this thread's second copy of floats on. A reader's retry is the same as a
+/// read that starts later, and exploring each multiplies the paths.
+#[cfg(test)]
+pub(crate) fn explore_one_copy() {
+    COPIES_LEFT.with(|left| left.set(1));
+}
+
+pub(super) fn count_copy() {
+    if COPIES_LEFT.with(|left| left.replace(left.get().wrapping_sub(1))) == 0 {
+        loom::skip_branch();
+    }
+}
+
 pub(crate) fn light_fence() {
     if SLEEP.get() == Sleep::ForEver {
         fence(SeqCst);

@@ -1,9 +1,10 @@
-//! Loom drives the shipped writer, readers, waiter and bell on rings of 256 bytes, and a group's
-//! lockstep and accord. A payload that is read or overwritten too early is a race that it reports,
-//! and a missed wake-up is a deadlock.
+//! Loom drives the shipped writer, readers, waiter and bell on rings of 256 bytes, a group's lockstep
+//! and accord, and a table's journal. A payload that is read or overwritten too early is a race that it
+//! reports, and a missed wake-up is a deadlock.
 
 mod accord;
 mod broadcast;
+mod journal;
 mod lane;
 mod lockstep;
 mod work;
