@@ -30,6 +30,9 @@ impl Peer {
         slots: Range<usize>,
         prepare: impl FnOnce(usize) -> Result<T>,
     ) -> Result<(Self, T)> {
+        if !segment.origin.is_here() {
+            return Err(Error::Forked);
+        }
         let failed = |cause| segment.place.io("attach to", cause);
         let locker = Locker::new(&segment.file).map_err(failed)?;
         for slot in slots.clone() {

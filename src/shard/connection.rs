@@ -11,6 +11,9 @@ use crate::segment::{Awaited, Peer, Role, Types};
 use crate::sys::sync::fence;
 use crate::{Error, Frame, Framer, Message, Result};
 
+/// The end of a lane whose frames the shard cannot see.
+const HIDDEN: u64 = u64::MAX;
+
 pub(super) struct Connection {
     peer: Peer,
     pub hub: Hub,
@@ -69,11 +72,19 @@ fn check_lane(hub: &Hub, slot: usize, shard: usize, look: Look) -> Result<()> {
 }
 
 /// Fails if the shard waits at a frame that was committed. Damage can make one look as if it were not.
-fn check_visible(hub: &Hub, slot: usize, shard: usize, writer: &Writer, end: u64, look: Look) -> Result<()> {
-    if look == Look::Probe && !hub.lane(slot, shard).has_unread() && writer.head() < end {
+fn check_visible(
+    hub: &Hub,
+    slot: usize,
+    shard: usize,
+    writer: &Writer,
+    end: &mut u64,
+    look: Look,
+) -> Result<()> {
+    if *end == HIDDEN || look == Look::Probe && !hub.lane(slot, shard).has_unread() && writer.head() < *end {
+        *end = HIDDEN;
         let place = hub.segment.place();
         return Err(Error::Refused(format!(
-            "this worker's lane to shard {shard} of {place} is damaged\n  connect a new worker"
+            "damage to its lane to shard {shard} of {place} has cut this worker off\n  connect a new worker"
         )));
     }
     Ok(())
@@ -125,7 +136,10 @@ impl Connection {
     pub fn pushing(&mut self, push: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.waiter.admit(self.patience)?;
         let (slot, saver) = (self.slot(), self.hub.layout.saver_slot());
-        (0..self.writers.len()).try_for_each(|shard| check_lane(&self.hub, slot, shard, Look::Glance))?;
+        for (shard, (writer, end)) in self.writers.iter().zip(&mut self.ends).enumerate() {
+            check_lane(&self.hub, slot, shard, Look::Glance)?;
+            check_visible(&self.hub, slot, shard, writer, end, Look::Glance)?;
+        }
         loop {
             self.hub.card(slot, card::PUSHING).store(1, Relaxed);
             // Pairs with the fence in `Table::hold_still`: either this sees the saver, or the saver sees this.
@@ -171,7 +185,7 @@ impl Connection {
             if writer.fits(bytes, frame.align) || writer.make_room(bytes, frame.align)? {
                 return Ok(None);
             }
-            check_visible(hub, peer.slot(), shard, writer, ends[shard], look)?;
+            check_visible(hub, peer.slot(), shard, writer, &mut ends[shard], look)?;
             check_lane(hub, peer.slot(), shard, look).map(|()| Some(shard))
         })?;
         let mut builder = framer.begin(writer.reserve(frame.id, bytes, frame.align).ok_or(Error::Forked)?)?;
@@ -189,7 +203,7 @@ impl Connection {
             wait(hub, waiter, *patience, "a flush", |look| {
                 // Asked first, since a shard applies all that it can before it ends.
                 let verdict = check_lane(hub, peer.slot(), shard, look);
-                check_visible(hub, peer.slot(), shard, writer, ends[shard], look)?;
+                check_visible(hub, peer.slot(), shard, writer, &mut ends[shard], look)?;
                 if writer.head() >= ends[shard] { Ok(None) } else { verdict.map(|()| Some(shard)) }
             })?;
         }

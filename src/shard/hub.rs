@@ -54,6 +54,10 @@ impl Hub {
         self.segment.region().atomic(self.layout.card(slot) + field)
     }
 
+    pub fn in_hand(&self, shard: usize) -> &AtomicU64 {
+        self.segment.region().atomic(self.layout.in_hand(shard))
+    }
+
     pub fn join(&self, role: Role, slot: usize) -> Result<Peer> {
         Peer::join(&self.segment, role, slot..slot + 1, |_| Ok(())).map(|(peer, ())| peer)
     }

@@ -1,6 +1,6 @@
 //! The lanes from a served table's workers to one shard.
 
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::hub::Hub;
 use crate::ring::{Look, Patience, Reader, Record, Waiter};
@@ -108,10 +108,14 @@ impl Inbox {
         // A slot changes hands only while its lanes are empty, so this is the sender's generation.
         let worker = u64::from(hub.segment.state(*slot).generation()) << 32 | *slot as u64;
         let payload = reader.view::<[u8]>(record).expect("bytes need no alignment");
-        match apply(
+        // Relaxed: only the supervisor reads it, once this process is dead.
+        hub.in_hand(self.shard).store(*slot as u64, Relaxed);
+        let outcome = apply(
             Delivery { worker, position: record.position(), type_id: record.type_id(), payload },
             &self.types,
-        ) {
+        );
+        hub.in_hand(self.shard).store(0, Relaxed);
+        match outcome {
             Ok(()) => {
                 reader.pass(record);
                 reader.release();

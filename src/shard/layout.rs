@@ -246,6 +246,11 @@ impl Served {
         self.stop() + (1 + shard) * BLOCK_BYTES
     }
 
+    /// The slot of the worker whose frame the shard is applying, or zero.
+    pub fn in_hand(&self, shard: usize) -> usize {
+        self.shard_bell(shard) + 64
+    }
+
     /// The card of the worker in `slot`.
     pub fn card(&self, slot: usize) -> usize {
         self.shard_bell(self.store.shards) + (slot - self.worker_slots().start) * BLOCK_BYTES

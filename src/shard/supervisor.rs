@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{self, Command};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -20,8 +20,10 @@ use crate::{Error, Result};
 /// These hold a child's index, and its table's path.
 const INDEX_VARIABLE: &str = "RINGSHARD_SHARD";
 const TABLE_VARIABLE: &str = "RINGSHARD_TABLE";
-/// A shard that fails by itself this often, without applying anything, would do so for ever.
+/// A shard that fails by itself this often, without applying anything, would do so for ever. If it was in the
+/// middle of a frame, that frame's worker is cut off; otherwise the supervisor gives up.
 const MAX_FAILURES: u32 = 5;
+const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(5);
 const FAILURE_PAUSE: Duration = Duration::from_millis(50);
 /// How long the shards get to apply what is left. Only one that is stopped or stuck needs it.
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
@@ -100,6 +102,7 @@ impl SupervisorBuilder {
         let supervisor = Supervisor {
             thread: Some(thread.map_err(|cause| Error::io("start a thread", cause))?),
             is_stopping,
+            pid: process::id(),
         };
         match readiness.recv() {
             Ok(()) => Ok(supervisor),
@@ -121,6 +124,7 @@ impl fmt::Debug for SupervisorBuilder {
 pub struct Supervisor {
     thread: Option<JoinHandle<Result<()>>>,
     is_stopping: Arc<AtomicBool>,
+    pid: u32,
 }
 
 impl Supervisor {
@@ -151,6 +155,11 @@ impl Supervisor {
         // Release: pairs with `Watcher::run`, which hands it on to the shards.
         self.is_stopping.store(true, Release);
         let Some(thread) = self.thread.take() else { return Ok(()) };
+        if self.pid != process::id() {
+            // A forked child has no such thread.
+            std::mem::forget(thread);
+            return Err(Error::Forked);
+        }
         thread.join().unwrap_or_else(|_| Err(Error::ProcessFailed("the supervisor's thread panicked".into())))
     }
 }
@@ -182,6 +191,18 @@ struct Watcher {
 
 impl Watcher {
     fn run(mut self, ready: SyncSender<()>) -> Result<()> {
+        // The shards of a supervisor that was killed may still be applying what is left.
+        let started = Instant::now();
+        while let Some(shard) =
+            self.hub.probe().map(|()| (0..self.children.len()).find(|shard| self.hub.is_present(*shard)))?
+        {
+            if started.elapsed() > PREDECESSOR_PATIENCE {
+                let (place, peer) =
+                    (self.hub.segment.place(), self.hub.name_shard(shard, self.hub.segment.describe(shard)));
+                return Err(Error::Busy(format!("{place} already has its {peer}\n  end that process first")));
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
         (0..self.children.len()).try_for_each(|shard| self.spawn(shard))?;
         let (mut ready, mut told) = (Some(ready), None);
         while self.children.iter().any(|child| child.pid.is_some()) {
@@ -254,8 +275,17 @@ impl Watcher {
                 } else {
                     1
                 };
-                if child.failures == MAX_FAILURES {
-                    return Err(error);
+                let slot = self.hub.in_hand(shard).swap(0, Relaxed) as usize;
+                if child.failures >= MAX_FAILURES {
+                    if !self.hub.workers_seen().any(|seen| seen == slot) {
+                        return Err(error);
+                    }
+                    self.hub.refuse(
+                        slot,
+                        shard,
+                        &format!("a frame of its ended the shard {MAX_FAILURES} times: {error}"),
+                    );
+                    child.failures = 1;
                 }
                 std::thread::sleep(FAILURE_PAUSE * (child.failures - 1));
             }

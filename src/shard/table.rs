@@ -183,8 +183,17 @@ impl Table {
         store.read(ids[index], into);
     }
 
-    /// Overwrites whole rows from `first` on, with no shard's knowledge. It is for use before the shards start.
+    /// Overwrites whole rows from `first` on, with no shard's knowledge. A served table refuses while a shard runs.
     pub fn write_rows(&self, first: u32, values: &[f32]) -> Result<()> {
+        if let Some(hub) = &self.hub {
+            hub.probe()?;
+            if (0..hub.shards()).any(|shard| hub.is_present(shard)) {
+                return Err(Error::Busy(format!(
+                    "{} is being served\n  push `Update::Assign` instead",
+                    self.segment.place()
+                )));
+            }
+        }
         for (row, values) in
             check_dense(&self.shape, first, values.len())?.zip(values.chunks_exact(self.columns()))
         {

@@ -7,7 +7,7 @@ use ringshard::Error;
 use ringshard::shard::{Update, Worker};
 use zerocopy::IntoBytes;
 
-use crate::fixture::{PANIC, Site, Spread, connect, contents, serve};
+use crate::fixture::{EXIT, PANIC, Site, Spread, connect, contents, serve};
 
 /// `offend` sends something to shard 0 while that is stopped. It is to add `applied` to row 0, and no more.
 #[track_caller]
@@ -34,13 +34,18 @@ fn costs_one_worker(reason: &str, applied: f32, offend: impl Fn(&Site, &mut Work
     let mut successor = connect(&table);
     successor.push_dense(Update::Add, 0, &[2.0; 32]).and_then(|()| successor.flush()).unwrap();
     assert_eq!(contents(&table), expected.map(|value| value + 2.0));
-    assert_eq!(site.pid(0), pid);
+    assert_eq!(site.pid(0) == pid, !reason.contains("ended the shard"));
     shards.stop().unwrap();
 }
 
 #[test]
 fn a_handler_that_fails_or_panics_changes_nothing() {
-    for (row, reason) in [(32, "no row 32"), (16, "belongs to shard 1"), (PANIC, "as it was asked to")] {
+    for (row, reason) in [
+        (EXIT, "ended the shard 5 times"),
+        (32, "no row 32"),
+        (16, "belongs to shard 1"),
+        (PANIC, "as it was asked to"),
+    ] {
         let messages = [[0, 0, 0], [1, 2, row], [3, 3, 3]].map(|rows| Spread { rows, amount: 1 });
         costs_one_worker(reason, 3.0, |_, worker| worker.send(messages.iter().map(|one| (0, one))).unwrap());
     }

@@ -46,6 +46,8 @@ ringshard::message!(Spread { rows, amount }, type_id = 1);
 
 /// The row at which [`Spreader`] panics.
 pub const PANIC: u32 = u32::MAX;
+/// This row makes the handler end its process.
+pub const EXIT: u32 = PANIC - 1;
 
 pub struct Spreader;
 
@@ -55,6 +57,9 @@ impl Handler for Spreader {
     fn apply(&mut self, rows: &mut Rows<'_>, spread: &Spread) -> Result<()> {
         spread.rows.into_iter().try_for_each(|row| {
             assert!(row != PANIC, "as it was asked to");
+            if row == EXIT {
+                std::process::exit(7);
+            }
             rows.update(row, |values| values.iter_mut().for_each(|value| *value += spread.amount as f32))
         })
     }
