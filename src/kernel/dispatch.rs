@@ -173,6 +173,23 @@ impl Kernels {
         run!(self, slices::axpy(alpha, x, y))
     }
 
+    /// `out[j]` becomes the sum of `weights[i] * rows[i * out.len() + j]`: a vector times a matrix.
+    ///
+    /// # Panics
+    ///
+    /// Unless `rows` has a row as long as `out` for each weight.
+    #[track_caller]
+    pub fn combine_rows(self, weights: &[f32], rows: &[f32], out: &mut [f32]) {
+        assert!(
+            weights.len().checked_mul(out.len()) == Some(rows.len()),
+            "{} values are not {} rows of {}",
+            rows.len(),
+            weights.len(),
+            out.len()
+        );
+        run!(self, slices::combine_rows(weights, rows, out))
+    }
+
     /// `x[i] *= alpha`.
     pub fn scale(self, alpha: f32, x: &mut [f32]) {
         run!(self, slices::scale(alpha, x))
@@ -205,7 +222,7 @@ impl Kernels {
     ///
     /// # Panics
     ///
-    /// If the tile names a row that the matrix lacks, or `out` is not [`Tile::SCORE_LANES`] floats per input.
+    /// If the tile names a row that the matrix lacks, or `out` is not [`Tile::score_floats`] long.
     #[inline]
     pub fn scores(self, matrix: Matrix<'_>, tile: Tile<'_>, out: &mut [f32]) {
         self.scores_by_reference(&matrix, &tile, out);
@@ -216,8 +233,8 @@ impl Kernels {
     ///
     /// # Panics
     ///
-    /// If the tile names a row that the matrix lacks, or `scores` is not [`Tile::SCORE_LANES`] floats per
-    /// input. Nothing has changed by then.
+    /// If the tile names a row that the matrix lacks, or `scores` is not [`Tile::score_floats`] long.
+    /// Nothing has changed by then.
     #[inline]
     pub fn update(self, matrix: Matrix<'_>, tile: Tile<'_>, scores: &[f32], loss: &mut Loss) {
         self.update_by_reference(&matrix, &tile, scores, loss);

@@ -75,6 +75,29 @@ pub(super) fn axpy<S: Simd, V: Vector<S>>(simd: S, alpha: f32, x: &[f32], y: &mu
 }
 
 #[inline(always)]
+pub(super) fn combine_rows<S: Simd, V: Vector<S>>(simd: S, weights: &[f32], rows: &[f32], out: &mut [f32]) {
+    const VECTORS: usize = 8;
+    let (width, mut start) = (out.len(), 0);
+    let mut blocks = out.chunks_exact_mut(VECTORS * V::LEN);
+    for block in &mut blocks {
+        let mut sums = [V::splat(simd, 0.0); VECTORS];
+        for (weight, row) in weights.iter().zip(rows.chunks_exact(width)) {
+            let row = &row[start..][..VECTORS * V::LEN];
+            for (index, sum) in sums.iter_mut().enumerate() {
+                *sum = nth::<S, V>(simd, row, index).mul_add(*weight, *sum);
+            }
+        }
+        for (sum, out) in sums.into_iter().zip(block.chunks_exact_mut(V::LEN)) {
+            sum.store_slice(out);
+        }
+        start += VECTORS * V::LEN;
+    }
+    for (out, column) in blocks.into_remainder().iter_mut().zip(start..) {
+        *out = weights.iter().zip(rows.chunks_exact(width)).map(|(weight, row)| weight * row[column]).sum();
+    }
+}
+
+#[inline(always)]
 pub(super) fn scale<S: Simd, V: Vector<S>>(simd: S, alpha: f32, x: &mut [f32]) {
     let mut vectors = x.chunks_exact_mut(V::LEN);
     for x in &mut vectors {

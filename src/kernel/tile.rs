@@ -34,6 +34,7 @@ pub struct Tile<'a> {
     pub(super) upcoming: &'a [u32; 8],
     pub(super) positives: u8,
     pub(super) rate: f32,
+    pub(super) is_pooled: bool,
 }
 
 impl<'a> Tile<'a> {
@@ -55,7 +56,27 @@ impl<'a> Tile<'a> {
     pub fn new(inputs: &'a [u32], outputs: &'a [u32], positives: u8, rate: f32) -> Self {
         let count = outputs.len();
         assert!((1..=Self::MAX_OUTPUTS).contains(&count), "a tile has 1 to 6 outputs, not {count}");
-        Self { inputs, outputs, upcoming: &[0; 8], positives, rate }
+        Self { inputs, outputs, upcoming: &[0; 8], positives, rate, is_pooled: false }
+    }
+
+    /// Makes the mean of the inputs stand for them all, as in CBOW. It is scored once, and each input gets the whole
+    /// of its step.
+    #[inline]
+    #[must_use]
+    pub fn pooled(self) -> Self {
+        Self { is_pooled: true, ..self }
+    }
+
+    /// How many times the outputs are scored.
+    #[inline(always)]
+    pub(super) fn scored(&self) -> usize {
+        if self.is_pooled { self.inputs.len().min(1) } else { self.inputs.len() }
+    }
+
+    /// The length of its slice of scores.
+    #[inline]
+    pub fn score_floats(&self) -> usize {
+        self.scored() * Self::SCORE_LANES
     }
 
     /// Makes `train` and `update` prefetch these rows, such as those of a later tile, in between their

@@ -143,8 +143,14 @@ impl Job {
 
     /// Kills the processes that still run, and waits until they are gone.
     pub fn kill(&mut self) {
-        self.running.iter_mut().for_each(|process| drop(process.child.kill()));
-        self.running.drain(..).for_each(|mut process| drop(process.child.wait()));
+        self.kill_where(|_| true);
+    }
+
+    /// As [`kill`](Self::kill), for those whose role `is_doomed` picks.
+    pub fn kill_where(&mut self, mut is_doomed: impl FnMut(&str) -> bool) {
+        let mut doomed: Vec<_> = self.running.extract_if(.., |process| is_doomed(&process.role)).collect();
+        doomed.iter_mut().for_each(|process| drop(process.child.kill()));
+        doomed.iter_mut().for_each(|process| drop(process.child.wait()));
     }
 }
 

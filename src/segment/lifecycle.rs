@@ -32,7 +32,7 @@ pub(crate) struct Blueprint {
     pub group_access: bool,
 }
 
-type Initialise<'a> = &'a dyn Fn(Segment) -> Result<()>;
+pub(crate) type Initialise<'a> = &'a dyn Fn(Segment) -> Result<()>;
 
 impl Segment {
     /// Opens the segment at `place`, or creates it from `blueprint`. What dead peers left there is
@@ -79,14 +79,36 @@ impl Segment {
         }
     }
 
-    /// Returns nothing if someone else took the name first.
-    fn create(
+    /// A segment in a file that has no name in any folder. An empty one is made from `blueprint`.
+    #[cfg(feature = "shard")]
+    pub fn in_file(
         place: &Place,
+        file: File,
+        kind: Kind,
+        blueprint: Option<&Blueprint>,
+        initialise: Option<Initialise<'_>>,
+    ) -> Result<Self> {
+        let failed = |cause| place.io("open", cause);
+        if let Some(blueprint) =
+            blueprint.filter(|_| file.metadata().is_ok_and(|metadata| metadata.len() == 0))
+        {
+            return Self::build(place, file, kind, blueprint, |_| false, initialise);
+        }
+        match read_header(place, &file)? {
+            header if header.kind == kind as u32 => Self::map(place, file, header, |_| false).map_err(failed),
+            _ => Err(place.mismatch(format_args!("is not a {kind}"))),
+        }
+    }
+
+    /// Fills an empty file.
+    fn build(
+        place: &Place,
+        file: File,
         kind: Kind,
         blueprint: &Blueprint,
         worth_keeping: fn(&Self) -> bool,
         initialise: Option<Initialise<'_>>,
-    ) -> Result<Option<Self>> {
+    ) -> Result<Self> {
         let failed = |cause| place.io("create", cause);
         let header = Header {
             magic: MAGIC,
@@ -99,8 +121,6 @@ impl Segment {
             flags: if blueprint.durable { Header::DURABLE } else { 0 },
             parameters: blueprint.parameters,
         };
-        let mode = if blueprint.group_access { 0o660 } else { 0o600 };
-        let file = sys::file::create_unnamed(place.folder(), mode).map_err(failed)?;
         let ranges = [&[(0, body_offset(blueprint.slots))], &blueprint.allocated[..]].concat();
         allocate(&file, place, "create", &ranges)?;
         file.set_len(header.bytes).and_then(|()| file.write_all_at(header.as_bytes(), 0)).map_err(failed)?;
@@ -111,8 +131,22 @@ impl Segment {
                     .map_err(failed)?,
             )?;
         }
+        Self::map(place, file, header, worth_keeping).map_err(failed)
+    }
 
-        let mut segment = Self::map(place, file, header, worth_keeping).map_err(failed)?;
+    /// Returns nothing if someone else took the name first.
+    fn create(
+        place: &Place,
+        kind: Kind,
+        blueprint: &Blueprint,
+        worth_keeping: fn(&Self) -> bool,
+        initialise: Option<Initialise<'_>>,
+    ) -> Result<Option<Self>> {
+        let failed = |cause| place.io("create", cause);
+        let file =
+            sys::file::create_unnamed(place.folder(), if blueprint.group_access { 0o660 } else { 0o600 })
+                .map_err(failed)?;
+        let mut segment = Self::build(place, file, kind, blueprint, worth_keeping, initialise)?;
         let locker = Locker::new(&segment.file).map_err(failed)?;
         locker.try_lock(PRESENCE_LOCK, Mode::Shared).map_err(failed)?;
         segment.presence = Some(locker.hold().map_err(failed)?);

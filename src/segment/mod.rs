@@ -25,6 +25,8 @@ pub(crate) use folder::Place;
 use layout::Header;
 pub(crate) use layout::{Kind, Role};
 pub(crate) use lifecycle::Blueprint;
+#[cfg(feature = "shard")]
+pub(crate) use lifecycle::Initialise;
 pub(crate) use peer::Peer;
 pub(crate) use types::Types;
 pub(crate) use watch::{Since, Watch};
@@ -114,6 +116,19 @@ fn allocate(file: &File, place: &Place, verb: &str, ranges: &[(usize, usize)]) -
     let owned = file.metadata().map_or(0, |metadata| std::os::unix::fs::MetadataExt::blocks(&metadata) * 512);
     if free.is_some_and(|free| free + owned < needed) {
         return Err(no_space());
+    }
+    // Past the memory's limit there is no error, and the kernel kills something instead.
+    if needed.saturating_sub(owned) > 16 << 20 && sys::file::is_in_memory(file) {
+        let available = sys::limits::available_memory();
+        if needed - owned > available {
+            return Err(Error::NoSpace(format!(
+                "cannot {verb} {:?}: it needs {} of memory, and the host and this process's cgroup leave {}\n  \
+                 make it smaller, or raise the memory limit",
+                place.name(),
+                ByteSize(needed),
+                ByteSize(available),
+            )));
+        }
     }
     let done = ranges.iter().try_for_each(|&(offset, bytes)| sys::file::allocate(file, offset, bytes));
     done.map_err(|cause| match cause.kind() {

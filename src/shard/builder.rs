@@ -9,7 +9,7 @@ use super::layout::{Progress, Shape};
 use super::source::Source;
 use super::{Init, Split, Table};
 use crate::kernel::Optimizer;
-use crate::segment::{Blueprint, Kind, Place, Segment};
+use crate::segment::{Blueprint, Initialise, Kind, Place, Segment};
 use crate::{Error, Result};
 
 const DEFAULT_OPTIMIZER: Optimizer = Optimizer::sgd(0.01);
@@ -31,6 +31,7 @@ pub(super) const BATCH_FLOATS: usize = 1 << 16;
 pub struct TableBuilder {
     name: String,
     folder: Option<PathBuf>,
+    file: Option<PathBuf>,
     split: Split,
     shards: Option<usize>,
     workers: Option<usize>,
@@ -49,6 +50,7 @@ impl Table {
         TableBuilder {
             name: name.into(),
             folder: None,
+            file: None,
             split: Split::Rows,
             shards: None,
             workers: None,
@@ -68,6 +70,12 @@ impl TableBuilder {
     /// folder in `/dev/shm`.
     pub fn dir(self, folder: impl Into<PathBuf>) -> Self {
         Self { folder: Some(folder.into()), ..self }
+    }
+
+    /// Keeps a table that is not served in this file and not in the folder: a memfd that a
+    /// [job shares](crate::launch::Job::share), say. To create the table, the file must be empty.
+    pub fn file(self, path: impl Into<PathBuf>) -> Self {
+        Self { file: Some(path.into()), ..self }
     }
 
     /// The number of shards, up to 256. The default is the existing table's, or one.
@@ -141,7 +149,7 @@ impl TableBuilder {
 
     /// Opens a table that exists, and agrees with the options that were given.
     pub fn open(&self) -> Result<Table> {
-        let table = Table::new(Segment::open(self.place()?, Kind::Table, None, |_| true)?)?;
+        let table = Table::new(self.segment(None, None)?)?;
         self.check(&table, table.shape).map(|()| table)
     }
 
@@ -162,8 +170,22 @@ impl TableBuilder {
         }
     }
 
-    fn place(&self) -> Result<Place> {
-        Place::new(self.folder.as_deref(), &self.name)
+    fn segment(&self, blueprint: Option<&Blueprint>, initialise: Option<Initialise<'_>>) -> Result<Segment> {
+        let place = Place::new(self.folder.as_deref(), &self.name)?;
+        let Some(path) = &self.file else {
+            return Segment::open_with(place, Kind::Table, blueprint, |_| true, initialise);
+        };
+        if blueprint.is_some() && self.split == Split::Rows {
+            return Err(Error::Invalid(
+                "a served table needs its name in the segment folder, and cannot be in another file".into(),
+            ));
+        }
+        let file = std::fs::File::options()
+            .read(true)
+            .write(true)
+            .open(path)
+            .map_err(|cause| Error::io(format!("open {path:?}"), cause))?;
+        Segment::in_file(&place, file, Kind::Table, blueprint, initialise)
     }
 
     fn shape(&self, rows: usize, columns: usize, optimizer: Optimizer) -> Result<Shape> {
@@ -217,8 +239,7 @@ impl TableBuilder {
             }
             fill(&mut table)
         };
-        let segment =
-            Segment::open_with(self.place()?, Kind::Table, Some(&blueprint), |_| true, Some(&initialise))?;
+        let segment = self.segment(Some(&blueprint), Some(&initialise))?;
         let is_new = made.get() == Some(segment.header().id);
         Ok((Table::new(segment)?, is_new))
     }

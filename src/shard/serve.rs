@@ -112,6 +112,10 @@ impl Inputs for InTurn<'_> {
         let Some(receiver) = self.receivers.get_mut(turn) else { return Ok(false) };
         match receiver.recv::<Untyped>() {
             Err(Error::Closed) => Ok(false),
+            Err(Error::PeerDied(_)) => {
+                self.turn = turn;
+                Ok(true)
+            }
             frame => frame
                 .and_then(|frame| handlers.apply(rows, frame.types(), frame.type_id(), frame.bytes()))
                 .map(|()| true),
@@ -212,7 +216,8 @@ impl<'a> Shard<'a> {
     }
 
     /// For a table that is not served: applies one frame from each input in turn, so that the order does not depend
-    /// on timing. It ends at the first input that has closed, or at the first error.
+    /// on timing. It ends at the first input that has no sender left, unless that is kept open, or at the
+    /// first error.
     pub fn run(self, inputs: &mut [Receiver], handlers: Handlers<'_>) -> Result<()> {
         self.rows.matrix()?;
         run(self.rows, InTurn { receivers: inputs, turn: 0 }, handlers)

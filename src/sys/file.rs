@@ -74,6 +74,12 @@ pub(crate) fn free_bytes(file: &File) -> io::Result<Option<u64>> {
     Ok((stats.blocks() > 0).then(|| stats.blocks_available() * stats.fragment_size()))
 }
 
+/// Whether the file's pages count as memory that cannot be given back.
+pub(crate) fn is_in_memory(file: &File) -> bool {
+    nix::sys::statfs::fstatfs(file)
+        .is_ok_and(|stats| stats.filesystem_type() == nix::sys::statfs::TMPFS_MAGIC)
+}
+
 /// Opens an existing file for reading alone. A FIFO does not block.
 #[cfg(feature = "inspect")]
 pub(crate) fn open_to_read(path: &Path) -> io::Result<File> {

@@ -9,6 +9,7 @@ pub(crate) mod file;
 #[cfg(any(feature = "shard", loom))]
 mod floats;
 mod fork;
+pub(crate) mod limits;
 pub(crate) mod lock;
 mod mapping;
 #[cfg(loom)]

@@ -5,7 +5,7 @@ use std::{env, process};
 use serde::{Deserialize, Serialize};
 
 use super::Mode;
-use super::handlers::Windows;
+use super::handlers::{Halts, Windows};
 use super::plan::Plan;
 use super::worker::Worker;
 use crate::kernel::{Kernels, Loss};
@@ -65,7 +65,7 @@ fn work(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
     worker.run(index, &mut outputs)
 }
 
-/// Runs until the trainer, which counts the applied chunks, ends it.
+/// Runs until the trainer, which counts the applied chunks, halts or kills it.
 fn shard(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
     let table = plan.table(scope).open()?;
     let mut inputs = match plan.settings.mode {
@@ -85,5 +85,8 @@ fn shard(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
         loss: Loss::default(),
     };
     scope.end_with_owner();
-    Shard::join(&table, index)?.run(&mut inputs, Handlers::new().with(handler))
+    match Shard::join(&table, index)?.run(&mut inputs, Handlers::new().with(Halts).with(handler)) {
+        Err(Error::Cancelled) => Ok(()),
+        done => done,
+    }
 }

@@ -7,19 +7,36 @@ use std::{
 };
 
 use bstr::ByteSlice;
+use foldhash::HashMap;
 use walkdir::WalkDir;
+use zerocopy::IntoBytes;
 
 use super::{
     counter::{Counter, PADDING_BYTES},
     files::{self, read_error},
+    settings::{MAX_WORDS, check_range},
+    spill::Spill,
     split::{WORD_BYTES_MAX, find_edges, is_space},
-    tokens::{DROPPED, SENTENCE_START, TokenFile},
+    tokens::{DROPPED, SENTENCE_START, TokenFile, temporary_error},
     vocabulary::Vocabulary,
 };
 use crate::{Error, Result};
 
 /// Small enough that a chunk, its edges and its tokens stay in the second-level cache.
 const CHUNK_BYTES: usize = 64 << 10;
+
+/// The distinct words that are counted in memory, which takes under 400 MB.
+pub(super) const WORDS_IN_MEMORY: usize = 4_000_000;
+
+/// Which words are kept.
+#[derive(Clone, Copy)]
+pub(super) struct Selection<'a> {
+    pub min_count: u64,
+    pub max_vocab: Option<usize>,
+    /// Those that are kept however rare they are.
+    pub is_known: &'a dyn Fn(&[u8]) -> bool,
+    pub words_in_memory: usize,
+}
 
 #[derive(Debug)]
 pub(super) struct Corpus {
@@ -29,6 +46,8 @@ pub(super) struct Corpus {
     pub token_count: u64,
     /// All the words of the text, the rare ones included.
     pub corpus_words: u64,
+    /// Of the vocabulary and the tokens.
+    pub crc: u32,
 }
 
 /// Reads files, folders and, for `-`, standard input. A line is a sentence.
@@ -36,19 +55,37 @@ pub(super) struct Corpus {
 /// `progress` is given the number of words so far after each chunk, and its error ends the reading.
 pub(super) fn read(
     paths: &[PathBuf],
-    min_count: u64,
+    selection: Selection<'_>,
     progress: &mut dyn FnMut(u64) -> Result<()>,
 ) -> Result<Corpus> {
     let files = list_files(paths)?;
-    let mut counter = Counter::new();
+    let (mut counter, mut spill) = (Counter::new(selection.words_in_memory), Spill::default());
     let mut tokens = TokenFile::create()?;
     for path in &files {
-        read_file(path, &mut counter, &mut tokens, progress)?;
+        read_file(path, &mut counter, &mut spill, &mut tokens, progress)?;
     }
     let corpus_words = tokens.count;
     let (words, counts) = counter.finish();
 
-    let Some(&highest) = counts.iter().max() else {
+    let Selection { min_count, max_vocab, is_known, .. } = selection;
+    let (mut vocabulary, mut highest, most) = (Vocabulary::default(), 0, max_vocab.unwrap_or(usize::MAX));
+    let mut select = |counted: &mut dyn Iterator<Item = (&[u8], u64)>| {
+        for (word, count) in counted {
+            highest = highest.max(count);
+            if count >= min_count || is_known(word) {
+                vocabulary.push(word, count);
+            }
+        }
+        if vocabulary.len() / 2 > most {
+            vocabulary.rank(most);
+        }
+        progress(corpus_words)
+    };
+    select(&mut counts.iter().enumerate().map(|(id, count)| (words.get(id), *count)))?;
+    spill.count(select)?;
+    vocabulary.rank(most);
+
+    if corpus_words == 0 {
         let place = match paths {
             [path] if path == "-" => "standard input".to_owned(),
             [path] => format!("{path:?}"),
@@ -57,19 +94,30 @@ pub(super) fn read(
         return Err(Error::Invalid(format!(
             "the corpus is empty: there is no word in {place}\n  give it text, with a sentence on each line"
         )));
-    };
-    if highest < min_count {
+    } else if vocabulary.len() == 0 {
         return Err(Error::Invalid(format!(
             "no word occurs {min_count} times: the highest count among the corpus's {corpus_words} words is \
              {highest}\n  lower --min-count to {highest} or less, or train on more text"
         )));
     }
 
-    let (vocabulary, old_ids) = Vocabulary::select(&words, &counts, min_count);
-    let mut new_ids = vec![DROPPED; words.len()];
-    old_ids.iter().zip(0..).for_each(|(&old, new)| new_ids[old] = new);
-    tokens.renumber(&new_ids, || progress(corpus_words))?;
-    Ok(Corpus { vocabulary, tokens: tokens.file, token_count: tokens.count, corpus_words })
+    check_range("the vocabulary", vocabulary.len(), 1..=MAX_WORDS)?;
+
+    let ids: HashMap<_, _> = (0..vocabulary.len()).map(|id| (vocabulary.words.get(id), id as u32)).collect();
+    let new_id = |word: &[u8]| ids.get(word).copied().unwrap_or(DROPPED);
+    let (new_ids, mut spilled, mut crc) = (
+        Vec::from_iter((0..words.len()).map(|id| new_id(words.get(id)))),
+        spill.replay()?,
+        flate2::Crc::new(),
+    );
+    (0..vocabulary.len()).flat_map(|id| [vocabulary.words.get(id), b" "]).for_each(|bytes| crc.update(bytes));
+    let next_spilled =
+        || Ok(spilled.next().transpose().map_err(temporary_error)?.map_or(DROPPED, |word| new_id(&word)));
+    tokens.renumber(&new_ids, next_spilled, |tokens| {
+        crc.update(tokens.as_bytes());
+        progress(corpus_words)
+    })?;
+    Ok(Corpus { vocabulary, tokens: tokens.file, token_count: tokens.count, corpus_words, crc: crc.sum() })
 }
 
 /// Listing comes first, so that a mistyped path is reported before any long read.
@@ -96,6 +144,7 @@ fn list_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
 fn read_file(
     path: &Path,
     counter: &mut Counter,
+    spill: &mut Spill,
     tokens: &mut TokenFile,
     progress: &mut dyn FnMut(u64) -> Result<()>,
 ) -> Result<()> {
@@ -128,7 +177,9 @@ fn read_file(
         find_edges(&text[..whole], &mut edges);
         let spans = edges.as_chunks().0;
         ids.clear();
-        counter.count(&text, spans, &mut ids)?;
+        counter.count(&text, spans, &mut ids);
+        spill.append(&counter.spilled)?;
+        counter.spilled.clear();
         let mut gap = 0;
         for (id, &[start, end]) in ids.iter_mut().zip(spans) {
             if std::mem::take(&mut starts_sentence) | ends_line(&text[gap..start as usize]) {
@@ -173,10 +224,17 @@ mod tests {
 
     use super::{super::tokens::ID_MASK, *};
 
+    const ALL: Selection<'_> =
+        Selection { min_count: 1, max_vocab: None, is_known: &|_| false, words_in_memory: WORDS_IN_MEMORY };
+
     fn read_bytes(bytes: &[u8], min_count: u64) -> Result<Corpus> {
+        select(bytes, Selection { min_count, ..ALL })
+    }
+
+    fn select(bytes: &[u8], selection: Selection<'_>) -> Result<Corpus> {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, bytes).unwrap();
-        read(&[file.path().into()], min_count, &mut |_| Ok(()))
+        read(&[file.path().into()], selection, &mut |_| Ok(()))
     }
 
     /// The tokens as text, with a newline before each sentence and a space before each other word.
@@ -186,7 +244,7 @@ mod tests {
         assert_eq!(bytes.len() as u64, corpus.token_count * 4);
         for token in bytes.as_chunks().0.iter().map(|&token| u32::from_le_bytes(token)) {
             text.push(if token & SENTENCE_START == 0 { b' ' } else { b'\n' });
-            text.extend(corpus.vocabulary.word((token & ID_MASK) as usize));
+            text.extend(corpus.vocabulary.words.get((token & ID_MASK) as usize));
         }
         text.into()
     }
@@ -194,8 +252,8 @@ mod tests {
     #[test]
     fn orders_words_and_drops_rare_ones() {
         let corpus = read_bytes(b"x b c\ny\nc a z a\nb c", 2).unwrap();
-        assert_eq!([0, 1, 2].map(|id| corpus.vocabulary.word(id)), [b"c", b"a", b"b"]);
-        assert_eq!((corpus.vocabulary.counts(), corpus.corpus_words), (&[3, 2, 2][..], 10));
+        assert_eq!([0, 1, 2].map(|id| corpus.vocabulary.words.get(id)), [b"c", b"a", b"b"]);
+        assert_eq!((&corpus.vocabulary.counts[..], corpus.corpus_words), (&[3, 2, 2][..], 10));
         assert_eq!(spell(corpus), "\nb c\nc a a\nb c");
     }
 
@@ -212,7 +270,14 @@ mod tests {
                 expected.extend([if i == 0 { "\n" } else { " " }, word]);
             }
         }
-        assert!(spell(read_bytes(text.as_bytes(), 6).unwrap()) == expected);
+        let read = |max_vocab, words_in_memory| {
+            select(text.as_bytes(), Selection { min_count: 6, max_vocab, words_in_memory, ..ALL }).unwrap()
+        };
+        for words_in_memory in [0, 1000, WORDS_IN_MEMORY] {
+            assert!(spell(read(None, words_in_memory)) == expected);
+            let [capped, in_memory] = [words_in_memory, WORDS_IN_MEMORY].map(|words| read(Some(100), words));
+            assert_eq!((capped.vocabulary.len(), capped.crc), (100, in_memory.crc));
+        }
     }
 
     #[test]
@@ -246,8 +311,8 @@ mod tests {
             fs::write(folder.path().join(name), text).unwrap();
         }
         let paths = [folder.path().into()];
-        assert_eq!(spell(read(&paths, 1, &mut |_| Ok(())).unwrap()), "\none\ntwo\nthree");
-        assert!(matches!(read(&paths, 1, &mut |_| Err(Error::Cancelled)), Err(Error::Cancelled)));
+        assert_eq!(spell(read(&paths, ALL, &mut |_| Ok(())).unwrap()), "\none\ntwo\nthree");
+        assert!(matches!(read(&paths, ALL, &mut |_| Err(Error::Cancelled)), Err(Error::Cancelled)));
     }
 
     #[test]

@@ -5,8 +5,7 @@ use std::hash::BuildHasher;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
-use super::{tokens::ID_MASK, vocabulary::Words};
-use crate::{Error, Result};
+use super::{tokens::SPILLED, vocabulary::Words};
 
 /// Words up to this long are their own keys, so finding one reads a single cache line.
 const SHORT_BYTES: usize = 12;
@@ -38,25 +37,31 @@ pub(super) struct Counter {
     /// The ids of the other words.
     long: HashTable<u32>,
     hasher: RandomState,
+    /// It takes this many words, or 16 bytes for each of them. Later ones get the id [`SPILLED`].
+    most_words: usize,
+    /// Their occurrences, one to a line, for the caller to take.
+    pub spilled: Vec<u8>,
 }
 
 impl Counter {
-    pub fn new() -> Self {
+    pub fn new(most_words: usize) -> Self {
         Self {
             words: Words::default(),
             counts: Vec::new(),
             short: vec![0; 1 << 12],
             long: HashTable::new(),
             hasher: RandomState::default(),
+            most_words,
+            spilled: Vec::new(),
         }
     }
 
     /// Counts the words that start and end at `spans` in `text`, and appends their ids to `ids`.
-    pub fn count(&mut self, text: &[u8], spans: &[[u32; 2]], ids: &mut Vec<u32>) -> Result<()> {
+    pub fn count(&mut self, text: &[u8], spans: &[[u32; 2]], ids: &mut Vec<u32>) {
         let (mut keys, mut homes, mut slots) = ([0; BATCH], [0; BATCH], [0; BATCH]);
         let first = ids.len();
         for batch in spans.chunks(BATCH) {
-            self.reserve()?;
+            self.reserve();
             for (i, &[start, end]) in batch.iter().enumerate() {
                 let bytes = text[start as usize..].first_chunk().expect("the text is padded");
                 keys[i] = u128::from_le_bytes(*bytes) & MASKS[SHORT_BYTES.min((end - start) as usize)];
@@ -78,8 +83,11 @@ impl Counter {
             }));
             self.counts.resize(self.words.len(), 0);
         }
-        ids[first..].iter().for_each(|&id| self.counts[id as usize] += 1);
-        Ok(())
+        for &id in &ids[first..] {
+            if let Some(count) = self.counts.get_mut(id as usize) {
+                *count += 1;
+            }
+        }
     }
 
     /// The words and their counts, by id.
@@ -103,6 +111,9 @@ impl Counter {
     fn short_id(&mut self, key: u128, word: &[u8]) -> u32 {
         let at = self.probe(key);
         if self.short[at] == 0 {
+            if self.is_full() {
+                return self.spill(word);
+            }
             self.short[at] = key | (self.words.len() as u128) << KEY_BITS;
             self.words.push(word);
         }
@@ -110,28 +121,30 @@ impl Counter {
     }
 
     fn long_id(&mut self, word: &[u8]) -> u32 {
+        let hash = self.hasher.hash_one(word);
+        if let Some(id) = self.long.find(hash, |&id| self.words.get(id as usize) == word) {
+            return *id;
+        } else if self.is_full() {
+            return self.spill(word);
+        }
         let Self { words, long, hasher, .. } = self;
-        let entry = long.entry(
-            hasher.hash_one(word),
-            |&id| words.get(id as usize) == word,
-            |&id| hasher.hash_one(words.get(id as usize)),
-        );
-        let add = || {
-            words.push(word);
-            words.len() as u32 - 1
-        };
-        *entry.or_insert_with(add).get()
+        words.push(word);
+        *long.insert_unique(hash, words.len() as u32 - 1, |&id| hasher.hash_one(words.get(id as usize))).get()
+    }
+
+    fn is_full(&self) -> bool {
+        self.words.len() >= self.most_words || self.words.bytes() >= 16 * self.most_words
+    }
+
+    fn spill(&mut self, word: &[u8]) -> u32 {
+        self.spilled.extend_from_slice(word);
+        self.spilled.push(b'\n');
+        SPILLED
     }
 
     /// Makes room for a batch of new words.
-    fn reserve(&mut self) -> Result<()> {
+    fn reserve(&mut self) {
         let words = self.words.len() + BATCH;
-        if words > ID_MASK as usize {
-            return Err(Error::Invalid(format!(
-                "the corpus has over {} distinct words, the most that can be counted\n  train on a part of it",
-                self.words.len()
-            )));
-        }
         if (words - self.long.len()) * 2 > self.short.len() {
             let larger = vec![0; self.short.len() * 2];
             for slot in std::mem::replace(&mut self.short, larger).into_iter().filter(|&slot| slot != 0) {
@@ -139,6 +152,5 @@ impl Counter {
                 self.short[at] = slot;
             }
         }
-        Ok(())
     }
 }

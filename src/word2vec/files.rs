@@ -21,8 +21,10 @@ pub(super) fn open(path: &Path) -> Result<impl Read + use<>> {
     const SIGNATURE_BYTES: usize = 5;
     let mut head = Vec::new();
     raw.by_ref().take(SIGNATURE_BYTES as u64).read_to_end(&mut head).map_err(failed)?;
-    let plain: Box<dyn Read> = if head.len() < SIGNATURE_BYTES {
-        Box::new(Cursor::new(head))
+    // It also takes any text that starts with "BZ" for bzip2.
+    let is_text = head.starts_with(b"BZ") && !matches!(head[2..], [b'h', b'1'..=b'9', ..]);
+    let plain: Box<dyn Read> = if head.len() < SIGNATURE_BYTES || is_text {
+        Box::new(Cursor::new(head).chain(raw))
     } else {
         let unsupported = |_| {
             Error::Invalid(format!(

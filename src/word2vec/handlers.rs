@@ -1,10 +1,10 @@
 //! What a shard does with a frame of windows.
 
 use super::plan::Plan;
-use super::window::{Applied, Window};
-use crate::kernel::{Kernels, Loss, Matrix, Tile};
+use super::window::{Applied, Halt, Window};
+use crate::kernel::{Kernels, Loss, Matrix};
 use crate::shard::{Exchange, Handler, Rows};
-use crate::{Frame, Result, Sender};
+use crate::{Error, Frame, Result, Sender};
 
 /// While a window is applied, the rows of the one this many places on are fetched.
 const LOOKAHEAD: usize = 2;
@@ -34,7 +34,7 @@ impl Handler for Windows<'_> {
         let windows: Vec<&Window> = frame.entries().map(|entry| Ok(entry?.0)).collect::<Result<_>>()?;
         self.apply_all(rows.matrix()?, &windows)?;
         let loss = std::mem::take(&mut self.loss);
-        let chunk = frame.sequence() * self.plan.workers as u64 + frame.originator();
+        let chunk = self.plan.leg.start + frame.sequence() * self.plan.workers as u64 + frame.originator();
         self.reports.send(&Applied { chunk, shard: self.shard as u64, pairs: loss.pairs(), loss: loss.sum() })
     }
 }
@@ -43,16 +43,32 @@ fn rows<'a>(windows: &[&'a Window], index: usize) -> &'a [u32; 8] {
     windows.get(index).map_or(&[0; 8], |window| window.fresh_rows())
 }
 
-fn floats(window: &Window) -> usize {
-    window.inputs() * Tile::SCORE_LANES
+/// Ends the shard loop with [`Error::Cancelled`].
+pub(super) struct Halts;
+
+impl Handler for Halts {
+    type Message = Halt;
+
+    fn apply(&mut self, _: &mut Rows<'_>, _: &Halt) -> Result<()> {
+        Err(Error::Cancelled)
+    }
+
+    fn apply_frame(&mut self, _: &mut Rows<'_>, _: &Frame<Halt>) -> Result<()> {
+        Err(Error::Cancelled)
+    }
 }
 
 impl Windows<'_> {
     fn apply_all(&mut self, part: Matrix<'_>, windows: &[&Window]) -> Result<()> {
+        if !windows.iter().all(|window| window.is_whole()) {
+            return Err(Error::Corrupt("a window names more rows than it holds".into()));
+        }
+        let model = self.plan.settings.model;
         let Self { kernels, loss, sums, .. } = self;
+        let floats = |window: &Window| window.tile(model).score_floats();
         let Some(exchange) = &mut self.exchange else {
             for (index, window) in windows.iter().enumerate() {
-                kernels.train(part, window.tile().prefetching(rows(windows, index + LOOKAHEAD)), loss);
+                kernels.train(part, window.tile(model).prefetching(rows(windows, index + LOOKAHEAD)), loss);
             }
             return Ok(());
         };
@@ -71,13 +87,13 @@ impl Windows<'_> {
                 for index in 0..size {
                     if let Some(window) = applied.get(index) {
                         let sums = sums.split_off(..floats(window)).expect("as long as what was posted");
-                        let tile = window.tile().prefetching(rows(windows, start + index + LOOKAHEAD));
+                        let tile = window.tile(model).prefetching(rows(windows, start + index + LOOKAHEAD));
                         kernels.update(part, tile, sums, loss);
                     }
                     if let Some(window) = scored.get(index) {
                         kernels.scores(
                             part,
-                            window.tile(),
+                            window.tile(model),
                             scores.split_off_mut(..floats(window)).expect("sized to fit"),
                         );
                     }

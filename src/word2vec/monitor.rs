@@ -1,74 +1,100 @@
 //! Counts the chunks that the shards have applied, and watches the loss.
 
 use std::f64::consts::LN_2;
+use std::time::Instant;
 
-use super::Mode;
+use serde::{Deserialize, Serialize};
+
 use super::plan::Plan;
 use super::window::Applied;
+use super::{Mode, Progress};
 use crate::{Error, Result};
 
 /// Twice the loss of guessing.
 const DIVERGED: f64 = 2.0 * LN_2;
 
-#[derive(Clone, Copy, Default)]
-struct Epoch {
-    loss: f64,
-    pairs: u64,
+/// How far a run has come.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Tally {
+    pub chunks: u64,
+    /// For each epoch that has begun, the sum of the loss and the pairs that it covers.
+    epochs: Vec<(f64, u64)>,
 }
 
-impl Epoch {
-    fn mean(&self) -> f64 {
-        self.loss / self.pairs.max(1) as f64
+impl Tally {
+    pub fn losses(&self) -> impl Iterator<Item = f64> {
+        self.epochs.iter().map(|(loss, pairs)| loss / (*pairs).max(1) as f64)
+    }
+
+    pub fn has_pairs(&self) -> bool {
+        self.epochs.iter().any(|epoch| epoch.1 > 0)
     }
 }
 
 pub(super) struct Monitor<'a> {
     plan: &'a Plan,
-    epochs: Vec<Epoch>,
-    /// The epoch of the last report.
-    latest: usize,
-    reports: u64,
+    pub tally: Tally,
+    /// The reports that column shards other than the first still owe. It is negative while they are ahead.
+    owed: i64,
+    /// For the speed: the corpus words in a chunk, and the chunks that were done when this process began.
+    chunk_words: f64,
+    first: (u64, Instant),
 }
 
 impl<'a> Monitor<'a> {
-    pub fn new(plan: &'a Plan) -> Self {
-        Self { plan, epochs: vec![Epoch::default(); plan.settings.epochs as usize], latest: 0, reports: 0 }
+    pub fn new(plan: &'a Plan, corpus_words: u64, tally: Tally) -> Self {
+        let chunk_words = corpus_words as f64 / plan.epoch_chunks() as f64;
+        Self { plan, first: (tally.chunks, Instant::now()), tally, owed: 0, chunk_words }
+    }
+
+    pub fn begin_leg(&mut self) {
+        self.owed = 0;
     }
 
     pub fn note(&mut self, applied: &Applied) {
-        self.reports += 1;
-        // Column shards all see the same scores. One of them, in order, gives the same sum each run.
-        if self.plan.settings.mode == Mode::Hogwild || applied.shard == 0 {
-            self.latest = ((applied.chunk / self.plan.epoch_chunks()) as usize).min(self.epochs.len() - 1);
-            self.epochs[self.latest].loss += applied.loss;
-            self.epochs[self.latest].pairs += applied.pairs;
+        if self.plan.settings.mode == Mode::Sharded {
+            self.owed += if applied.shard == 0 { self.plan.shards as i64 - 1 } else { -1 };
+            // Column shards all see the same scores. One of them, in order, gives the same sum each run.
+            if applied.shard != 0 {
+                return;
+            }
         }
+        let (epochs, epoch) = (
+            &mut self.tally.epochs,
+            (applied.chunk / self.plan.epoch_chunks()).min(self.plan.settings.epochs - 1) as usize,
+        );
+        epochs.resize(epochs.len().max(epoch + 1), (0.0, 0));
+        epochs[epoch] = (epochs[epoch].0 + applied.loss, epochs[epoch].1 + applied.pairs);
+        self.tally.chunks += 1;
     }
 
-    /// The share of the run that is done. It is exactly 1 at the end.
-    pub fn done(&self) -> f64 {
-        let reports_per_chunk = if self.plan.settings.mode == Mode::Sharded { self.plan.shards } else { 1 };
-        self.reports as f64 / (self.plan.chunks() * reports_per_chunk as u64) as f64
+    /// Whether every shard has applied this many chunks.
+    pub fn has_reached(&self, chunks: u64) -> bool {
+        self.tally.chunks >= chunks && self.owed == 0
     }
 
-    /// The present epoch, from 1, and its mean loss so far. Fails if that shows the run to be lost.
-    pub fn epoch(&self) -> Result<(u64, f64)> {
-        let (epoch, loss) = (self.latest as u64 + 1, self.epochs[self.latest].mean());
+    /// Whether that will be so within a few milliseconds.
+    pub fn is_near(&self, chunks: u64) -> bool {
+        self.tally.chunks + 16 >= chunks
+    }
+
+    pub fn words_per_s(&self) -> f64 {
+        self.tally.chunks.saturating_sub(self.first.0) as f64 * self.chunk_words
+            / self.first.1.elapsed().as_secs_f64()
+    }
+
+    /// Fails if the loss shows the run to be lost.
+    pub fn progress(&self) -> Result<Progress<'static>> {
+        let epoch = self.tally.epochs.len().max(1) as u64;
+        let loss = self.tally.epochs.last().map_or(0.0, |(loss, pairs)| loss / (*pairs).max(1) as f64);
         if loss < DIVERGED {
-            return Ok((epoch, loss));
+            let done = self.tally.chunks as f64 / self.plan.chunks() as f64;
+            return Ok(Progress::Training { done, epoch, words_per_s: self.words_per_s(), loss });
         }
         Err(diverged(
             self.plan,
             &format!("the loss is {loss:.2} in epoch {epoch}, where guessing gives {LN_2:.2}"),
         ))
-    }
-
-    pub fn losses(&self) -> Vec<f64> {
-        self.epochs.iter().map(Epoch::mean).collect()
-    }
-
-    pub fn has_pairs(&self) -> bool {
-        self.epochs.iter().any(|epoch| epoch.pairs > 0)
     }
 }
 

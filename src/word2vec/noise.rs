@@ -1,9 +1,7 @@
 //! word2vec's two distributions: which words are thinned out, and which are drawn as noise.
 
-const EXPONENT: f64 = 0.75;
-
-fn weights(counts: &[u64]) -> impl Iterator<Item = f64> {
-    counts.iter().map(|&count| (count as f64).powf(EXPONENT))
+fn weights(counts: &[u64], exponent: f64) -> impl Iterator<Item = f64> {
+    counts.iter().map(move |&count| (count as f64).powf(exponent))
 }
 
 /// The largest weight's share of the sum.
@@ -12,7 +10,7 @@ fn hottest(weights: impl Iterator<Item = f64>) -> f64 {
     most / sum
 }
 
-/// Draws words in proportion to their counts to the power of 0.75. It is Walker's alias table, with
+/// Draws words in proportion to their counts to a power. It is Walker's alias table, with
 /// one load and no branch for a draw; `rand_distr`'s made the worker three times slower.
 #[derive(Debug)]
 pub(super) struct Noise {
@@ -30,22 +28,22 @@ struct Bucket {
 }
 
 impl Noise {
-    /// There must be a count.
+    /// With word2vec's power of 0.75. There must be a count.
     pub fn new(counts: &[u64]) -> Self {
-        Self::of_part(counts, 0, 1)
+        Self::of_part(counts, 0.75, 0, 1)
     }
 
     /// Deals the words out to at most `most` parts of nearly equal weight.
-    pub fn parts(counts: &[u64], most: usize) -> Vec<Self> {
+    pub fn parts(counts: &[u64], exponent: f64, most: usize) -> Vec<Self> {
         // No two parts differ by more than the commonest word.
-        let parts = ((0.125 / hottest(weights(counts))) as usize).clamp(1, most);
-        (0..parts).map(|part| Self::of_part(counts, part, parts)).collect()
+        let parts = ((0.125 / hottest(weights(counts, exponent))) as usize).clamp(1, most);
+        (0..parts).map(|part| Self::of_part(counts, exponent, part, parts)).collect()
     }
 
-    fn of_part(counts: &[u64], first: usize, step: usize) -> Self {
+    fn of_part(counts: &[u64], exponent: f64, first: usize, step: usize) -> Self {
         let counts: &[u64] = &counts[first..].iter().step_by(step).copied().collect::<Vec<_>>();
-        let scale = counts.len() as f64 / weights(counts).sum::<f64>();
-        let mut heights: Vec<f64> = weights(counts).map(|weight| weight * scale).collect();
+        let scale = counts.len() as f64 / weights(counts, exponent).sum::<f64>();
+        let mut heights: Vec<f64> = weights(counts, exponent).map(|weight| weight * scale).collect();
         let mut buckets: Vec<_> = (0..counts.len() as u32).map(|alias| Bucket { own: 0, alias }).collect();
         let (mut short, mut tall): (Vec<_>, Vec<_>) = (0..counts.len()).partition(|&id| heights[id] < 1.0);
         while let (Some(low), Some(&high)) = (short.pop(), tall.last()) {
@@ -77,9 +75,9 @@ pub(super) fn survival(counts: &[u64], sample: f64) -> impl Iterator<Item = f64>
 }
 
 /// The commonest word's share of the centres or of the noise, whichever is larger.
-pub(super) fn hottest_share(counts: &[u64], sample: f64) -> f64 {
+pub(super) fn hottest_share(counts: &[u64], sample: f64, exponent: f64) -> f64 {
     let kept = survival(counts, sample).zip(counts).map(|(chance, &count)| chance * count as f64);
-    hottest(kept).max(hottest(weights(counts)))
+    hottest(kept).max(hottest(weights(counts, exponent)))
 }
 
 #[cfg(test)]

@@ -5,9 +5,11 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use safetensors::Dtype;
 use zerocopy::IntoBytes;
 
-use super::Vectors;
+use super::vector_file::{VERSION, VERSION_KEY};
+use super::{Vectors, tensors};
 use crate::shard::Destination;
 use crate::{Error, Result};
 
@@ -26,13 +28,16 @@ pub enum Format {
     Text,
     /// word2vec's binary format.
     Binary,
+    /// safetensors: `vectors` of `f32`, and `words`, whose bytes are each word and a line feed.
+    Safetensors,
 }
 
 impl Format {
-    /// The format that a file's name suggests: `.bin` is binary, and all else is text.
+    /// The format that a file's name suggests: `.bin` is binary, `.safetensors` is that, and all else is text.
     pub fn for_path(path: impl AsRef<Path>) -> Self {
         match path.as_ref().extension() {
             Some(extension) if extension.eq_ignore_ascii_case("bin") => Self::Binary,
+            Some(extension) if extension.eq_ignore_ascii_case("safetensors") => Self::Safetensors,
             _ => Self::Text,
         }
     }
@@ -79,26 +84,42 @@ impl Output {
     fn encode(&self, file: &File, vectors: &Vectors, stop: &AtomicBool) -> io::Result<()> {
         let mut out = BufWriter::with_capacity(256 << 10, file);
         let mut digits = zmij::Buffer::new();
-        writeln!(out, "{} {}", vectors.len(), vectors.dim())?;
+        let mut words = Vec::new();
+        if self.format == Format::Safetensors {
+            words = (0..vectors.len())
+                .flat_map(|index| [vectors.word(index), b"\n"])
+                .flatten()
+                .copied()
+                .collect();
+            let tensors = [
+                ("vectors", Dtype::F32, &[vectors.len(), vectors.dim()][..]),
+                ("words", Dtype::U8, &[words.len()]),
+            ];
+            tensors::write_header(&mut out, &[(VERSION_KEY, VERSION.into())], &tensors)?;
+        } else {
+            writeln!(out, "{} {}", vectors.len(), vectors.dim())?;
+        }
         for index in 0..vectors.len() {
             if stop.load(Relaxed) {
                 return Err(ErrorKind::Interrupted.into());
             }
-            out.write_all(vectors.word(index))?;
+            let (word, vector) = (vectors.word(index), vectors.vector(index));
             match self.format {
                 Format::Text => {
-                    for &value in vectors.vector(index) {
+                    out.write_all(word)?;
+                    for &value in vector {
                         out.write_all(b" ")?;
                         out.write_all(digits.format(value).as_bytes())?;
                     }
+                    out.write_all(b"\n")?;
                 }
                 Format::Binary => {
-                    out.write_all(b" ")?;
-                    out.write_all(vectors.vector(index).as_bytes())?;
+                    [word, b" ", vector.as_bytes(), b"\n"].iter().try_for_each(|part| out.write_all(part))?
                 }
+                Format::Safetensors => out.write_all(vector.as_bytes())?,
             }
-            out.write_all(b"\n")?;
         }
+        out.write_all(&words)?;
         out.flush()
     }
 }
@@ -119,8 +140,8 @@ mod tests {
     }
 
     #[test]
-    fn both_formats_read_back_exactly_and_leave_nothing_else() {
-        for format in [Format::Text, Format::Binary] {
+    fn all_formats_read_back_exactly_and_leave_nothing_else() {
+        for format in [Format::Text, Format::Binary, Format::Safetensors] {
             let folder = tempfile::tempdir().unwrap();
             let path = folder.path().join("out");
             fs::write(&path, "earlier").unwrap();

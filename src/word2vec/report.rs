@@ -32,13 +32,19 @@ pub enum Progress<'a> {
         /// The distinct words that get a vector.
         vocabulary: usize,
     },
-    /// A process has been started.
+    /// A process has been started. After a checkpoint or a death, all are started again.
     #[non_exhaustive]
     Started {
         /// Such as `shard 1`.
         role: &'a str,
         /// Its process id.
         pid: u32,
+    },
+    /// Something is amiss, and the run goes on: a process has died, say.
+    #[non_exhaustive]
+    Warning {
+        /// What happened, and what is done about it.
+        message: &'a str,
     },
     /// The shards are at work.
     #[non_exhaustive]
@@ -58,14 +64,14 @@ pub enum Progress<'a> {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The distinct words that have a vector.
+    /// The distinct words that were trained.
     pub vocabulary: usize,
     /// All the words of the corpus, the rare ones included.
     pub corpus_words: u64,
     /// Corpus words times epochs, over the time spent training.
     pub words_per_s: f64,
-    /// Each epoch's mean of `-ln p` over the pairs of a context and a centre or noise word. Guessing
-    /// gives 0.693.
+    /// Each epoch's mean of `-ln p` over the pairs of an input and a centre word, a noise word or a node of
+    /// the tree. Guessing gives 0.693.
     pub loss: Vec<f64>,
     /// The instruction set, such as `avx2`.
     pub simd: String,
@@ -75,6 +81,9 @@ pub struct Report {
     pub workers: usize,
     /// The number of shard processes.
     pub shards: usize,
+    /// How often each trained word occurs in the corpus, in the order of the vectors.
+    #[serde(skip)]
+    pub counts: Vec<u64>,
     /// The time spent reading and counting the corpus.
     #[serde(skip)]
     pub read_s: f64,

@@ -1,29 +1,29 @@
 //! The process that runs a training: it reads the corpus, makes the table, and supervises the rest.
 
+use std::cell::Cell;
 use std::fmt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rand::RngExt;
 use zerocopy::IntoBytes;
 
-use super::child::{self, Role};
-use super::corpus::{self, Corpus};
-use super::monitor::{Monitor, diverged};
+use super::checkpoint::{Checkpoints, Identity, State};
+use super::corpus::{self, Corpus, Selection, WORDS_IN_MEMORY};
+use super::huffman::Tree;
+use super::monitor::Monitor;
 use super::plan::{self, Plan};
+use super::run::{Observer, Run, Saving};
 use super::settings::check_range;
+use super::start::{self, Earlier};
 use super::tokens::temporary_error;
-use super::window::Applied;
-use super::{Mode, Progress, Report, Settings, Vectors, worker};
+use super::{Mode, Model, Progress, Report, Settings, Vectors, child};
 use crate::kernel::Kernels;
 use crate::launch::Job;
 use crate::shard::Table;
-use crate::{Error, Receiver, Result};
+use crate::{Error, Result};
 
-/// How often the reports are read. Waking for each would take the core from a shard.
-const POLL: Duration = Duration::from_millis(10);
 /// A column shard pays for its exchange only with about this many columns of its own, and only if a
 /// core is left for the workers: one that preempts a shard stalls them all.
 const SHARD_COLUMNS: usize = 128;
@@ -31,9 +31,8 @@ const SHARD_COLUMNS: usize = 128;
 const SHARDS_PER_WORKER: usize = 4;
 
 type MakeCommand = dyn Fn(&str) -> Command + Send + Sync;
-type Observer<'a> = &'a mut dyn FnMut(Progress<'_>) -> Result<()>;
 
-/// Trains skip-gram vectors with negative sampling, in worker and shard processes.
+/// Trains word vectors in worker and shard processes. A worker that is killed is replaced.
 ///
 /// By default those run this program again, so `main` must begin with
 /// [`serve_if_child`](super::serve_if_child).
@@ -55,12 +54,25 @@ pub struct Trainer {
     workers: Option<usize>,
     folder: Option<PathBuf>,
     command: Box<MakeCommand>,
+    init: Option<Vectors>,
+    checkpoint: Option<PathBuf>,
+    interval: Duration,
+    resumes: bool,
 }
 
 impl Trainer {
     /// A trainer with these settings.
     pub fn new(settings: Settings) -> Self {
-        Self { settings, workers: None, folder: None, command: Box::new(|_| Command::new("/proc/self/exe")) }
+        Self {
+            settings,
+            workers: None,
+            folder: None,
+            init: None,
+            checkpoint: None,
+            interval: Duration::from_secs(600),
+            resumes: false,
+            command: Box::new(|_| Command::new("/proc/self/exe")),
+        }
     }
 
     /// Worker processes, up to 256. The default is one for every four shards.
@@ -78,6 +90,29 @@ impl Trainer {
     /// [`serve_if_child`](super::serve_if_child).
     pub fn command(self, command: impl Fn(&str) -> Command + Send + Sync + 'static) -> Self {
         Self { command: Box::new(command), ..self }
+    }
+
+    /// Goes on from these vectors. Their words are trained however rare they are in the corpus; those that it lacks
+    /// come last in the result, unchanged.
+    pub fn init(self, vectors: Vectors) -> Self {
+        Self { init: Some(vectors), ..self }
+    }
+
+    /// Saves the run in this folder: at each epoch's end, at an interval, and when the observer ends it. After a
+    /// shard's death the run then goes on by itself, in sharded mode to the same result.
+    pub fn checkpoint(self, folder: impl Into<PathBuf>) -> Self {
+        Self { checkpoint: Some(folder.into()), ..self }
+    }
+
+    /// The longest time between checkpoints. The default is ten minutes.
+    pub fn checkpoint_every(self, interval: Duration) -> Self {
+        Self { interval, ..self }
+    }
+
+    /// Goes on from the folder's checkpoint, if it has one, which must be of the same corpus and settings. Without
+    /// this, the checkpoint of an unfinished run is an error.
+    pub fn resume(self, yes: bool) -> Self {
+        Self { resumes: yes, ..self }
     }
 
     /// Trains on files, folders of files and, for `-`, standard input. A line is a sentence.
@@ -100,41 +135,73 @@ impl Trainer {
         self.settings.check()?;
         check_range("workers", self.workers.unwrap_or(1), 1..=256)?;
         let (simd, started) = (Kernels::new()?.isa().to_string(), Instant::now());
-        let Corpus { vocabulary, tokens, token_count, corpus_words } =
-            corpus::read(paths, self.settings.min_count, &mut |words| observer(Progress::Reading { words }))?;
-        tokens.write_all_at(vocabulary.counts().as_bytes(), 4 * token_count).map_err(temporary_error)?;
+        let earlier =
+            self.init.as_ref().map(|vectors| Earlier::new(vectors, self.settings.dim)).transpose()?;
+        let mut checkpoints = self.checkpoint.as_deref().map(Checkpoints::open).transpose()?;
+        let (settings, saved) = self.settle(checkpoints.as_mut())?;
+
+        let Settings { min_count, max_vocab, mode, .. } = settings;
+        let is_known = |word: &[u8]| earlier.as_ref().is_some_and(|earlier| earlier.vector(word).is_some());
+        let selection =
+            Selection { min_count, max_vocab, is_known: &is_known, words_in_memory: WORDS_IN_MEMORY };
+        let Corpus { vocabulary, tokens, token_count, corpus_words, crc } =
+            corpus::read(paths, selection, &mut |words| observer(Progress::Reading { words }))?;
+        tokens.write_all_at(vocabulary.counts.as_bytes(), 4 * token_count).map_err(temporary_error)?;
+        let init_crc = earlier.as_ref().filter(|_| checkpoints.is_some()).map(Earlier::crc);
+        let identity =
+            Identity { settings, corpus_words, vocabulary: vocabulary.len(), corpus_crc: crc, init_crc };
+        if let Some((checkpoints, saved)) = checkpoints.as_ref().zip(saved.as_ref()) {
+            checkpoints.check_inputs(&saved.identity, &identity)?;
+            if saved.simd != simd {
+                let message = format!(
+                    "the checkpoint was made with {:?} and this run uses {simd:?}, so the last digits will differ",
+                    saved.simd
+                );
+                observer(Progress::Warning { message: &message })?;
+            }
+        }
         observer(Progress::Counted { words: corpus_words, vocabulary: vocabulary.len() })?;
         let read_s = started.elapsed().as_secs_f64();
 
         let mut job = Job::new("train", self.folder.as_deref())?;
-        let shards = self.shards();
-        let plan = Plan {
-            settings: self.settings.clone(),
-            workers: self.workers.unwrap_or(shards.div_ceil(SHARDS_PER_WORKER)),
-            shards,
-            words: vocabulary.len(),
-            tokens: token_count,
-            token_file: job.share(tokens),
-            step: plan::step(&self.settings, vocabulary.counts()),
-        };
-        let table = plan.table(job.scope()).create(2 * plan.words, plan.settings.dim)?;
-        randomise(&plan, &table)?;
+        let mut plan = self.plan(&identity.settings, &vocabulary.counts, token_count, job.share(tokens));
+        plan.chunk_tokens = saved.as_ref().map_or(plan.usual_chunk_tokens(), |saved| saved.chunk_tokens);
         let reports = plan.reports(job.scope()).receiver()?;
+        let table = start::create_table(&mut plan, &mut job)?;
+        let state = State {
+            identity,
+            simd: simd.clone(),
+            chunk_tokens: plan.chunk_tokens,
+            chunks: plan.chunks(),
+            tally: Default::default(),
+        };
+        let saving = checkpoints.map(|checkpoints| Saving {
+            checkpoints,
+            interval: self.interval,
+            state,
+            is_ours: saved.is_some(),
+        });
+        let is_used = Cell::new(false);
+        let initialise = |table: &Table| {
+            start::initialise(&plan, table, &vocabulary.words, earlier.as_ref(), is_used.replace(true))
+        };
+        let mut run =
+            Run { plan: &plan, job, reports, command: &self.command, initialise: &initialise, saving };
+        let mut monitor = Monitor::new(&plan, corpus_words, run.rewind(&table)?);
         let setup_s = started.elapsed().as_secs_f64() - read_s;
 
-        let (all_words, started) = (corpus_words as f64 * plan.settings.epochs as f64, Instant::now());
-        self.start(&plan, &mut job, observer)?;
-        let loss = supervise(&plan, &mut job, reports, all_words, observer)?;
-        let train_s = started.elapsed().as_secs_f64();
-        drop(job);
-
-        let Plan { workers, words, settings: Settings { mode, dim, .. }, .. } = plan;
-        let mut values = vec![0.0; words * dim];
-        table.pull(&Vec::from_iter(0..words as u32), &mut values)?;
-        if !values.iter().fold(true, |all, value| all & value.is_finite()) {
-            return Err(diverged(&plan, "some values are not finite"));
+        let table = run.complete(table, &mut monitor, observer)?;
+        let (words_per_s, train_s) =
+            (monitor.words_per_s(), started.elapsed().as_secs_f64() - read_s - setup_s);
+        if !monitor.tally.has_pairs() {
+            return Err(Error::Invalid(
+                "nothing was trained: no sentence had two words left\n  \
+                 put a sentence on each line; for a tiny corpus, lower --min-count and set --sample 0"
+                    .into(),
+            ));
         }
-        let words_per_s = all_words / train_s;
+        let (Plan { workers, shards, words, .. }, loss, counts) =
+            (plan.clone(), monitor.tally.losses().collect(), vocabulary.counts);
         let report = Report {
             vocabulary: words,
             corpus_words,
@@ -144,83 +211,63 @@ impl Trainer {
             mode,
             workers,
             shards,
+            counts,
             read_s,
             setup_s,
             train_s,
         };
-        Ok((Vectors::new(vocabulary.into_words(), dim, values), report))
+        Ok((start::harvest(&plan, table, vocabulary.words, earlier)?, report))
+    }
+
+    /// The settings with their number of shards, and the state to resume from.
+    fn settle(&self, checkpoints: Option<&mut Checkpoints>) -> Result<(Settings, Option<State>)> {
+        let mut settings = Settings { shards: Some(self.shards()), ..self.settings.clone() };
+        let Some(checkpoints) = checkpoints else { return Ok((settings, None)) };
+        match checkpoints.state()? {
+            Some(saved) if self.resumes => {
+                let then = &saved.identity.settings;
+                // The default follows the machine, and the result follows the number.
+                if settings.mode == Mode::Hogwild {
+                    checkpoints
+                        .check_settings(&Settings { shards: settings.shards, ..then.clone() }, &settings)?;
+                } else {
+                    settings.shards = self.settings.shards.or(then.shards);
+                    checkpoints.check_settings(then, &settings).and(settings.check())?;
+                }
+                let identity = Identity { settings: settings.clone(), ..saved.identity };
+                Ok((settings, Some(State { identity, ..saved })))
+            }
+            Some(saved) if saved.tally.chunks < saved.chunks => Err(checkpoints.would_lose(&saved)),
+            _ => Ok((settings, None)),
+        }
     }
 
     fn shards(&self) -> usize {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         self.settings.shards.unwrap_or(match self.settings.mode {
+            // These have too little arithmetic between two exchanges.
+            Mode::Sharded if self.settings.hs || self.settings.model == Model::Cbow => 1,
             Mode::Sharded => (self.settings.dim / SHARD_COLUMNS).clamp(1, (cores - 1).clamp(1, 8)),
             Mode::Hogwild => cores.min(16),
         })
     }
 
-    fn start(&self, plan: &Plan, job: &mut Job, observer: Observer<'_>) -> Result<()> {
-        for role in (0..plan.shards).map(Role::Shard).chain((0..plan.workers).map(Role::Worker)) {
-            let orders = serde_json::to_string(&(role, plan)).expect("a plan is plain data");
-            // Two shards that wait for each other would otherwise often take turns on one core.
-            let is_pinned = matches!(role, Role::Shard(_)) && plan.exchanges();
-            let role = role.to_string();
-            let mut command = (self.command)(&role);
-            command.env(child::VARIABLE, orders);
-            let pid = if is_pinned { job.spawn_pinned(&role, command) } else { job.spawn(&role, command) }?;
-            observer(Progress::Started { role: &role, pid })?;
+    fn plan(&self, settings: &Settings, counts: &[u64], tokens: u64, token_file: PathBuf) -> Plan {
+        let shards = settings.shards.unwrap_or(1);
+        Plan {
+            settings: settings.clone(),
+            workers: self.workers.unwrap_or(shards.div_ceil(SHARDS_PER_WORKER)),
+            shards,
+            words: counts.len(),
+            tokens,
+            token_file,
+            step: plan::step(settings, counts),
+            depth: if settings.hs { Tree::new(counts).depth() } else { 0 },
+            chunk_tokens: 1,
+            table_file: None,
+            leg: 0..0,
         }
-        Ok(())
     }
-}
-
-/// Gives the inputs small random values. The outputs stay zero.
-fn randomise(plan: &Plan, table: &Table) -> Result<()> {
-    let (mut random, mut row) = (worker::stream(plan.settings.seed, u64::MAX), vec![0.0; plan.settings.dim]);
-    let scale = 2.0 / plan.settings.dim as f32;
-    for id in 0..plan.words as u32 {
-        row.fill_with(|| (random.random::<f32>() - 0.5) * scale);
-        table.write_rows(id, &row)?;
-    }
-    Ok(())
-}
-
-/// Waits until every chunk is applied, and returns each epoch's loss.
-fn supervise(
-    plan: &Plan,
-    job: &mut Job,
-    mut reports: Receiver,
-    all_words: f64,
-    observer: Observer<'_>,
-) -> Result<Vec<f64>> {
-    let (mut monitor, started) = (Monitor::new(plan), Instant::now());
-    while monitor.done() < 1.0 {
-        if let Some(exit) = job.wait(POLL)? {
-            exit.check()?;
-            if exit.role.starts_with("shard") {
-                return Err(Error::ProcessFailed(format!(
-                    "{} (pid {}) ended before its work was done\n  its program must call `serve_if_child`",
-                    exit.role, exit.pid
-                )));
-            }
-        }
-        match reports.try_recv_batch(usize::MAX, |applied: &Applied| monitor.note(applied)) {
-            // The job says more about a death.
-            Ok(_) | Err(Error::Empty | Error::PeerDied(_)) => {}
-            Err(error) => return Err(error),
-        }
-        let ((epoch, loss), done) = (monitor.epoch()?, monitor.done());
-        let words_per_s = done * all_words / started.elapsed().as_secs_f64();
-        observer(Progress::Training { done, epoch, words_per_s, loss })?;
-    }
-    if !monitor.has_pairs() {
-        return Err(Error::Invalid(
-            "nothing was trained: no sentence had two words left\n  \
-             put a sentence on each line; for a tiny corpus, lower --min-count and set --sample 0"
-                .into(),
-        ));
-    }
-    Ok(monitor.losses())
 }
 
 impl fmt::Debug for Trainer {

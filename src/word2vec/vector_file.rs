@@ -1,6 +1,6 @@
-//! Reading word2vec's two file formats.
+//! Reading word2vec's two file formats, and ringshard's safetensors.
 //!
-//! Both start with the line `COUNT DIM`, which GloVe's text leaves out. A text row is a line with a word
+//! word2vec's start with the line `COUNT DIM`, which GloVe's text leaves out. A text row is a line with a word
 //! and `DIM` numbers. A binary row is a word, a space, `DIM` little-endian `f32` and perhaps a newline.
 //! Memory grows with the rows that are read, never with what the header claims.
 
@@ -10,14 +10,19 @@ use std::{
 };
 
 use bstr::{BStr, ByteSlice};
+use safetensors::Dtype;
 
 use super::{
     Vectors,
     files::{self, read_error},
     split::{WORD_BYTES_MAX, is_space},
+    tensors,
     vocabulary::Words,
 };
 use crate::{Error, Result};
+
+pub(super) const VERSION_KEY: &str = "ringshard.vectors";
+pub(super) const VERSION: &str = "1";
 
 const LINE_BYTES_MAX: usize = 32 << 20;
 
@@ -28,6 +33,9 @@ pub(super) fn read(path: &Path) -> Result<Vectors> {
     let mut input = files::open(path)?;
     let mut sample = Vec::new();
     input.by_ref().take(SAMPLE_BYTES as u64).read_to_end(&mut sample).map_err(|e| read_error(path, e))?;
+    if tensors::has_signature(&sample) {
+        return read_tensors(path, Cursor::new(sample).chain(input));
+    }
     let header = Header::parse(&sample);
     let (body, dim) = header.map_or((0, 0), |header| (header.bytes, header.dim));
     let binary = header.is_some() && !is_text(&sample[body..], dim);
@@ -47,6 +55,46 @@ pub(super) fn read(path: &Path) -> Result<Vectors> {
         (_, 0) => Err(corrupt(path, "it holds no vectors")),
         _ => Ok(Vectors::new(reader.words, reader.dim, reader.values)),
     }
+}
+
+fn read_tensors(path: &Path, mut input: impl Read) -> Result<Vectors> {
+    let damaged = |what: &dyn std::fmt::Display| {
+        Error::Corrupt(format!(
+            "cannot load vectors from {path:?}: {}",
+            what.to_string().replace(char::is_control, " ")
+        ))
+    };
+    let header = tensors::read_header(&mut input).map_err(|cause| damaged(&cause))?;
+    if let Some(other) = tensors::note(&header, VERSION_KEY).filter(|version| *version != VERSION) {
+        return Err(Error::Mismatch(format!(
+            "{path:?} has version {other:?}, and this program reads version {VERSION}\n  upgrade ringshard"
+        )));
+    }
+    let vectors = header
+        .info("vectors")
+        .filter(|info| info.dtype == Dtype::F32 && info.shape.len() == 2 && !info.shape.contains(&0));
+    let (Some(vectors), Some(words)) = (vectors, header.info("words").filter(|info| info.dtype == Dtype::U8))
+    else {
+        return Err(damaged(
+            &"it is a safetensors file without a matrix \"vectors\" of f32 and the bytes \"words\"",
+        ));
+    };
+    let data = tensors::read_bytes(input, header.data_len() as u64).map_err(|cause| damaged(&cause))?;
+    let [values, words] = [vectors, words].map(|info| &data[info.data_offsets.0..info.data_offsets.1]);
+    let (words, values): (Words, Vec<_>) = (
+        fields(words).collect(),
+        values.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect(),
+    );
+    if words.len() != vectors.shape[0] {
+        return Err(damaged(&format_args!("it has {} vectors and {} words", vectors.shape[0], words.len())));
+    } else if let Some(place) = values.iter().position(|value| !value.is_finite()) {
+        return Err(damaged(&format_args!(
+            "row {} has {} where a finite number belongs",
+            1 + place / vectors.shape[1],
+            values[place]
+        )));
+    }
+    Ok(Vectors::new(words, vectors.shape[1], values))
 }
 
 #[derive(Clone, Copy)]

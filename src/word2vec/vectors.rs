@@ -33,7 +33,7 @@ impl Vectors {
         Self { words, dim, values }
     }
 
-    /// Reads word2vec text or binary, or GloVe text, compressed or not. The content tells them apart.
+    /// Reads word2vec text or binary, GloVe text, or ringshard's safetensors, compressed or not. The content tells them apart.
     /// The path `-` is standard input.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         vector_file::read(path.as_ref())
@@ -72,21 +72,25 @@ impl Vectors {
     /// The `k` other words nearest to the one at `index`, as indices with their cosines, best first.
     /// The cosine with a zero vector counts as 0.
     pub fn nearest(&self, index: usize, k: usize) -> Result<Vec<(usize, f32)>> {
-        if index >= self.len() {
-            let len = self.len();
-            return Err(Error::Invalid(format!(
-                "there is no word {index} among {len} words\n  take the index from `Vectors::find`"
-            )));
+        self.analogy(&[index], &[], k)
+    }
+
+    /// As [`nearest`](Self::nearest), to the sum of some words' unit vectors less those of others, and without those
+    /// words. For king - man + woman, king and woman are `added`.
+    pub fn analogy(&self, added: &[usize], subtracted: &[usize], k: usize) -> Result<Vec<(usize, f32)>> {
+        let (kernels, len, mut query) = (Kernels::new()?, self.len(), vec![0.0; self.dim]);
+        for (&index, sign) in
+            added.iter().map(|index| (index, 1.0)).chain(subtracted.iter().map(|index| (index, -1.0)))
+        {
+            if index >= len {
+                return Err(Error::Invalid(format!(
+                    "there is no word {index} among {len} words\n  take the index from `Vectors::find`"
+                )));
+            }
+            kernels.axpy(sign, &self.unit(kernels, index), &mut query);
         }
-        let (query, kernels) = (self.vector(index), Kernels::new()?);
-        let dot = |a, b| kernels.dot(a, b);
-        let query_norm = dot(query, query).sqrt();
-        let cosine = |row| {
-            let cosine = dot(query, row) / (query_norm * dot(row, row).sqrt());
-            if cosine.is_finite() { cosine.clamp(-1.0, 1.0) } else { 0.0 }
-        };
-        let others = (0..self.len()).filter(|&other| other != index);
-        let mut found: Vec<_> = others.map(|other| (other, cosine(self.vector(other)))).collect();
+        let others = (0..len).filter(|other| !added.contains(other) && !subtracted.contains(other));
+        let mut found: Vec<_> = others.map(|other| (other, self.cosine(kernels, &query, other))).collect();
         let best_first = |a: &(usize, f32), b: &(usize, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
         if k < found.len() {
             found.select_nth_unstable_by(k, best_first);
@@ -94,6 +98,23 @@ impl Vectors {
         }
         found.sort_unstable_by(best_first);
         Ok(found)
+    }
+
+    pub(super) fn cosine(&self, kernels: Kernels, query: &[f32], index: usize) -> f32 {
+        let row = self.vector(index);
+        let cosine =
+            kernels.dot(query, row) / (kernels.dot(query, query).sqrt() * kernels.dot(row, row).sqrt());
+        if cosine.is_finite() { cosine.clamp(-1.0, 1.0) } else { 0.0 }
+    }
+
+    /// The vector scaled to a length of 1, unless it is zero.
+    pub(super) fn unit(&self, kernels: Kernels, index: usize) -> Vec<f32> {
+        let (row, mut unit) = (self.vector(index), self.vector(index).to_vec());
+        kernels.scale(
+            Some(kernels.dot(row, row).sqrt().recip()).filter(|scale| scale.is_finite()).unwrap_or(0.0),
+            &mut unit,
+        );
+        unit
     }
 }
 

@@ -13,6 +13,10 @@ impl Words {
         self.ends.len()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
     pub fn get(&self, id: usize) -> &[u8] {
         let start = if id == 0 { 0 } else { self.ends[id - 1] };
         &self.bytes[start..self.ends[id]]
@@ -33,38 +37,33 @@ impl<W: AsRef<[u8]>> FromIterator<W> for Words {
 }
 
 /// The words that are trained: the most frequent first, and equally frequent ones in byte order.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Vocabulary {
-    words: Words,
-    counts: Vec<u64>,
+    pub words: Words,
+    pub counts: Vec<u64>,
 }
 
 impl Vocabulary {
-    /// Keeps the words that occur `min_count` times or more. Also gives each one's index in `words`.
-    pub fn select(words: &Words, counts: &[u64], min_count: u64) -> (Self, Vec<usize>) {
-        let mut kept: Vec<_> = (0..words.len()).filter(|&id| counts[id] >= min_count).collect();
-        kept.sort_unstable_by(|&a, &b| {
-            counts[b].cmp(&counts[a]).then_with(|| words.get(a).cmp(words.get(b)))
-        });
-        let words = kept.iter().map(|&id| words.get(id)).collect();
-        let counts = kept.iter().map(|&id| counts[id]).collect();
-        (Self { words, counts }, kept)
-    }
-
     pub fn len(&self) -> usize {
         self.words.len()
     }
 
-    #[cfg(test)]
-    pub fn word(&self, id: usize) -> &[u8] {
-        self.words.get(id)
+    /// Adds a word out of order.
+    pub fn push(&mut self, word: &[u8], count: u64) {
+        self.words.push(word);
+        self.counts.push(count);
     }
 
-    pub fn counts(&self) -> &[u64] {
-        &self.counts
-    }
-
-    pub fn into_words(self) -> Words {
-        self.words
+    /// Puts the words in order, and keeps the first `most`.
+    pub fn rank(&mut self, most: usize) {
+        let (Self { words, counts }, mut order) = (&*self, Vec::from_iter(0..self.len()));
+        order.sort_unstable_by(|&a, &b| {
+            counts[b].cmp(&counts[a]).then_with(|| words.get(a).cmp(words.get(b)))
+        });
+        order.truncate(most);
+        *self = Self {
+            words: order.iter().map(|&id| words.get(id)).collect(),
+            counts: order.iter().map(|&id| counts[id]).collect(),
+        };
     }
 }

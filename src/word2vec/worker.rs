@@ -10,6 +10,7 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 use zerocopy::IntoBytes;
 
 use super::Mode;
+use super::huffman::Tree;
 use super::noise::{self, Noise};
 use super::plan::Plan;
 use super::tokens::{ID_MASK, SENTENCE_START, temporary_error};
@@ -28,6 +29,7 @@ pub(super) struct Worker<'a> {
     noise: Vec<Noise>,
     /// How many chunks have drawn from each part.
     noise_uses: Vec<u64>,
+    tree: Option<Tree>,
     /// The chunk's tokens, with a margin on each side in which its windows find contexts. A few
     /// starts of empty sentences follow, so that a window can be copied at its full size.
     tokens: Vec<u32>,
@@ -40,15 +42,20 @@ impl<'a> Worker<'a> {
         file.read_exact_at(counts.as_mut_bytes(), 4 * plan.tokens).map_err(temporary_error)?;
         let chances = noise::survival(&counts, plan.settings.sample);
         let keep_up_to = chances.map(|chance| (chance * f64::from(u32::MAX)) as u32).collect();
-        let noise = Noise::parts(&counts, if plan.settings.mode == Mode::Hogwild { plan.shards } else { 1 });
-        Ok(Self { plan, file, keep_up_to, noise_uses: vec![0; noise.len()], noise, tokens: Vec::new() })
+        let noise = Noise::parts(
+            &counts,
+            plan.settings.ns_exponent,
+            if plan.settings.mode == Mode::Hogwild { plan.shards } else { 1 },
+        );
+        let tree = plan.settings.hs.then(|| Tree::new(&counts));
+        Ok(Self { plan, file, tree, keep_up_to, noise_uses: vec![0; noise.len()], noise, tokens: Vec::new() })
     }
 
     /// Sends this worker's chunks, each to the first of `outputs` that has room.
     pub fn run(&mut self, index: usize, outputs: &mut [Sender]) -> Result<()> {
         let (mut framer, bytes) = (Framer::<Window>::new(index as u64), self.plan.frame_bytes());
         let mut turn = index;
-        for chunk in (index as u64..self.plan.chunks()).step_by(self.plan.workers) {
+        for chunk in (self.plan.leg.start + index as u64..self.plan.leg.end).step_by(self.plan.workers) {
             for tried in 1.. {
                 turn = (turn + 1) % outputs.len();
                 let claimed = if tried > outputs.len() {
@@ -89,6 +96,10 @@ impl<'a> Worker<'a> {
         let fall = (first_rate - last_rate) / centres.len() as f32;
         let (mut sentence, mut noise) =
             (0..0, Draws { noise: &self.noise[part], random, words: [0; _], next: usize::MAX });
+        let is_plain = self.tree.is_none()
+            && self.plan.window_inputs() == Window::MAX_INPUTS
+            && self.plan.settings.negative < Tile::MAX_OUTPUTS;
+        let mut outputs = Vec::new();
         for centre in centres.clone() {
             if centre >= sentence.end {
                 let is_start = |token: &u32| token & SENTENCE_START != 0;
@@ -101,14 +112,19 @@ impl<'a> Worker<'a> {
             let span =
                 centre.saturating_sub(reach).max(sentence.start)..(centre + reach + 1).min(sentence.end);
             let rate = first_rate - fall * (centre - centres.start) as f32;
-            self.stack(frame, span, centre, rate, &mut noise).expect("a frame has room for its chunk");
+            let stacked = if is_plain {
+                self.stack_plain(frame, span, centre, rate, &mut noise)
+            } else {
+                self.stack_any(frame, span, centre, rate, &mut noise, &mut outputs)
+            };
+            stacked.expect("a frame has room for its chunk");
         }
         Ok(())
     }
 
     /// Reads a chunk and its margins, and thins them out. Returns where the chunk's own words are.
     fn read(&mut self, chunk: u64, mut random: Xoshiro256PlusPlus) -> Result<Range<usize>> {
-        let (size, margin) = (self.plan.chunk_tokens(), 4 * self.plan.settings.window as u64);
+        let (size, margin) = (self.plan.chunk_tokens, 4 * self.plan.settings.window as u64);
         let start = scatter(chunk, self.plan.epoch_chunks()) * size;
         let first = start.saturating_sub(margin);
         let ends = [start, start + size, start + size + margin]
@@ -135,9 +151,26 @@ impl<'a> Worker<'a> {
         Ok(before..within)
     }
 
-    /// Stacks the window of the word at `centre`, whose contexts are the other words of `span`.
+    /// The word whose first window comes a little later, for the shard to fetch.
     #[inline(always)]
-    fn stack(
+    fn entering(&self, centre: usize) -> u32 {
+        self.tokens.get(centre + self.plan.settings.window).map_or(0, |token| token & ID_MASK)
+    }
+
+    /// The words from `first` on, without the centre.
+    #[inline(always)]
+    fn contexts(&self, first: usize, centre: usize) -> [u32; Window::MAX_INPUTS] {
+        let tokens: &[u32; Window::MAX_INPUTS + 1] = self.tokens[first..].first_chunk().expect("padded");
+        let before = centre.saturating_sub(first) as i32;
+        std::array::from_fn(|index| {
+            ID_MASK & select_unpredictable((index as i32) < before, tokens[index], tokens[index + 1])
+        })
+    }
+
+    /// Stacks the windows of the word at `centre`, whose contexts are the other words of `span`. This is for negative
+    /// sampling with outputs that fit in one tile.
+    #[inline(always)]
+    fn stack_plain(
         &self,
         frame: &mut FrameBuilder<'_, Window, FrameClaim<'_>>,
         span: Range<usize>,
@@ -145,35 +178,64 @@ impl<'a> Worker<'a> {
         rate: f32,
         noise: &mut Draws<'_>,
     ) -> Result<(), FrameFull> {
+        const LEN: usize = Window::len(Window::MAX_INPUTS);
         let (word, words) = (self.tokens[centre] & ID_MASK, self.plan.words as u32);
-        let entering = self.tokens.get(centre + self.plan.settings.window).map_or(0, |token| token & ID_MASK);
         let mut first = span.start;
         while first < span.end - 1 {
             let inputs = (span.end - 1 - first).min(Window::MAX_INPUTS);
-            let tokens: &[u32; Window::MAX_INPUTS + 1] = self.tokens[first..].first_chunk().expect("padded");
-            let before = centre.saturating_sub(first) as i32;
-            let contexts: [u32; Window::MAX_INPUTS] = std::array::from_fn(|index| {
-                ID_MASK & select_unpredictable((index as i32) < before, tokens[index], tokens[index + 1])
-            });
-            let (mut positives, mut left) = (1, 1 + self.plan.settings.negative);
-            while left > 0 {
-                let drawn = left.min(Tile::MAX_OUTPUTS);
-                frame.stack_in_place(|window| {
-                    let ([ahead, rows @ ..], mut outputs) = (&mut window.rows, positives);
-                    (*ahead, rows[0]) = (entering, words + word);
-                    for &noise in noise.take(drawn - positives) {
-                        rows[outputs] = words + noise;
-                        outputs += usize::from(noise != word);
-                    }
-                    rows[outputs..][..Window::MAX_INPUTS].copy_from_slice(&contexts);
-                    (window.rate, window.positives) = (rate, positives as u16);
-                    // If every noise word was the centre, there is nothing to train.
-                    (window.outputs, window.inputs) =
-                        if outputs == 0 { (1, 0) } else { (outputs as u8, inputs as u8) };
-                })?;
-                (positives, left) = (0, left - drawn);
-            }
+            frame.stack_with(LEN, |window| {
+                let ([ahead, rows @ ..], mut outputs): (&mut [u32; LEN], _) =
+                    (window.rows.first_chunk_mut().expect("it is that long"), 1);
+                (*ahead, rows[0]) = (self.entering(centre), words + word);
+                for &noise in noise.take(self.plan.settings.negative) {
+                    rows[outputs] = words + noise;
+                    outputs += usize::from(noise != word);
+                }
+                rows[outputs..][..Window::MAX_INPUTS].copy_from_slice(&self.contexts(first, centre));
+                (window.rate, window.outputs, window.positives, window.inputs) =
+                    (rate, outputs as u8, 1, inputs as u16);
+            })?;
             first += inputs;
+        }
+        Ok(())
+    }
+
+    /// As [`stack_plain`](Self::stack_plain), for any settings. `outputs` is room for rows with their labels.
+    fn stack_any(
+        &self,
+        frame: &mut FrameBuilder<'_, Window, FrameClaim<'_>>,
+        span: Range<usize>,
+        centre: usize,
+        rate: f32,
+        noise: &mut Draws<'_>,
+        outputs: &mut Vec<(u32, bool)>,
+    ) -> Result<(), FrameFull> {
+        let (word, words, room) =
+            (self.tokens[centre] & ID_MASK, self.plan.words as u32, self.plan.window_inputs());
+        for first in (span.start..span.end - 1).step_by(room) {
+            let inputs = (span.end - 1 - first).min(room);
+            outputs.clear();
+            let path = self.tree.iter().flat_map(|tree| tree.path(word));
+            outputs.extend(path.map(|(node, code)| (self.plan.first_node() as u32 + node, code == 0)));
+            if self.plan.settings.negative > 0 {
+                outputs.push((words + word, true));
+                let drawn = (0..self.plan.settings.negative).map(|_| noise.take(1)[0]);
+                outputs.extend(drawn.filter(|noise| *noise != word).map(|noise| (words + noise, false)));
+            }
+            for outputs in outputs.chunks(Tile::MAX_OUTPUTS) {
+                frame.stack_with(Window::len(room), |window| {
+                    let (named, contexts) = window.rows.split_at_mut(1 + outputs.len());
+                    named[0] = self.entering(centre);
+                    named[1..].iter_mut().zip(outputs).for_each(|(row, output)| *row = output.0);
+                    for start in (0..inputs).step_by(Window::MAX_INPUTS) {
+                        let count = Window::MAX_INPUTS.min(room - start);
+                        contexts[start..][..count]
+                            .copy_from_slice(&self.contexts(first + start, centre)[..count]);
+                    }
+                    window.positives = outputs.iter().rfold(0, |bits, output| bits << 1 | u8::from(output.1));
+                    (window.rate, window.outputs, window.inputs) = (rate, outputs.len() as u8, inputs as u16);
+                })?;
+            }
         }
         Ok(())
     }

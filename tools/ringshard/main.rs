@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod eval;
 mod interrupt;
 mod look;
 mod output;
@@ -26,6 +27,7 @@ enum Command {
     Demo(demo::Demo),
     Train(train::Train),
     Similar(similar::Similar),
+    Eval(eval::Eval),
     Send(send::Send),
     Recv(recv::Recv),
     Shard(shard::Shard),
@@ -42,6 +44,11 @@ enum Command {
 #[error("{0}")]
 struct Usage(String);
 
+/// An error's context that is printed after it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Remedy(&'static str);
+
 fn main() -> ExitCode {
     ringshard::word2vec::serve_if_child();
     bench::play_if_child();
@@ -50,6 +57,7 @@ fn main() -> ExitCode {
         Command::Demo(demo) => demo.run(),
         Command::Train(train) => train.run(),
         Command::Similar(similar) => similar.run(),
+        Command::Eval(eval) => eval.run(),
         Command::Send(send) => send.run(),
         Command::Recv(recv) => recv.run(),
         Command::Shard(shard) => shard.run(),
@@ -69,6 +77,9 @@ fn main() -> ExitCode {
         _ if error.is::<Usage>() => 2,
         _ => 1,
     };
-    let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    let _ = match error.downcast_ref::<Remedy>() {
+        Some(remedy) => writeln!(std::io::stderr(), "error: {}\n  {remedy}", error.root_cause()),
+        None => writeln!(std::io::stderr(), "error: {error:#}"),
+    };
     ExitCode::from(code)
 }

@@ -3,15 +3,16 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::ValueEnum;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use ringshard::shard::Destination;
 use ringshard::word2vec::{self, Output, Progress, Report, Settings, Trainer, Vectors};
 use serde_json::json;
 
-use crate::{Usage, interrupt, output};
+use crate::{Remedy, Usage, interrupt, output};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Mode {
@@ -25,11 +26,15 @@ enum Mode {
 enum Format {
     Text,
     Binary,
+    Safetensors,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Model {
+    /// A word from each of its contexts
     Skipgram,
+    /// A word from the mean of its contexts
+    Cbow,
 }
 
 /// Train word vectors in worker and shard processes
@@ -42,15 +47,24 @@ pub struct Train {
     /// Where to write the vectors
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// The length of each vector
-    #[arg(long, default_value_t = Settings::default().dim)]
-    dim: usize,
+    /// The length of each vector [default: that of --init, or 100]
+    #[arg(long)]
+    dim: Option<usize>,
     /// The farthest that a context word is from its centre
     #[arg(long, default_value_t = Settings::default().window)]
     window: usize,
-    /// Noise words for each window
-    #[arg(long, default_value_t = Settings::default().negative)]
-    negative: usize,
+    /// Noise words for each window [default: 5, or 0 with --hs]
+    #[arg(long)]
+    negative: Option<usize>,
+    /// Noise words are drawn by their counts to this power
+    #[arg(long, value_name = "X", allow_negative_numbers = true, default_value_t = Settings::default().ns_exponent)]
+    ns_exponent: f64,
+    /// Train hierarchical softmax; add --negative to train both
+    #[arg(long)]
+    hs: bool,
+    /// Keep only this many of the most frequent words
+    #[arg(long, value_name = "N")]
+    max_vocab: Option<usize>,
     /// Leave out rarer words
     #[arg(long, default_value_t = Settings::default().min_count)]
     min_count: u64,
@@ -63,6 +77,9 @@ pub struct Train {
     /// The first learning rate
     #[arg(long, default_value_t = Settings::default().lr)]
     lr: f32,
+    /// The last learning rate [default: --lr / 250]
+    #[arg(long, value_name = "RATE")]
+    min_lr: Option<f32>,
     /// Seeds every random choice
     #[arg(long, default_value_t = Settings::default().seed)]
     seed: u64,
@@ -78,9 +95,24 @@ pub struct Train {
     /// Shard processes [default: from the cores and --dim]
     #[arg(long, value_name = "N")]
     shards: Option<usize>,
-    /// The output's format [default: binary for .bin, otherwise text]
+    /// The output's format [default: binary for .bin, safetensors for .safetensors, otherwise text]
     #[arg(long, value_enum)]
     format: Option<Format>,
+    /// Also write each trained word and its count, one to a line
+    #[arg(long, value_name = "FILE")]
+    save_vocab: Option<PathBuf>,
+    /// Go on from these vectors, and add the corpus's new words
+    #[arg(long, value_name = "VECTORS")]
+    init: Option<PathBuf>,
+    /// Save the run here at each epoch's end, at an interval and on Ctrl-C, and go on after a shard's death
+    #[arg(long, value_name = "DIR")]
+    checkpoint: Option<PathBuf>,
+    /// That interval [default: 10m]
+    #[arg(long, value_name = "T", value_parser = crate::units::duration, requires = "checkpoint")]
+    checkpoint_every: Option<Duration>,
+    /// Go on from the checkpoint, if there is one
+    #[arg(long, requires = "checkpoint")]
+    resume: bool,
     /// Print the run's figures as JSON
     #[arg(long)]
     json: bool,
@@ -89,7 +121,15 @@ pub struct Train {
 impl Train {
     fn settings(&self) -> Result<Settings, Usage> {
         let mut settings = Settings::default();
-        (settings.dim, settings.window, settings.negative) = (self.dim, self.window, self.negative);
+        (settings.dim, settings.window, settings.hs) =
+            (self.dim.unwrap_or(settings.dim), self.window, self.hs);
+        settings.negative = self.negative.unwrap_or(if self.hs { 0 } else { settings.negative });
+        (settings.ns_exponent, settings.max_vocab, settings.min_lr) =
+            (self.ns_exponent, self.max_vocab, self.min_lr);
+        settings.model = match self.model {
+            Model::Skipgram => word2vec::Model::SkipGram,
+            Model::Cbow => word2vec::Model::Cbow,
+        };
         (settings.min_count, settings.sample, settings.epochs) = (self.min_count, self.sample, self.epochs);
         (settings.lr, settings.seed, settings.shards) = (self.lr, self.seed, self.shards);
         settings.mode = match self.mode {
@@ -100,21 +140,40 @@ impl Train {
         Ok(settings)
     }
 
+    fn trainer(&self, mut settings: Settings) -> Result<Trainer> {
+        let init = self.init.as_ref().map(Vectors::load).transpose()?;
+        settings.dim = self.dim.or(init.as_ref().map(Vectors::dim)).unwrap_or(settings.dim);
+        let trainer = init.into_iter().fold(Trainer::new(settings).resume(self.resume), Trainer::init);
+        let trainer = self.workers.map(usize::from).into_iter().fold(trainer, Trainer::workers);
+        let trainer = self.checkpoint_every.into_iter().fold(trainer, Trainer::checkpoint_every);
+        Ok(self.checkpoint.iter().fold(trainer, Trainer::checkpoint))
+    }
+
     pub fn run(self) -> Result<()> {
-        let started = Instant::now();
-        let mut trainer = Trainer::new(self.settings()?);
-        if let Some(workers) = self.workers {
-            trainer = trainer.workers(workers.into());
-        }
+        let (started, settings) = (Instant::now(), self.settings()?);
         let format = match self.format {
             Some(Format::Text) => word2vec::Format::Text,
             Some(Format::Binary) => word2vec::Format::Binary,
+            Some(Format::Safetensors) => word2vec::Format::Safetensors,
             None => word2vec::Format::for_path(&self.output),
         };
         let output = Output::create(&self.output, format)?;
-        let (vectors, report) = train(trainer, &self.corpus, |_, _| {})?;
+        let vocabulary = self.save_vocab.as_ref().map(Destination::new).transpose()?;
+        let (vectors, report) = train(self.trainer(settings)?, &self.corpus, |_, _| {}).map_err(|error| {
+            match error.downcast_ref() {
+                Some(ringshard::Error::PeerDied(_)) if self.checkpoint.is_none() => error
+                    .context(Remedy("with --checkpoint DIR, a run goes on by itself after a shard's death")),
+                _ => error,
+            }
+        })?;
         let writing = Instant::now();
         output.write_unless(&vectors, &interrupt::STOP)?;
+        if let Some(destination) = vocabulary {
+            let line = |(index, count)| [vectors.word(index), format!(" {count}\n").as_bytes()].concat();
+            destination.write(|mut file| {
+                file.write_all(&report.counts.iter().enumerate().flat_map(line).collect::<Vec<_>>())
+            })?;
+        }
 
         let total = started.elapsed().as_secs_f64();
         if self.json {
@@ -179,6 +238,9 @@ pub fn train(
                 bar.reset_eta();
             }
             Progress::Started { role, pid, .. } => bar.suspend(|| started(role, pid)),
+            Progress::Warning { message, .. } => {
+                bar.suspend(|| drop(writeln!(io::stderr(), "warning: {message}")))
+            }
             Progress::Training { done, epoch, words_per_s, loss, .. } => {
                 bar.set_position((done * STEPS as f64) as u64);
                 bar.set_message(format!("epoch {epoch}  {:.1} M words/s  loss {loss:.3}", words_per_s / 1e6));

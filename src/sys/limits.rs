@@ -1,0 +1,48 @@
+//! What the host and this process's control groups allow.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// The folders of this process's control group and its ancestors, under either version.
+fn groups(controller: &str) -> Vec<PathBuf> {
+    let (root, mut folders) = (Path::new("/sys/fs/cgroup"), Vec::new());
+    for line in fs::read_to_string("/proc/self/cgroup").unwrap_or_default().lines() {
+        let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+        if controllers.is_empty() || controllers.split(',').any(|one| one == controller) {
+            folders.extend(
+                Path::new(path.trim_start_matches('/'))
+                    .ancestors()
+                    .map(|path| root.join(controllers).join(path)),
+            );
+        }
+    }
+    folders
+}
+
+/// The number after `key` in a file of such lines. With an empty key, the first number.
+fn number(path: impl AsRef<Path>, key: &str) -> Option<u64> {
+    let text = fs::read_to_string(path).ok()?;
+    text.split_whitespace()
+        .skip_while(|word| !key.is_empty() && *word != key)
+        .nth(usize::from(!key.is_empty()))?
+        .parse()
+        .ok()
+}
+
+fn memory_limit(group: &Path) -> Option<u64> {
+    number(group.join("memory.max"), "").or_else(|| number(group.join("memory.limit_in_bytes"), ""))
+}
+
+/// The bytes that this process can still take before the kernel kills something.
+pub(crate) fn available_memory() -> u64 {
+    let kilobytes = |key| number("/proc/meminfo", key);
+    let host = kilobytes("MemAvailable:")
+        .map_or(u64::MAX, |free| (free + kilobytes("SwapFree:").unwrap_or(0)) << 10);
+    let left = |group: &PathBuf| {
+        // The page cache can be given back.
+        let used =
+            ["anon", "shmem", "total_rss"].map(|key| number(group.join("memory.stat"), key).unwrap_or(0));
+        Some(memory_limit(group)?.saturating_sub(used.iter().sum()))
+    };
+    groups("memory").iter().filter_map(left).fold(host, u64::min)
+}

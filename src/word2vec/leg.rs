@@ -1,0 +1,149 @@
+//! One leg of a run: a set of processes that applies a range of chunks, or the first of them.
+//!
+//! To end a leg early the workers are killed, and the trainer takes their place to send the shards a [`Halt`]. Every
+//! column shard reads the same frames in the same order, so all stop after the same chunk.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use super::child::{self, Role};
+use super::monitor::Monitor;
+use super::plan::Plan;
+use super::window::{Applied, Halt};
+use super::{Mode, Progress};
+use crate::launch::{Exit, Job};
+use crate::{Error, Framer, Receiver, Result, Sender};
+
+/// How often the reports are read. Waking for each would take the core from a shard.
+const POLL: Duration = Duration::from_millis(10);
+/// For the shards to apply what the workers had sent. Only one that is stopped needs it.
+const HALT_PATIENCE: Duration = Duration::from_secs(60);
+
+/// Why a leg ended.
+pub(super) enum Ending {
+    /// The table holds the chunks that the monitor has counted, and no others.
+    Whole { killed_worker: Option<Exit> },
+    /// The table is in an unknown state.
+    ShardKilled(Exit),
+}
+
+/// Passes on news, and says whether the leg should end now.
+pub(super) type Listener<'a> = &'a mut dyn FnMut(Progress<'_>) -> bool;
+
+pub(super) struct Leg<'a, 'p> {
+    pub plan: Plan,
+    pub job: &'a mut Job,
+    pub reports: &'a mut Receiver,
+    pub monitor: &'a mut Monitor<'p>,
+}
+
+impl Leg<'_, '_> {
+    pub fn run(mut self, command: &dyn Fn(&str) -> Command, listener: Listener<'_>) -> Result<Ending> {
+        self.monitor.begin_leg();
+        let ending = self.start(command, listener).and_then(|()| self.supervise(listener));
+        self.job.kill();
+        self.read_reports()?;
+        // A queue would keep its frames for the next leg.
+        for shard in (0..self.plan.shards).filter(|_| self.plan.settings.mode == Mode::Hogwild) {
+            let _ =
+                std::fs::remove_file(self.job.scope().dir().join(Plan::queue_name(self.job.scope(), shard)));
+        }
+        ending
+    }
+
+    fn start(&mut self, make_command: &dyn Fn(&str) -> Command, listener: Listener<'_>) -> Result<()> {
+        let Self { plan, job, .. } = self;
+        for role in (0..plan.shards).map(Role::Shard).chain((0..plan.workers).map(Role::Worker)) {
+            let orders = serde_json::to_string(&(role, &plan)).expect("a plan is plain data");
+            // Two shards that wait for each other would otherwise often take turns on one core.
+            let is_pinned = matches!(role, Role::Shard(_)) && plan.exchanges();
+            let role = role.to_string();
+            let mut command = make_command(&role);
+            command.env(child::VARIABLE, orders);
+            let pid = if is_pinned { job.spawn_pinned(&role, command) } else { job.spawn(&role, command) }?;
+            listener(Progress::Started { role: &role, pid });
+        }
+        Ok(())
+    }
+
+    fn read_reports(&mut self) -> Result<()> {
+        loop {
+            match self.reports.try_recv_batch(usize::MAX, |applied: &Applied| self.monitor.note(applied)) {
+                Err(Error::Empty) => return Ok(()),
+                // The job says more about a death.
+                Ok(_) | Err(Error::PeerDied(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn supervise(&mut self, listener: Listener<'_>) -> Result<Ending> {
+        loop {
+            let exit =
+                self.job.wait(if self.monitor.is_near(self.plan.leg.end) { POLL / 10 } else { POLL })?;
+            self.read_reports()?;
+            let should_end = listener(self.monitor.progress()?);
+            match exit {
+                _ if self.monitor.has_reached(self.plan.leg.end) => {
+                    return Ok(Ending::Whole { killed_worker: None });
+                }
+                Some(exit) if exit.status.signal().is_some() && is_shard(&exit) => {
+                    return Ok(Ending::ShardKilled(exit));
+                }
+                Some(exit) if exit.status.signal().is_some() => return self.halt(Some(exit)),
+                // The peer that it blames is about to show.
+                Some(exit) if exit.status.code() == Some(Exit::PEER_DIED) && !is_shard(&exit) => {
+                    return self.halt(Some(exit));
+                }
+                Some(exit) if exit.status.success() && is_shard(&exit) => {
+                    let (role, pid, remedy) = (exit.role, exit.pid, "its program must call `serve_if_child`");
+                    return Err(Error::ProcessFailed(format!(
+                        "{role} (pid {pid}) ended before its work was done\n  {remedy}"
+                    )));
+                }
+                Some(exit) => exit.check()?,
+                None if should_end => return self.halt(None),
+                None => {}
+            }
+        }
+    }
+
+    fn halt(&mut self, killed_worker: Option<Exit>) -> Result<Ending> {
+        // Racing shards lose updates anyway.
+        if self.plan.settings.mode == Mode::Hogwild {
+            return Ok(Ending::Whole { killed_worker });
+        }
+        self.job.kill_where(|role| !role.starts_with("shard"));
+        let open = |worker| self.plan.broadcast(self.job.scope(), worker).sender();
+        let mut senders: Vec<Sender> = (0..self.plan.workers).map(open).collect::<Result<_>>()?;
+        let (mut running, mut have_come, mut framer, started) =
+            (self.plan.shards, false, Framer::<Halt>::new(0), Instant::now());
+        let mut unsent = vec![true; senders.len()];
+        while running > 0 {
+            have_come = have_come || senders.iter().all(|sender| sender.peers().len() == self.plan.shards);
+            // A full ring gets room as the shards go on, unless they stop at another's halt first.
+            for (sender, unsent) in
+                senders.iter_mut().zip(&mut unsent).filter(|(_, unsent)| have_come && **unsent)
+            {
+                *unsent = sender.try_claim_frame(&mut framer, 64).map(|frame| frame.commit()).is_err();
+            }
+            match self.job.wait(POLL / 10)? {
+                Some(exit) if exit.status.signal().is_some() => return Ok(Ending::ShardKilled(exit)),
+                Some(exit) => exit.check().map(|()| running -= 1)?,
+                None if started.elapsed() > HALT_PATIENCE => {
+                    return Err(Error::ProcessFailed(format!(
+                        "the shards did not halt within {HALT_PATIENCE:?}; one may be stopped"
+                    )));
+                }
+                None => {}
+            }
+            self.read_reports()?;
+        }
+        Ok(Ending::Whole { killed_worker })
+    }
+}
+
+fn is_shard(exit: &Exit) -> bool {
+    exit.role.starts_with("shard")
+}

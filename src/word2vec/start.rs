@@ -1,0 +1,111 @@
+//! A run's table: where it lives, what it starts with, and the vectors that come out of it.
+
+use std::fs::File;
+
+use foldhash::HashMap;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use rand::RngExt;
+use zerocopy::IntoBytes;
+
+use super::monitor::diverged;
+use super::plan::Plan;
+use super::vocabulary::Words;
+use super::{Vectors, worker};
+use crate::launch::Job;
+use crate::shard::Table;
+use crate::{Error, Result};
+
+/// Vectors from an earlier run, with each word's first index.
+pub(super) struct Earlier<'a> {
+    vectors: &'a Vectors,
+    index: HashMap<&'a [u8], usize>,
+}
+
+impl<'a> Earlier<'a> {
+    pub fn new(vectors: &'a Vectors, dim: usize) -> Result<Self> {
+        if vectors.dim() != dim {
+            return Err(Error::Invalid(format!(
+                "the vectors to start from have {} dimensions, and --dim is {dim}",
+                vectors.dim()
+            )));
+        }
+        Ok(Self {
+            vectors,
+            index: (0..vectors.len()).rev().map(|index| (vectors.word(index), index)).collect(),
+        })
+    }
+
+    pub fn vector(&self, word: &[u8]) -> Option<&'a [f32]> {
+        self.index.get(word).map(|index| self.vectors.vector(*index))
+    }
+
+    pub fn crc(&self) -> u32 {
+        let mut crc = flate2::Crc::new();
+        for index in 0..self.vectors.len() {
+            crc.update(self.vectors.word(index));
+            crc.update(self.vectors.vector(index).as_bytes());
+        }
+        crc.sum()
+    }
+}
+
+/// Makes the table in the segment folder or, if that is too small for it and the rings, in a file in memory that the
+/// job's processes inherit. The folder must exist.
+pub(super) fn create_table(plan: &mut Plan, job: &mut Job) -> Result<Table> {
+    let space = nix::sys::statvfs::statvfs(job.scope().dir())
+        .map_err(|cause| Error::io(format!("measure {:?}", job.scope().dir()), cause))?;
+    if space.blocks() > 0
+        && space.blocks_available().saturating_mul(space.fragment_size()) < plan.most_shared_bytes()
+    {
+        let file = memfd_create("ringshard-table", MFdFlags::MFD_CLOEXEC)
+            .map_err(|cause| Error::io("make a file in memory", cause))?;
+        plan.table_file = Some(job.share(File::from(file)));
+    }
+    plan.table(job.scope()).create(plan.rows(), plan.settings.dim)
+}
+
+/// Gives the inputs small random values, or their earlier ones. With `clears`, it zeroes the outputs too.
+pub(super) fn initialise(
+    plan: &Plan,
+    table: &Table,
+    words: &Words,
+    earlier: Option<&Earlier<'_>>,
+    clears: bool,
+) -> Result<()> {
+    let (mut random, mut row) = (worker::stream(plan.settings.seed, u64::MAX), vec![0.0; plan.settings.dim]);
+    let scale = 2.0 / plan.settings.dim as f32;
+    for id in 0..plan.words {
+        row.fill_with(|| (random.random::<f32>() - 0.5) * scale);
+        table.write_rows(
+            id as u32,
+            earlier.and_then(|earlier| earlier.vector(words.get(id))).unwrap_or(&row),
+        )?;
+    }
+    row.fill(0.0);
+    (plan.words..plan.rows()).filter(|_| clears).try_for_each(|id| table.write_rows(id as u32, &row))
+}
+
+/// The trained words, and after them the earlier ones that were not trained.
+pub(super) fn harvest(
+    plan: &Plan,
+    table: Table,
+    mut words: Words,
+    earlier: Option<Earlier<'_>>,
+) -> Result<Vectors> {
+    let mut values = vec![0.0; plan.words * plan.settings.dim];
+    table.pull(&Vec::from_iter(0..plan.words as u32), &mut values)?;
+    drop(table);
+    if !values.iter().fold(true, |all, value| all & value.is_finite()) {
+        return Err(diverged(plan, "some values are not finite"));
+    }
+    if let Some(Earlier { vectors, mut index }) = earlier {
+        for id in 0..plan.words {
+            index.remove(words.get(id));
+        }
+        for old in (0..vectors.len()).filter(|old| index.get(vectors.word(*old)) == Some(old)) {
+            words.push(vectors.word(old));
+            values.extend_from_slice(vectors.vector(old));
+        }
+    }
+    Ok(Vectors::new(words, plan.settings.dim, values))
+}

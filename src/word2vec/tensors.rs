@@ -1,0 +1,58 @@
+//! The safetensors files of this module: vectors and checkpoints.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+/// The limit that the format sets.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// Whether a file starts as safetensors do: with a length, and a JSON object.
+pub(super) fn has_signature(start: &[u8]) -> bool {
+    start.split_first_chunk().is_some_and(|(length, rest)| {
+        u64::from_le_bytes(*length) <= MAX_HEADER_BYTES && rest.starts_with(b"{")
+    })
+}
+
+/// The tensors' data must follow, in this order.
+pub(super) fn write_header(
+    mut out: impl Write,
+    notes: &[(&str, String)],
+    tensors: &[(&str, Dtype, &[usize])],
+) -> io::Result<()> {
+    let infos = tensors.iter().scan(0, |end, &(name, dtype, shape)| {
+        let start = std::mem::replace(end, *end + shape.iter().product::<usize>() * dtype.bitsize() / 8);
+        Some((name.to_owned(), TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (start, *end) }))
+    });
+    let notes: HashMap<_, _> = notes.iter().map(|(key, value)| ((*key).to_owned(), value.clone())).collect();
+    // By way of a value, whose keys are sorted, so that equal contents give equal files.
+    let mut text =
+        serde_json::to_value(Metadata::new(Some(notes), infos.collect()).map_err(io::Error::other)?)?
+            .to_string()
+            .into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    out.write_all(&[&text.len().to_le_bytes(), &text[..]].concat())
+}
+
+pub(super) fn read_header(mut input: impl Read) -> io::Result<Metadata> {
+    let mut length = [0; 8];
+    input.read_exact(&mut length)?;
+    Ok(serde_json::from_slice(&read_bytes(input, u64::from_le_bytes(length).min(MAX_HEADER_BYTES))?)?)
+}
+
+/// Memory grows with what is there, and not with what is claimed.
+pub(super) fn read_bytes(input: impl Read, wanted: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    match input.take(wanted).read_to_end(&mut bytes)? {
+        found if found as u64 == wanted => Ok(bytes),
+        found => Err(io::Error::other(format!(
+            "it is cut short: {wanted} more bytes should follow, and {found} do"
+        ))),
+    }
+}
+
+pub(super) fn note<'a>(header: &'a Metadata, key: &str) -> Option<&'a str> {
+    header.metadata().as_ref()?.get(key).map(String::as_str)
+}
