@@ -6,7 +6,7 @@ use fearless_simd::aarch64::Neon;
 use fearless_simd::x86::{Avx2, Avx512, Sse2};
 use fearless_simd::{Level, Simd};
 
-use super::{Isa, Loss, Matrix, Tile, slices, train};
+use super::{Isa, Loss, Matrix, Tile, pooled, slices, train};
 use crate::{Error, Result};
 
 const CAP_VARIABLE: &str = "RINGSHARD_SIMD";
@@ -217,6 +217,15 @@ impl Kernels {
         self.train_by_reference(&matrix, &tile, loss);
     }
 
+    /// Applies [pooled](Tile::pooled) tiles as one: the first one's inputs, against the outputs of them all.
+    ///
+    /// # Panics
+    ///
+    /// If a tile names a row that the matrix lacks. Earlier tiles' outputs may have changed by then.
+    pub fn train_pooled(self, matrix: Matrix<'_>, tiles: &[Tile<'_>], loss: &mut Loss) {
+        run!(self, pooled::train(&matrix, tiles, loss))
+    }
+
     /// Writes the tile's dot products over this matrix's columns: input `i` with output `j` goes to
     /// `out[i * Tile::SCORE_LANES + j]`, and the lanes without an output are zero.
     ///
@@ -243,14 +252,23 @@ impl Kernels {
     // The inline wrappers above spare a copy of the tile, and these keep the bodies out of callers' crates.
 
     fn train_by_reference(self, matrix: &Matrix<'_>, tile: &Tile<'_>, loss: &mut Loss) {
+        if tile.is_pooled {
+            return self.train_pooled(*matrix, std::slice::from_ref(tile), loss);
+        }
         run!(self, train::train(matrix, tile, loss))
     }
 
     fn scores_by_reference(self, matrix: &Matrix<'_>, tile: &Tile<'_>, out: &mut [f32]) {
+        if tile.is_pooled {
+            return run!(self, pooled::scores(matrix, tile, out));
+        }
         run!(self, train::scores(matrix, tile, out))
     }
 
     fn update_by_reference(self, matrix: &Matrix<'_>, tile: &Tile<'_>, scores: &[f32], loss: &mut Loss) {
+        if tile.is_pooled {
+            return run!(self, pooled::update(matrix, tile, scores, loss));
+        }
         run!(self, train::update(matrix, tile, scores, loss))
     }
 }

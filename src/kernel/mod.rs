@@ -11,6 +11,7 @@ mod isa;
 mod loss;
 mod matrix;
 pub(crate) mod optimizer;
+mod pooled;
 pub(crate) mod reduce;
 mod slices;
 #[cfg(all(test, not(loom)))]

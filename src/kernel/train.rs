@@ -14,16 +14,17 @@ use super::{
 };
 use crate::sys::cache::prefetch;
 
-const OUTPUTS: usize = Tile::MAX_OUTPUTS;
+pub(super) const OUTPUTS: usize = Tile::MAX_OUTPUTS;
 
-/// One input's scores or gradients. In all that follows, pooled inputs count as one.
-type Lanes = [f32; Tile::SCORE_LANES];
+/// One input's scores or gradients.
+pub(super) type Lanes = [f32; Tile::SCORE_LANES];
 
 /// The most inputs whose gradients are kept on the stack.
 const STACK_INPUTS: usize = 64;
 
 #[inline(always)]
 pub(super) fn train<S: Simd, V: Vector<S>>(simd: S, matrix: &Matrix<'_>, tile: &Tile<'_>, loss: &mut Loss) {
+    assert!(!tile.is_pooled);
     let rows = Rows::new(matrix, tile);
     let (mut stack, mut heap) = (MaybeUninit::uninit(), Vec::new());
     let lanes = room(tile, &mut stack, &mut heap);
@@ -37,6 +38,7 @@ pub(super) fn train<S: Simd, V: Vector<S>>(simd: S, matrix: &Matrix<'_>, tile: &
 
 #[inline(always)]
 pub(super) fn scores<S: Simd, V: Vector<S>>(simd: S, matrix: &Matrix<'_>, tile: &Tile<'_>, out: &mut [f32]) {
+    assert!(!tile.is_pooled);
     check_scores(tile, out.len());
     // SAFETY: `out` has one `Lanes` per input, as just checked.
     unsafe { Rows::new(matrix, tile).score::<S, V>(simd, out.as_mut_ptr().cast()) }
@@ -50,6 +52,7 @@ pub(super) fn update<S: Simd, V: Vector<S>>(
     scores: &[f32],
     loss: &mut Loss,
 ) {
+    assert!(!tile.is_pooled);
     check_scores(tile, scores.len());
     let rows = Rows::new(matrix, tile);
     let (mut stack, mut heap) = (MaybeUninit::uninit(), Vec::new());
@@ -62,7 +65,7 @@ pub(super) fn update<S: Simd, V: Vector<S>>(
 }
 
 #[inline(always)]
-fn check_scores(tile: &Tile<'_>, floats: usize) {
+pub(super) fn check_scores(tile: &Tile<'_>, floats: usize) {
     let inputs = tile.scored();
     let needed = inputs * Tile::SCORE_LANES;
     assert!(floats == needed, "the scores of {inputs} input(s) take {needed} floats, not {floats}");
@@ -77,7 +80,7 @@ struct Stack {
 /// Uninitialised room for one [`Lanes`] per input.
 #[inline(always)]
 fn room(tile: &Tile<'_>, stack: &mut MaybeUninit<Stack>, heap: &mut Vec<Lanes>) -> *mut Lanes {
-    if tile.scored() <= STACK_INPUTS {
+    if tile.inputs.len() <= STACK_INPUTS {
         return stack.as_mut_ptr().cast();
     }
     heap.reserve_exact(tile.inputs.len());
@@ -86,9 +89,9 @@ fn room(tile: &Tile<'_>, stack: &mut MaybeUninit<Stack>, heap: &mut Vec<Lanes>) 
 
 /// # Safety
 ///
-/// `scores` is valid for reading, and `out` for writing, one [`Lanes`] per input. They may be equal.
+/// `scores` is valid for reading, and `out` for writing, one [`Lanes`] per input, or one for pooled inputs. They may be equal.
 #[inline(always)]
-unsafe fn gradients<S: Simd>(
+pub(super) unsafe fn gradients<S: Simd>(
     simd: S,
     tile: &Tile<'_>,
     scores: *const Lanes,
@@ -138,10 +141,6 @@ impl<'a> Rows<'a> {
     /// `out` is valid for writing one [`Lanes`] per input.
     #[inline(always)]
     unsafe fn score<S: Simd, V: Vector<S>>(&self, simd: S, out: *mut Lanes) {
-        if self.tile.is_pooled && !self.tile.inputs.is_empty() {
-            // SAFETY: the caller's promise.
-            return unsafe { self.score_mean::<S, V>(simd, out) };
-        }
         let (pairs, odd) = self.tile.inputs.as_chunks::<2>();
         // SAFETY: the ids are the tile's, and each goes to its own place among the inputs.
         unsafe {
@@ -196,10 +195,6 @@ impl<'a> Rows<'a> {
     unsafe fn apply<S: Simd, V: Vector<S>>(&self, simd: S, gradients: *const Lanes) {
         // Hiding where the gradients live keeps the compiler from copying each into a vector on the stack.
         let gradients = std::hint::black_box(gradients);
-        if self.tile.is_pooled && !self.tile.inputs.is_empty() {
-            // SAFETY: the caller's promise.
-            return self.apply_to_mean::<S, V>(simd, unsafe { *gradients });
-        }
         // SAFETY: every arm passes the tile's inputs, and the caller vouches for `gradients`.
         unsafe {
             // With a known count the inner loop unrolls, and the rows' addresses are computed once.
@@ -256,98 +251,10 @@ impl<'a> Rows<'a> {
     }
 }
 
-impl Rows<'_> {
-    /// The sum of the inputs over `N` vectors.
-    ///
-    /// # Safety
-    ///
-    /// The vectors from `column` on end within a row's padding.
-    #[inline(always)]
-    unsafe fn sum_inputs<S: Simd, V: Vector<S>, const N: usize>(&self, simd: S, column: usize) -> [V; N] {
-        let mut sums = [V::splat(simd, 0.0); N];
-        for &id in self.tile.inputs {
-            for (index, sum) in sums.iter_mut().enumerate() {
-                // SAFETY: the id is checked, and the caller vouches for the columns.
-                *sum += unsafe { V::read(simd, self.matrix.address(id).add(column + index * V::LEN)) };
-            }
-        }
-        sums
-    }
-
-    /// # Safety
-    ///
-    /// `out` is valid for writing one [`Lanes`].
-    #[inline(always)]
-    unsafe fn score_mean<S: Simd, V: Vector<S>>(&self, simd: S, out: *mut Lanes) {
-        let (mut sums, mut column) = ([V::splat(simd, 0.0); OUTPUTS], 0);
-        macro_rules! blocks_of {
-            ($vectors:literal) => {
-                while column + ($vectors - 1) * V::LEN < self.matrix.columns() {
-                    // SAFETY: every id is checked, and a vector that starts in a row ends within its padding.
-                    unsafe {
-                        for input in self.sum_inputs::<S, V, $vectors>(simd, column) {
-                            for (sum, row) in sums.iter_mut().zip(self.outputs) {
-                                *sum = input.mul_add(V::read(simd, row.add(column)), *sum);
-                            }
-                            column += V::LEN;
-                        }
-                    }
-                }
-            };
-        }
-        blocks_of!(4);
-        blocks_of!(1);
-        let scores = sum_six(simd, sums) / self.tile.inputs.len() as f32;
-        // SAFETY: the caller's promise.
-        unsafe { f32x8::from_bits(scores.to_bits() & used_lanes(simd, self.tile)).write(out.cast()) };
-    }
-
-    #[inline(always)]
-    fn apply_to_mean<S: Simd, V: Vector<S>>(&self, simd: S, gradients: Lanes) {
-        let (mut column, upcoming) = (0, self.tile.upcoming.map(|id| self.matrix.address(id)));
-        let share = 1.0 / self.tile.inputs.len() as f32;
-        macro_rules! blocks_of {
-            ($vectors:literal) => {
-                while column + ($vectors - 1) * V::LEN < self.matrix.columns() {
-                    // SAFETY: every id is checked, and a vector that starts in a row ends within its padding.
-                    unsafe {
-                        let (start, mut steps) = (column, self.sum_inputs::<S, V, $vectors>(simd, column));
-                        for step in &mut steps {
-                            prefetch_share(&upcoming, column, V::LEN);
-                            let mean = *step * share;
-                            *step = V::splat(simd, 0.0);
-                            for (row, gradient) in self.outputs.into_iter().zip(gradients) {
-                                *step = V::read(simd, row.add(column)).mul_add(gradient, *step);
-                            }
-                            // Each output is read again, in case the tile names its row twice.
-                            for (row, gradient) in self.outputs.into_iter().zip(gradients) {
-                                mean.mul_add(gradient, V::read(simd, row.add(column))).write(row.add(column));
-                            }
-                            column += V::LEN;
-                        }
-                        for &id in self.tile.inputs {
-                            for (index, step) in steps.into_iter().enumerate() {
-                                let place = self.matrix.address(id).add(start + index * V::LEN);
-                                (V::read(simd, place) + step).write(place);
-                            }
-                        }
-                    }
-                }
-            };
-        }
-        blocks_of!(4);
-        blocks_of!(1);
-        while !column.is_multiple_of(LINE_FLOATS) {
-            prefetch_share(&upcoming, column, V::LEN);
-            column += V::LEN;
-        }
-    }
-}
-
 /// Prefetches the line at `column` in some of `rows`. The vectors of one line share the rows out among
 /// themselves, so that misses start at an even pace whatever the width of a row.
 #[inline(always)]
-fn prefetch_share(rows: &[*mut f32; 8], column: usize, vector_floats: usize) {
+pub(super) fn prefetch_share(rows: &[*mut f32; 8], column: usize, vector_floats: usize) {
     let (first, count) = (column % LINE_FLOATS / vector_floats, rows.len() * vector_floats / LINE_FLOATS);
     for index in 0..count {
         prefetch(rows[first * count + index].wrapping_add(column));

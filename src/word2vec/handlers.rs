@@ -1,5 +1,6 @@
 //! What a shard does with a frame of windows.
 
+use super::Model;
 use super::plan::Plan;
 use super::window::{Applied, Halt, Window};
 use crate::kernel::{Kernels, Loss, Matrix};
@@ -67,8 +68,21 @@ impl Windows<'_> {
         let Self { kernels, loss, sums, .. } = self;
         let floats = |window: &Window| window.tile(model).score_floats();
         let Some(exchange) = &mut self.exchange else {
+            let mut tiles = Vec::new();
             for (index, window) in windows.iter().enumerate() {
-                kernels.train(part, window.tile(model).prefetching(rows(windows, index + LOOKAHEAD)), loss);
+                if model == Model::SkipGram {
+                    kernels.train(
+                        part,
+                        window.tile(model).prefetching(rows(windows, index + LOOKAHEAD)),
+                        loss,
+                    );
+                    continue;
+                }
+                tiles.push(window.tile(model).prefetching(rows(windows, index + 2 * LOOKAHEAD)));
+                if window.positives & Window::GOES_ON == 0 {
+                    kernels.train_pooled(part, &tiles, loss);
+                    tiles.clear();
+                }
             }
             return Ok(());
         };

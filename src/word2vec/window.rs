@@ -13,7 +13,7 @@ use crate::message::MessageType;
 pub(super) struct Window {
     pub rate: f32,
     pub outputs: u8,
-    /// Bit `j` is the label of output `j`.
+    /// Bit `j` is the label of output `j`, and there may be [`Window::GOES_ON`].
     pub positives: u8,
     pub inputs: u16,
     /// An input of a later window, then the outputs, then the inputs, then anything.
@@ -27,6 +27,9 @@ crate::message!(
 impl Window {
     /// In skip-gram, more would move the outputs that they share too far in one step.
     pub const MAX_INPUTS: usize = 12;
+
+    /// The next window has the same inputs, and more of their outputs.
+    pub const GOES_ON: u8 = 0x80;
 
     /// The rows of one with room for this many inputs.
     pub const fn len(inputs: usize) -> usize {

@@ -222,7 +222,8 @@ impl<'a> Worker<'a> {
                 let drawn = (0..self.plan.settings.negative).map(|_| noise.take(1)[0]);
                 outputs.extend(drawn.filter(|noise| *noise != word).map(|noise| (words + noise, false)));
             }
-            for outputs in outputs.chunks(Tile::MAX_OUTPUTS) {
+            let last = outputs.len().saturating_sub(1) / Tile::MAX_OUTPUTS;
+            for (index, outputs) in outputs.chunks(Tile::MAX_OUTPUTS).enumerate() {
                 frame.stack_with(Window::len(room), |window| {
                     let (named, contexts) = window.rows.split_at_mut(1 + outputs.len());
                     named[0] = self.entering(centre);
@@ -233,6 +234,7 @@ impl<'a> Worker<'a> {
                             .copy_from_slice(&self.contexts(first + start, centre)[..count]);
                     }
                     window.positives = outputs.iter().rfold(0, |bits, output| bits << 1 | u8::from(output.1));
+                    window.positives |= if index < last { Window::GOES_ON } else { 0 };
                     (window.rate, window.outputs, window.inputs) = (rate, outputs.len() as u8, inputs as u16);
                 })?;
             }

@@ -22,6 +22,8 @@ from gensim.test.utils import datapath
 ROOT = Path(__file__).resolve().parents[2]
 RINGSHARD = str(ROOT / "target/release/ringshard")
 GCIDE = ROOT / "target/corpus/gcide.txt"
+PAIRS = ["wordsim353.tsv", "simlex999.txt"]
+ANALOGIES = "questions-words.txt"
 CORES = len(os.sched_getaffinity(0))
 
 # This script maps the same libraries as gensim's job, which lowers that job's PSS: the error favours gensim.
@@ -31,14 +33,16 @@ SAMPLE_PERIOD_S = 0.25
 GENSIM_JOB = """
 import sys
 from gensim.models import Word2Vec
-corpus, output, seed, workers = sys.argv[1:]
-model = Word2Vec(corpus_file=corpus, sg=1, vector_size=100, window=5, negative=5, sample=1e-4, min_count=5,
-                 alpha=0.025, epochs=5, seed=int(seed), workers=int(workers))
+corpus, output, seed, workers, model, hs, dim, sample = sys.argv[1:]
+model = Word2Vec(corpus_file=corpus, sg=int(model == "skipgram"), hs=int(hs), negative=0 if int(hs) else 5,
+                 vector_size=int(dim), window=5, sample=float(sample), min_count=5, alpha=0.025, epochs=5,
+                 seed=int(seed), workers=int(workers))
 model.wv.save_word2vec_format(output, binary=True)
 """
 
 RINGSHARD_FLAGS = {
     "sharded": ["--mode", "sharded"],
+    "checkpoints": ["--mode", "sharded"],
     "hogwild": ["--mode", "hogwild"],
     "dim300-1shard": ["--dim", "300", "--shards", "1"],
     "dim300-2shards": ["--dim", "300", "--shards", "2"],
@@ -57,12 +61,16 @@ class Run:
     near: bool
 
 
-def command(name: str, corpus: Path, output: Path, seed: int) -> list[str]:
+def command(name: str, args: argparse.Namespace, output: Path, seed: int) -> list[str]:
     """A contestant's whole job, from the corpus to the written file."""
     if name == "gensim":
-        return [sys.executable, "-c", GENSIM_JOB, str(corpus), str(output), str(seed), str(CORES)]
-    train = [RINGSHARD, "train", str(corpus), "-o", str(output)]
-    return [*train, "--sample", "1e-4", "--seed", str(seed), "--json", *RINGSHARD_FLAGS[name]]
+        settings = (args.corpus, output, seed, CORES, args.model, int(args.hs), args.dim, args.sample)
+        return [sys.executable, "-c", GENSIM_JOB, *map(str, settings)]
+    flags = [*RINGSHARD_FLAGS[name], *(["--hs"] if args.hs else [])]
+    flags += [] if "--dim" in flags else ["--dim", str(args.dim)]
+    flags += ["--checkpoint", str(output.with_name("checkpoints"))] if name == "checkpoints" else []
+    train = [RINGSHARD, "train", str(args.corpus), "-o", str(output), "--model", args.model]
+    return [*train, "--sample", str(args.sample), "--seed", str(seed), "--json", *flags]
 
 
 def cores_are_near() -> bool:
@@ -116,37 +124,30 @@ def measure(job: list[str]) -> tuple[float, int, int]:
         return seconds, *peaks.result()
 
 
-def analogy_accuracy(vectors: KeyedVectors) -> float:
-    """3CosAdd over the whole vocabulary, ignoring case, on the questions that it covers."""
-    first: dict[str, int] = {}
-    folded = np.array([first.setdefault(word.upper(), i) for i, word in enumerate(vectors.index_to_key)])
-    lines = map(str.split, Path(datapath("questions-words.txt")).read_text().upper().splitlines())
-    questions = [[first[w] for w in line] for line in lines if len(line) == 4 and set(line) <= first.keys()]
-    unit = vectors.get_normed_vectors()
-    variants = np.flatnonzero(folded != np.arange(len(folded)))
-    correct = 0
-    for start in range(0, len(questions), 256):
-        a, b, c, expected = np.array(questions[start : start + 256]).T
-        cosines = (unit[b] - unit[a] + unit[c]) @ unit.T
-        for given in (a, b, c):
-            cosines[np.arange(len(given)), given] = -np.inf
-            rows, columns = np.nonzero(given[:, None] == folded[variants])
-            cosines[rows, variants[columns]] = -np.inf
-        correct += int((folded[cosines.argmax(axis=1)] == expected).sum())
-    return correct / len(questions) if questions else np.nan
-
-
 def evaluate(path: Path) -> tuple[float, float, float]:
     """Spearman's correlation on WordSim-353 and on SimLex-999, and the accuracy on analogies."""
+    files = [f"--pairs={datapath(name)}" for name in PAIRS] + [f"--analogies={datapath(ANALOGIES)}"]
+    found = json.loads(subprocess.check_output([RINGSHARD, "eval", str(path), "--json", *files]))
+    scores = [pairs["spearman"] for pairs in found["pairs"]] + [found["analogies"][0]["accuracy"]]
+    wordsim, simlex, analogies = (np.nan if score is None else float(score) for score in scores)
+    return wordsim, simlex, analogies
+
+
+def check_evaluation(path: Path) -> None:
+    """Fails unless `ringshard eval` agrees with gensim to three decimals, and compares their times."""
+    start = time.perf_counter()
+    ours = evaluate(path)
+    middle = time.perf_counter()
     vectors = KeyedVectors.load_word2vec_format(path, binary=True, unicode_errors="replace")
-
-    def correlation(pairs: str) -> float:
-        try:
-            return float(vectors.evaluate_word_pairs(datapath(pairs), restrict_vocab=len(vectors))[1][0])
-        except ValueError:  # The vocabulary covers too few of the pairs.
-            return np.nan
-
-    return correlation("wordsim353.tsv"), correlation("simlex999.txt"), analogy_accuracy(vectors)
+    whole = {"restrict_vocab": len(vectors)}
+    theirs = [vectors.evaluate_word_pairs(datapath(name), **whole)[1][0] for name in PAIRS]
+    theirs.append(vectors.evaluate_word_analogies(datapath(ANALOGIES), **whole)[0])
+    seconds = middle - start, time.perf_counter() - middle
+    for name, one, other in zip([*PAIRS, ANALOGIES], ours, theirs, strict=True):
+        print(f"{name:<22} ringshard {one:.6f}  gensim {other:.6f}")
+    print(f"ringshard {seconds[0]:.2f} s, gensim {seconds[1]:.2f} s: {seconds[1] / seconds[0]:.0f}x")
+    if not np.allclose(ours, theirs, rtol=0, atol=5e-4):
+        sys.exit("error: they differ in the third decimal")
 
 
 def report(runs: dict[str, list[Run]]) -> None:
@@ -174,6 +175,11 @@ def main() -> None:
     parser.add_argument("--passes", type=int, default=5, help="pass n uses seed n (default: 5)")
     parser.add_argument("--corpus", type=Path, default=GCIDE, help="plain text (default: GCIDE)")
     parser.add_argument("--only", default=",".join(NAMES), metavar="NAME,...", help="default: %(default)s")
+    parser.add_argument("--model", choices=["skipgram", "cbow"], default="skipgram")
+    parser.add_argument("--hs", action="store_true", help="hierarchical softmax instead of negative sampling")
+    parser.add_argument("--dim", type=int, default=100)
+    parser.add_argument("--sample", type=float, default=1e-4)
+    parser.add_argument("--evaluation", action="store_true", help="only compare `ringshard eval` with gensim")
     args = parser.parse_args()
     runs: dict[str, list[Run]] = {name: [] for name in args.only.split(",")}
     if unknown := [name for name in runs if name not in NAMES]:
@@ -185,6 +191,11 @@ def main() -> None:
     if not args.corpus.is_file():
         parser.error(f"the corpus {str(args.corpus)!r} is not a file")
 
+    if args.evaluation:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(command("sharded", args, Path(folder, "vectors.bin"), 1))
+            return check_evaluation(Path(folder, "vectors.bin"))
+
     for seed in range(1, args.passes + 1):
         for name, passes in runs.items():
             with tempfile.TemporaryDirectory() as folder:
@@ -192,7 +203,7 @@ def main() -> None:
                 # The evaluation's BLAS threads spin for a while after their last product.
                 time.sleep(0.5)
                 near = cores_are_near()
-                figures = measure(command(name, args.corpus, output, seed))
+                figures = measure(command(name, args, output, seed))
                 near &= cores_are_near()
                 passes.append(Run(*figures, evaluate(output), near))
             print(
