@@ -1,37 +1,43 @@
 //! The Huffman tree of hierarchical softmax.
 
+use std::cmp::Reverse;
+
 /// A word is a leaf. Inner nodes count from 0 in the order of their making, so the root is the last.
 pub(super) struct Tree {
     /// For each word and then each inner node but the root: twice its parent, and one more for the second child.
     links: Vec<u32>,
     words: usize,
+    rarest: u32,
 }
 
 impl Tree {
-    /// The counts must not rise.
     pub fn new(counts: &[u64]) -> Self {
         let words = counts.len();
         let (mut links, mut weights) = (vec![0; 2 * words.saturating_sub(1)], Vec::with_capacity(words));
+        // Equally frequent words are in byte order, and neighbours in that make poor siblings.
+        let mut order = Vec::from_iter(0..words);
+        order.sort_unstable_by_key(|&word| (Reverse(counts[word]), (word as u32).wrapping_mul(0x9e37_79b9)));
         // The leaves from the rarest on, and the inner nodes in order, are two queues that are both sorted.
         let (mut leaves, mut inner) = (words, 0);
         for node in 0..words.saturating_sub(1) {
             let mut weight = 0;
             for side in 0..2 {
-                let child =
-                    if leaves > 0 && weights.get(inner).is_none_or(|other| counts[leaves - 1] <= *other) {
-                        leaves -= 1;
-                        weight += counts[leaves];
-                        leaves
-                    } else {
-                        weight += weights[inner];
-                        inner += 1;
-                        words + inner - 1
-                    };
+                let child = if leaves > 0
+                    && weights.get(inner).is_none_or(|other| counts[order[leaves - 1]] <= *other)
+                {
+                    leaves -= 1;
+                    weight += counts[order[leaves]];
+                    order[leaves]
+                } else {
+                    weight += weights[inner];
+                    inner += 1;
+                    words + inner - 1
+                };
                 links[child] = 2 * node as u32 + side;
             }
             weights.push(weight);
         }
-        Self { links, words }
+        Self { links, words, rarest: order.last().map_or(0, |word| *word as u32) }
     }
 
     /// The inner nodes above a word, from the bottom up, each with its code.
@@ -44,7 +50,7 @@ impl Tree {
 
     /// The length of the longest path.
     pub fn depth(&self) -> usize {
-        self.path(self.words.saturating_sub(1) as u32).count()
+        self.path(self.rarest).count()
     }
 }
 

@@ -111,11 +111,12 @@ impl Plan {
         self.epoch_chunks() * self.settings.epochs
     }
 
-    /// The learning rate once this many chunks are done.
+    /// The learning rate once this many chunks are done. It stays high for longer than on a straight line.
     pub fn rate(&self, chunks: u64) -> f32 {
         let first = f64::from(self.settings.lr);
         let last = self.settings.min_lr.map_or(first / 250.0, f64::from);
-        (first + (last - first) * chunks as f64 / self.chunks() as f64) as f32
+        let done = chunks as f64 / self.chunks() as f64;
+        (first + (last - first) * done * done.sqrt()) as f32
     }
 
     /// Whether each shard has only some of the columns, and so needs the others' scores.

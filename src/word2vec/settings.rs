@@ -74,7 +74,7 @@ pub struct Settings {
     pub sample: f64,
     /// Passes over the corpus, up to 1,000,000. The default is 5.
     pub epochs: u64,
-    /// The first learning rate, from which it falls in a straight line. The default is 0.025.
+    /// The first learning rate. The default is 0.025.
     pub lr: f32,
     /// The last learning rate, up to `lr`. The default is `lr / 250`, which for 0.025 is gensim's 0.0001.
     pub min_lr: Option<f32>,
