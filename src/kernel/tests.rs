@@ -247,3 +247,67 @@ fn too_little_room_for_scores_panics() {
 fn unequal_lengths_panic() {
     Kernels::available()[0].dot(&[0.0; 2], &[0.0; 3]);
 }
+
+#[test]
+fn pooled_tiles_match_the_oracle_whole_and_in_two_steps() {
+    let (inputs, outputs) = ([0, 1, 0], [2, 3, 4, 2, 5, 6, 7]);
+    for (kernels, columns) in Kernels::under_test()
+        .into_iter()
+        .flat_map(|one| [1, 9, 47, 100, 300, 1100].map(|columns| (one, columns)))
+    {
+        let (stride, values) = (Matrix::stride_for(columns), noise(columns as u64, 8 * columns));
+        let value = |row: u32, column: usize| f64::from(values[row as usize * columns + column] / 4.0);
+        let cell = |at: usize| {
+            Cell::new(if at % stride < columns {
+                value((at / stride) as u32, at % stride) as f32
+            } else {
+                0.0
+            })
+        };
+        let [together, single, stepped] = [(); 3].map(|()| Vec::from_iter((0..8 * stride).map(cell)));
+        let tiles = [
+            Tile::new(&inputs, &outputs[..6], 0b101, 0.5).pooled(),
+            Tile::new(&inputs, &outputs[6..], 1, 0.5).pooled(),
+        ];
+        let (mut loss, mut scores) = (Loss::default(), [0.0; 8]);
+        kernels.train_pooled(Matrix::new(&together, columns), &tiles, &mut loss);
+        assert_eq!(loss.pairs(), 7);
+
+        let mean = |column| inputs.iter().map(|row| value(*row, column)).sum::<f64>() / 3.0;
+        let mut expected: Vec<_> = (0..8 * stride).map(|at| f64::from(cell(at).get())).collect();
+        for (row, label) in outputs.into_iter().zip([1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0]) {
+            let gradient =
+                0.5 * (label - sigmoid((0..columns).map(|column| mean(column) * value(row, column)).sum()));
+            for column in 0..columns {
+                expected[row as usize * stride + column] += gradient * mean(column);
+                inputs.iter().for_each(|input| {
+                    expected[*input as usize * stride + column] += gradient * value(row, column)
+                });
+            }
+        }
+        together
+            .iter()
+            .zip(expected)
+            .for_each(|(found, expected)| assert_near(kernels, found.get(), expected, 1e-5));
+
+        kernels.train(Matrix::new(&single, columns), tiles[0], &mut loss);
+        kernels.scores(Matrix::new(&stepped, columns), tiles[0], &mut scores);
+        kernels.update(Matrix::new(&stepped, columns), tiles[0], &scores, &mut loss);
+        assert_eq!(bits(&single), bits(&stepped));
+    }
+}
+
+#[test]
+fn combined_rows_match_the_oracle() {
+    for (kernels, width) in
+        Kernels::under_test().into_iter().flat_map(|one| [0, 5, 128, 200].map(|width| (one, width)))
+    {
+        let (weights, rows, mut out) = (noise(1, 7), noise(2, 7 * width), vec![9.0; width]);
+        kernels.combine_rows(&weights, &rows, &mut out);
+        let expected =
+            |column: usize| (0..7).map(|row| f64::from(weights[row] * rows[row * width + column])).sum();
+        out.iter()
+            .enumerate()
+            .for_each(|(column, found)| assert_near(kernels, *found, expected(column), 1e-5));
+    }
+}

@@ -78,9 +78,9 @@ impl<'a> Monitor<'a> {
         self.tally.chunks + 16 >= chunks
     }
 
-    pub fn words_per_s(&self) -> f64 {
+    /// The corpus words that this process has trained on, over all epochs.
+    pub fn words(&self) -> f64 {
         self.tally.chunks.saturating_sub(self.first.0) as f64 * self.chunk_words
-            / self.first.1.elapsed().as_secs_f64()
     }
 
     /// Fails if the loss shows the run to be lost.
@@ -89,7 +89,12 @@ impl<'a> Monitor<'a> {
         let loss = self.tally.epochs.last().map_or(0.0, |(loss, pairs)| loss / (*pairs).max(1) as f64);
         if loss < DIVERGED {
             let done = self.tally.chunks as f64 / self.plan.chunks() as f64;
-            return Ok(Progress::Training { done, epoch, words_per_s: self.words_per_s(), loss });
+            return Ok(Progress::Training {
+                done,
+                epoch,
+                words_per_s: self.words() / self.first.1.elapsed().as_secs_f64(),
+                loss,
+            });
         }
         Err(diverged(
             self.plan,

@@ -191,8 +191,8 @@ impl Trainer {
         let setup_s = started.elapsed().as_secs_f64() - read_s;
 
         let table = run.complete(table, &mut monitor, observer)?;
-        let (words_per_s, train_s) =
-            (monitor.words_per_s(), started.elapsed().as_secs_f64() - read_s - setup_s);
+        let train_s = started.elapsed().as_secs_f64() - read_s - setup_s;
+        let words_per_s = monitor.words() / train_s;
         if !monitor.tally.has_pairs() {
             return Err(Error::Invalid(
                 "nothing was trained: no sentence had two words left\n  \

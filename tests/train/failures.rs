@@ -27,14 +27,14 @@ fn signal(run: &Run, role: &str, signal: Signal) {
 }
 
 #[test]
-fn a_death_ends_the_run_and_is_named() {
+fn a_shards_death_ends_the_run_and_is_named() {
     for mode in ["--mode sharded", "--mode hogwild"] {
-        for role in ["shard 0", "shard 1", "worker 1"] {
+        for role in ["shard 0", "shard 1"] {
             let bench = bench();
             let run = bench.start_endless(mode);
             let blame = format!("{role} (pid {}) died of SIGKILL", run.pid(role));
             signal(&run, role, Signal::SIGKILL);
-            assert_failed(&run.end(), 3, &[&blame]);
+            assert_failed(&run.end(), 3, &[&blame, "--checkpoint"]);
             assert_untouched(&bench);
         }
     }

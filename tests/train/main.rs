@@ -4,9 +4,12 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod crashes;
+mod evaluation;
 mod failures;
 mod fixture;
 mod learning;
+mod models;
 mod request;
 
 common::roles!(request::send_joined_requests);
