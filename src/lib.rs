@@ -19,6 +19,7 @@ pub mod inspect;
 pub mod kernel;
 pub mod launch;
 pub mod message;
+pub mod resources;
 #[cfg(feature = "shard")]
 pub mod shard;
 #[cfg(feature = "word2vec")]
@@ -39,5 +40,6 @@ pub use ring::{Canceller, Wait};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/channels.md")]
 #[doc = include_str!("../docs/groups.md")]
+#[doc = include_str!("../docs/resources.md")]
 #[cfg_attr(feature = "shard", doc = include_str!("../docs/tables.md"))]
 struct Documents;

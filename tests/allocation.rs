@@ -163,3 +163,14 @@ fn collectives_allocate_nothing() {
     };
     thread::scope(|scope| drop([(); 3].map(|()| scope.spawn(rank))));
 }
+
+#[test]
+fn adding_and_subtracting_scalars_that_are_present_allocates_nothing() {
+    let [mut total, some]: [ringshard::resources::Resources; 2] =
+        ["cpus:2;cpus(a):1;mem:64", "cpus:1;mem:8"].map(|text| text.parse().unwrap());
+    let round = |_| {
+        total += &some;
+        total -= &some;
+    };
+    assert_eq!(allocations(100, round), 0);
+}

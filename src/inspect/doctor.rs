@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::Serialize;
 
-use super::{Folder, Inspector, Snapshot, stalls};
+use super::{Folder, Inspector, Snapshot, crowding, stalls};
 use crate::segment::Place;
 use crate::sys::file;
 use crate::sys::process::user_id;
@@ -94,7 +94,7 @@ impl Folder {
         let concerns = |finding: &Finding| {
             name.as_ref().is_none_or(|name| finding.segments.iter().any(|segment| segment == name))
         };
-        findings.extend(stalls::find(&pairs).into_iter().filter(concerns));
+        findings.extend(stalls::find(&pairs).into_iter().chain(crowding::find(&pairs)).filter(concerns));
         Ok(findings)
     }
 

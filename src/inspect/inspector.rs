@@ -119,7 +119,7 @@ impl Inspector {
                     rings::read(self, &Geometry::of(header).ok_or_else(misfit)?, &taken, &snapshot.peers)?;
             }
             Kind::Group => snapshot.ranks = ranks::read(self, &taken, &snapshot)?,
-            Kind::Buffer => {}
+            Kind::Buffer | Kind::Ledger => {}
             Kind::Table => {
                 let shape = Shape::of(header).ok_or_else(misfit)?;
                 snapshot.table = Some(tables::read(self, &shape, &taken, &snapshot)?);

@@ -22,6 +22,7 @@
 //! # Ok::<(), ringshard::Error>(())
 //! ```
 
+mod crowding;
 mod doctor;
 mod fields;
 mod folder;

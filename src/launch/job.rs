@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use super::{Exit, Scope};
+use crate::resources::{Lease, Ledger};
 use crate::sys::{self, process};
 use crate::{Error, Result};
 
@@ -21,16 +22,19 @@ struct Process {
     child: Child,
     /// Readable once it has ended.
     ended: OwnedFd,
-    errors: File,
-    core: Option<usize>,
+    /// Its standard error, if that is kept.
+    errors: Option<File>,
+    lease: Option<Lease>,
 }
 
 impl Process {
     fn exit(&mut self) -> io::Result<Option<Exit>> {
         let Some(status) = self.child.try_wait()? else { return Ok(None) };
         let mut words = vec![0; LAST_WORDS_BYTES as usize];
-        let start = self.errors.metadata()?.len().saturating_sub(LAST_WORDS_BYTES);
-        let len = self.errors.read_at(&mut words, start)?;
+        let read = |errors: &File| {
+            errors.read_at(&mut words, errors.metadata()?.len().saturating_sub(LAST_WORDS_BYTES))
+        };
+        let len = self.errors.as_ref().map(read).transpose()?.unwrap_or(0);
         let last_words = String::from_utf8_lossy(words[..len].trim_ascii()).into_owned();
         Ok(Some(Exit { role: self.role.clone(), pid: self.child.id(), status, last_words }))
     }
@@ -55,13 +59,20 @@ pub struct Job {
     scope: Scope,
     running: Vec<Process>,
     shared: Vec<File>,
+    /// After this the ledger is not asked again.
+    ledger_fault: Option<Error>,
 }
 
 impl Job {
     /// A job with no process yet. The names of its segments start with `kind`, and they live in
     /// `dir`, or else in the default folder.
     pub fn new(kind: &str, dir: Option<&Path>) -> Result<Self> {
-        Ok(Self { scope: Scope::new(kind, dir)?, running: Vec::new(), shared: Vec::new() })
+        Ok(Self {
+            scope: Scope::new(kind, dir)?,
+            running: Vec::new(),
+            shared: Vec::new(),
+            ledger_fault: None,
+        })
     }
 
     /// The names for this job's segments. Its processes get them from [`Scope::inherited`].
@@ -80,33 +91,76 @@ impl Job {
     /// Starts a process, and returns its pid. It reads no input, does not hear the terminal's Ctrl-C,
     /// and has its standard error kept for its [`Exit`].
     pub fn spawn(&mut self, role: impl Into<String>, mut command: Command) -> Result<u32> {
+        let errors = sys::file::in_memory().and_then(|errors| Ok((errors.try_clone()?, errors)));
+        let (theirs, errors) = errors.map_err(|cause| Error::io("make a file in memory", cause))?;
+        process::ignore_interrupts(&mut command);
+        command.stdin(Stdio::null()).stderr(theirs);
+        self.start(role.into(), command, Some(errors))
+    }
+
+    /// As [`spawn`](Self::spawn), on a core that it leases from the [`Ledger`] for as long as it runs. If none can be had, the
+    /// process is not pinned; [`unpinned`](Self::unpinned) tells.
+    pub fn spawn_pinned(&mut self, role: impl Into<String>, mut command: Command) -> Result<u32> {
         let role = role.into();
+        let take = || {
+            Ledger::open(Some(self.scope.dir())).and_then(|ledger| ledger.lease(&"cpus:1".parse()?, &role))
+        };
+        let lease = match self.ledger_fault.is_none().then(take) {
+            Some(Err(error)) if !matches!(error, Error::Busy(_)) => {
+                self.ledger_fault = Some(error);
+                None
+            }
+            lease => lease.and_then(Result::ok),
+        };
+        // The total may have been amended with cores that this process cannot use.
+        let is_allowed =
+            |lease: &Lease| process::allowed_cores().is_ok_and(|allowed| allowed.contains(&lease.cores()[0]));
+        let lease =
+            lease.filter(|lease| is_allowed(lease) && process::pin(&mut command, &lease.cores()).is_ok());
+        let pid = self.spawn(role, command)?;
+        self.running.last_mut().expect("just started").lease = lease;
+        Ok(pid)
+    }
+
+    /// A sentence on those running processes whose role starts with `kind` and that have no core of their own, if there are any.
+    pub fn unpinned(&self, kind: &str) -> Option<String> {
+        let count = self
+            .running
+            .iter()
+            .filter(|process| process.role.starts_with(kind) && process.lease.is_none())
+            .count();
+        let cause = self.ledger_fault.as_ref().map_or("no core is free".into(), Error::to_string);
+        (count > 0).then(|| format!("{count} {kind}(s) run unpinned: {cause}"))
+    }
+
+    /// Starts a process with the input, output and signals that `command` gives it, on these cores unless there are none.
+    /// It is killed when the calling thread ends.
+    pub fn spawn_as_given(
+        &mut self,
+        role: impl Into<String>,
+        mut command: Command,
+        cores: &[usize],
+    ) -> Result<u32> {
+        process::end_with_parent(&mut command);
+        if !cores.is_empty() {
+            process::pin(&mut command, cores)
+                .map_err(|cause| Error::io(format!("pin to the cores {cores:?}"), cause))?;
+        }
+        self.start(role.into(), command, None)
+    }
+
+    fn start(&mut self, role: String, mut command: Command, errors: Option<File>) -> Result<u32> {
         let action = format!("start {role} as {:?}", command.get_program());
         let failed = |cause| Error::io(&action, cause);
-        let errors = sys::file::in_memory().map_err(failed)?;
         self.scope.bequeath(&mut command);
-        process::ignore_interrupts(&mut command);
         process::inherit(&mut command, self.shared.iter().map(AsRawFd::as_raw_fd).collect());
-        command.stdin(Stdio::null()).stderr(errors.try_clone().map_err(failed)?);
         let mut child = command.spawn().map_err(failed)?;
         let pid = child.id();
         let ended = process::exit_descriptor(pid).map_err(|cause| {
             let _ = child.kill().and_then(|()| child.wait());
             failed(cause)
         })?;
-        self.running.push(Process { role, child, ended, errors, core: None });
-        Ok(pid)
-    }
-
-    /// As [`spawn`](Self::spawn), on a core that no other of this job's processes is pinned to. If
-    /// none is left, the process is not pinned.
-    pub fn spawn_pinned(&mut self, role: impl Into<String>, mut command: Command) -> Result<u32> {
-        let failed = |cause| Error::io("choose a core", cause);
-        let is_free = |core: &usize| self.running.iter().all(|process| process.core != Some(*core));
-        let core = process::allowed_cores().map_err(failed)?.into_iter().find(is_free);
-        core.map(|core| process::pin(&mut command, &[core])).transpose().map_err(failed)?;
-        let pid = self.spawn(role, command)?;
-        self.running.last_mut().expect("just started").core = core;
+        self.running.push(Process { role, child, ended, errors, lease: None });
         Ok(pid)
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use std::{env, fs, process, thread};
 
 use super::Exit;
+use crate::resources::ledger;
 use crate::segment::{Place, Segment};
 use crate::sys::process::{exit_descriptor, wait_readable};
 use crate::{Error, Result};
@@ -64,7 +65,8 @@ impl Scope {
         Place::new(path.parent(), path.file_name()?.to_str()?).ok().map(|place| Self { place })
     }
 
-    pub(super) fn bequeath(&self, command: &mut Command) {
+    /// Lets a process that the job does not start itself [inherit](Self::inherited) the scope.
+    pub fn bequeath(&self, command: &mut Command) {
         command.env(VARIABLE, self.place.path());
     }
 
@@ -92,9 +94,14 @@ impl Scope {
     pub(crate) fn when_owner_ends(&self, action: impl FnOnce() + Send + 'static) {
         let scope = self.clone();
         thread::spawn(move || {
-            while !scope.owner_ends_within(Duration::MAX) {}
+            scope.wait_for_owner();
             action();
         });
+    }
+
+    /// Returns when the job's owner has died.
+    pub fn wait_for_owner(&self) {
+        while !self.owner_ends_within(Duration::MAX) {}
     }
 
     /// Removes the job's segments if its owner has died. A process that gives up calls this last, as
@@ -115,5 +122,8 @@ impl Scope {
         for name in self.place.neighbours().filter(|name| name.starts_with(&prefix)) {
             let _ = fs::remove_file(self.dir().join(name));
         }
+        // An owner that was killed may have been the last to use it.
+        let _ = Place::new(Some(self.dir()), ledger::NAME)
+            .and_then(|place| Segment::remove_unless(&place, || false));
     }
 }

@@ -35,6 +35,8 @@ pub(crate) const SLOT_BYTES: usize = 128;
 pub(crate) const MAX_SLOTS: usize = 4096;
 
 pub(crate) const PRESENCE_LOCK: u64 = 0;
+/// A ledger's keeper first locks as many bytes from here on as its pid says.
+pub(crate) const SIGNED_LOCK: u64 = 1 << 32;
 
 const _: () = assert!(size_of::<Header>() == 256 && size_of::<TypeDescription>() == 256 && SLOTS == 36_864);
 
@@ -156,6 +158,7 @@ coded! {
         Table = 5 "table",
         Group = 6 "group",
         Buffer = 7 "buffer",
+        Ledger = 8 "ledger",
     }
 }
 
@@ -171,6 +174,8 @@ coded! {
         Rank = 7 "rank",
         Worker = 8 "worker",
         Saver = 9 "saver",
+        Keeper = 10 "keeper",
+        Holder = 11 "holder",
     }
 }
 

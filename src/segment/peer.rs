@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::layout::{self, Identity, MEMBERSHIP, SLOTS_USED, State, Status, slot, slot_lock, slot_offset};
+use super::layout::{
+    self, Identity, MEMBERSHIP, SIGNED_LOCK, SLOTS_USED, State, Status, slot, slot_lock, slot_offset,
+};
 use super::{Role, Segment};
 use crate::sys::lock::{self, Held, Locker, Mode};
 use crate::sys::sync::{AtomicU64, fence};
@@ -35,6 +37,14 @@ impl Peer {
         }
         let failed = |cause| segment.place.io("attach to", cause);
         let locker = Locker::new(&segment.file).map_err(failed)?;
+        // Whoever finds it stopped with the slot must be able to name it, even before it is published.
+        if role == Role::Keeper
+            && !locker
+                .try_lock_range(SIGNED_LOCK, std::process::id().into(), Mode::Exclusive)
+                .map_err(failed)?
+        {
+            return Err(Error::Busy(format!("{} is locked", segment.place)));
+        }
         for slot in slots.clone() {
             let is_ours = || segment.state(slot).status() != Status::External;
             let try_lock = || locker.try_lock(slot_lock(slot), Mode::Exclusive).map_err(failed);
@@ -197,6 +207,24 @@ impl Segment {
             Status::External => PeerState::External,
             _ => PeerState::Dead,
         })
+    }
+
+    /// The process that holds the signed lock, and so `slot`.
+    pub fn describe_locker(&self, slot: usize, role: Role) -> Option<PeerInfo> {
+        let pid = lock::length_at(&self.file, SIGNED_LOCK).ok()?? as u32;
+        let unpublished = || PeerInfo {
+            role: role.to_string(),
+            pid,
+            name: String::new(),
+            state: process::state(pid),
+            cause: None,
+            rank: None,
+        };
+        Some(
+            Some(self.describe(slot))
+                .filter(|peer| peer.pid == pid && peer.state != PeerState::Dead)
+                .unwrap_or_else(unpublished),
+        )
     }
 
     /// The peer that last died in `slot`.

@@ -99,13 +99,17 @@ impl SupervisorBuilder {
         let children = vec![Child::default(); hub.shards()];
         let watcher = Watcher { job, peer, hub, options: self, children, is_stopping: is_stopping.clone() };
         let thread = std::thread::Builder::new().name("supervisor".into()).spawn(move || watcher.run(ready));
-        let supervisor = Supervisor {
+        let mut supervisor = Supervisor {
+            unpinned: None,
             thread: Some(thread.map_err(|cause| Error::io("start a thread", cause))?),
             is_stopping,
             pid: process::id(),
         };
         match readiness.recv() {
-            Ok(()) => Ok(supervisor),
+            Ok(unpinned) => {
+                supervisor.unpinned = unpinned;
+                Ok(supervisor)
+            }
             Err(_) => supervisor.stop().and(Err(Error::Cancelled)),
         }
     }
@@ -125,6 +129,7 @@ pub struct Supervisor {
     thread: Option<JoinHandle<Result<()>>>,
     is_stopping: Arc<AtomicBool>,
     pid: u32,
+    unpinned: Option<String>,
 }
 
 impl Supervisor {
@@ -139,6 +144,11 @@ impl Supervisor {
             command: Box::new(|_| Command::new("/proc/self/exe")),
             on_restart: Box::new(|_| {}),
         }
+    }
+
+    /// A sentence on the shards that got no core from the [ledger](crate::resources::Ledger) at the start, if there are any.
+    pub fn unpinned(&self) -> Option<&str> {
+        self.unpinned.as_deref()
     }
 
     /// Whether it has given up, over a shard that keeps failing. [`stop`](Self::stop) then says why.
@@ -190,7 +200,7 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn run(mut self, ready: SyncSender<()>) -> Result<()> {
+    fn run(mut self, ready: SyncSender<Option<String>>) -> Result<()> {
         // The shards of a supervisor that was killed may still be applying what is left.
         let started = Instant::now();
         while let Some(shard) =
@@ -210,7 +220,7 @@ impl Watcher {
                 self.replace(&exit, told.is_some())?;
             }
             if let Some(ready) = ready.take_if(|_| self.are_ready()) {
-                let _ = ready.send(());
+                let _ = ready.send(self.job.unpinned("shard"));
             }
             // Acquire: pairs with `Supervisor::finish`.
             if self.is_stopping.load(Acquire)
@@ -249,7 +259,7 @@ impl Watcher {
         }
         let mut command = (self.options.command)(shard);
         command.env(INDEX_VARIABLE, shard.to_string()).env(TABLE_VARIABLE, self.hub.segment.place().path());
-        self.children[shard].pid = Some(self.job.spawn(format!("shard {shard}"), command)?);
+        self.children[shard].pid = Some(self.job.spawn_pinned(format!("shard {shard}"), command)?);
         Ok(())
     }
 

@@ -46,3 +46,21 @@ pub(crate) fn available_memory() -> u64 {
     };
     groups("memory").iter().filter_map(left).fold(host, u64::min)
 }
+
+/// The host's bytes of memory, or the cgroup's limit if that is less.
+pub(crate) fn total_memory() -> u64 {
+    let host = number("/proc/meminfo", "MemTotal:").map_or(1 << 50, |kilobytes| kilobytes << 10);
+    groups("memory").iter().filter_map(|group| memory_limit(group)).fold(host, u64::min)
+}
+
+/// The cgroup's share of the processors, in thousandths of one.
+pub(crate) fn cpu_quota() -> u64 {
+    let quota = |group: &PathBuf| {
+        let read = |file| fs::read_to_string(group.join(file)).ok();
+        let text =
+            read("cpu.max").or_else(|| Some(read("cpu.cfs_quota_us")? + &read("cpu.cfs_period_us")?))?;
+        let mut numbers = text.split_whitespace().map(|number| number.parse::<u64>().ok());
+        numbers.next()??.saturating_mul(1000).checked_div(numbers.next()??)
+    };
+    groups("cpu").iter().filter_map(quota).min().unwrap_or(u64::MAX)
+}

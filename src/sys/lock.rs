@@ -24,9 +24,14 @@ fn request(kind: i16, byte: u64) -> libc::flock {
 
 /// Whether anyone holds a lock on `byte`. `file` must hold none itself: its own are not shown.
 pub(crate) fn is_held(file: &File, byte: u64) -> io::Result<bool> {
+    length_at(file, byte).map(|length| length.is_some())
+}
+
+/// The length of the lock that covers `byte`, if anyone but `file` holds one.
+pub(crate) fn length_at(file: &File, byte: u64) -> io::Result<Option<u64>> {
     let mut answer = request(Mode::Exclusive as i16, byte);
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut answer))?;
-    Ok(answer.l_type != libc::F_UNLCK as i16)
+    Ok((answer.l_type != libc::F_UNLCK as i16).then_some(answer.l_len as u64))
 }
 
 /// A fresh description of a file, on which to take locks. They are released on drop.
@@ -43,7 +48,14 @@ impl Locker {
 
     /// Takes the lock on `byte`, or changes its mode, unless someone else is in the way.
     pub fn try_lock(&self, byte: u64, mode: Mode) -> io::Result<bool> {
-        match fcntl(self.file(), FcntlArg::F_OFD_SETLK(&request(mode as i16, byte))) {
+        self.try_lock_range(byte, 1, mode)
+    }
+
+    pub fn try_lock_range(&self, byte: u64, length: u64, mode: Mode) -> io::Result<bool> {
+        match fcntl(
+            self.file(),
+            FcntlArg::F_OFD_SETLK(&libc::flock { l_len: length as i64, ..request(mode as i16, byte) }),
+        ) {
             Ok(_) => Ok(true),
             Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
             Err(errno) => Err(errno.into()),

@@ -96,10 +96,40 @@ pub(crate) fn current_core() -> usize {
     sched_getcpu().unwrap_or(0)
 }
 
-/// The cores that this thread may run on, starting with the one that it is on.
+fn cores_of(pid: u32) -> io::Result<Vec<usize>> {
+    let allowed = sched_getaffinity(Pid::from_raw(pid as i32))?;
+    Ok((0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect())
+}
+
+/// The cores that this thread may run on.
 pub(crate) fn allowed_cores() -> io::Result<Vec<usize>> {
-    let (allowed, here) = (sched_getaffinity(Pid::from_raw(0))?, sched_getcpu()?);
-    Ok((here..CpuSet::count()).chain(0..here).filter(|&core| allowed.is_set(core) == Ok(true)).collect())
+    cores_of(0)
+}
+
+/// The core that a process is pinned to, if it may run on just one.
+#[cfg(feature = "inspect")]
+pub(crate) fn only_core(pid: u32) -> Option<usize> {
+    cores_of(pid).ok().filter(|cores| cores.len() == 1).map(|cores| cores[0])
+}
+
+/// Whether any of a process's threads is on a core, or ready to be.
+#[cfg(feature = "inspect")]
+pub(crate) fn has_running_thread(pid: u32) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten();
+    threads
+        .filter_map(|thread| thread.ok()?.file_name().to_str()?.parse().ok())
+        .any(|thread| state(thread) == PeerState::Running)
+}
+
+/// Has the kernel kill the child when the calling thread ends.
+pub(crate) fn end_with_parent(command: &mut Command) {
+    let parent = Pid::this();
+    let arrange = move || {
+        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if Pid::parent() == parent { Ok(()) } else { Err(Errno::ESRCH.into()) }
+    };
+    // SAFETY: the closure allocates nothing and makes two system calls.
+    unsafe { command.pre_exec(arrange) };
 }
 
 /// Keeps the child on these cores.

@@ -33,6 +33,8 @@ pub(super) type Listener<'a> = &'a mut dyn FnMut(Progress<'_>) -> bool;
 
 pub(super) struct Leg<'a, 'p> {
     pub plan: Plan,
+    /// Only the first gives the warnings that all would.
+    pub is_first: bool,
     pub job: &'a mut Job,
     pub reports: &'a mut Receiver,
     pub monitor: &'a mut Monitor<'p>,
@@ -56,13 +58,15 @@ impl Leg<'_, '_> {
         let Self { plan, job, .. } = self;
         for role in (0..plan.shards).map(Role::Shard).chain((0..plan.workers).map(Role::Worker)) {
             let orders = serde_json::to_string(&(role, &plan)).expect("a plan is plain data");
-            // Two shards that wait for each other would otherwise often take turns on one core.
-            let is_pinned = matches!(role, Role::Shard(_)) && plan.exchanges();
+            let is_pinned = matches!(role, Role::Shard(_));
             let role = role.to_string();
             let mut command = make_command(&role);
             command.env(child::VARIABLE, orders);
             let pid = if is_pinned { job.spawn_pinned(&role, command) } else { job.spawn(&role, command) }?;
             listener(Progress::Started { role: &role, pid });
+        }
+        if let Some(message) = job.unpinned("shard").filter(|_| self.is_first) {
+            listener(Progress::Warning { message: &message });
         }
         Ok(())
     }

@@ -52,6 +52,7 @@ impl Run<'_> {
         observer: Observer<'_>,
     ) -> Result<Table> {
         let (mut stop, mut saved_at, mut deaths, mut furthest) = (None, Instant::now(), 0, 0);
+        let mut is_first = true;
         while monitor.tally.chunks < self.plan.chunks() && stop.is_none() {
             let (start, epoch) = (monitor.tally.chunks, self.plan.epoch_chunks());
             let end = if self.saving.is_some() { (start / epoch + 1) * epoch } else { self.plan.chunks() };
@@ -68,6 +69,7 @@ impl Run<'_> {
             };
             let leg = Leg {
                 plan: Plan { leg: start..end, ..self.plan.clone() },
+                is_first: std::mem::take(&mut is_first),
                 job: &mut self.job,
                 reports: &mut self.reports,
                 monitor,

@@ -8,6 +8,8 @@ mod look;
 mod output;
 mod queue;
 mod recv;
+mod resources;
+mod run;
 mod send;
 mod shard;
 mod similar;
@@ -33,6 +35,8 @@ enum Command {
     Shard(shard::Shard),
     Save(shard::Save),
     Load(shard::Load),
+    Run(run::Run),
+    Resources(resources::Command),
     #[command(flatten)]
     Look(look::Look),
     #[command(subcommand)]
@@ -50,6 +54,7 @@ struct Usage(String);
 struct Remedy(&'static str);
 
 fn main() -> ExitCode {
+    run::guard_if_child();
     ringshard::word2vec::serve_if_child();
     bench::play_if_child();
     ringshard::shard::serve_if_child();
@@ -63,6 +68,8 @@ fn main() -> ExitCode {
         Command::Shard(shard) => shard.run(),
         Command::Save(save) => save.run(),
         Command::Load(load) => load.run(),
+        Command::Run(run) => run.run(),
+        Command::Resources(resources) => resources.run(),
         Command::Look(look) => look.run(),
         Command::Bench(bench) => bench.run(),
     };
@@ -75,7 +82,7 @@ fn main() -> ExitCode {
         (Some(Error::PeerDied(_)), _) => 3,
         (Some(Error::TimedOut { .. }), _) => 4,
         _ if error.is::<Usage>() => 2,
-        _ => 1,
+        _ => error.downcast_ref::<run::Failure>().map_or(1, |failure| failure.code),
     };
     let _ = match error.downcast_ref::<Remedy>() {
         Some(remedy) => writeln!(std::io::stderr(), "error: {}\n  {remedy}", error.root_cause()),

@@ -190,6 +190,9 @@ impl Shard {
             let _ = writeln!(io::stderr(), "warning: {cause}; it has been started again");
         };
         let shards = Supervisor::builder().on_restart(report).start(&table)?;
+        if let Some(message) = shards.unpinned() {
+            let _ = writeln!(io::stderr(), "warning: {message}");
+        }
         if let Some(rate) =
             self.options.lr.filter(|rate| table.optimizer().learning_rate(*rate) != table.optimizer())
         {

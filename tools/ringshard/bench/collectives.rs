@@ -45,7 +45,7 @@ pub struct Collectives {
     /// Interleaved passes
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     passes: u16,
-    /// The cores that the ranks take in turn [default: those allowed, on separate physical cores first]
+    /// The cores that the ranks take in turn [default: free ones, from the ledger]
     #[arg(long, value_delimiter = ',', value_name = "ID")]
     cores: Vec<usize>,
     /// Leave the processes to the scheduler
@@ -86,7 +86,8 @@ pub fn play(scope: &Scope, orders: Orders) -> Result<Samples> {
 
 impl Collectives {
     pub fn run(self) -> Result<()> {
-        let machine = Machine::new(&self.cores, !self.no_pin).map_err(|error| Usage(error.to_string()))?;
+        let machine = Machine::new(&self.cores, !self.no_pin, self.ranks.into())
+            .map_err(|error| Usage(error.to_string()))?;
         self.outputs.prepare(None)?;
         interrupt::listen()?;
         let sized =

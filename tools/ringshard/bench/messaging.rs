@@ -86,7 +86,7 @@ struct Options {
     /// Skip the warm-up, which is a fifth of each pass
     #[arg(long)]
     cold: bool,
-    /// The cores to pin to, senders first [default: those allowed, on separate physical cores first]
+    /// The cores to pin to, senders first [default: free ones, from the ledger]
     #[arg(long, value_delimiter = ',', value_name = "ID")]
     cores: Vec<usize>,
     /// Leave the processes to the scheduler
@@ -165,7 +165,9 @@ impl Options {
     }
 
     fn run(self, measure: Measure, hgrm: Option<PathBuf>) -> Result<()> {
-        let machine = Machine::new(&self.cores, !self.no_pin).map_err(|error| Usage(error.to_string()))?;
+        let machine =
+            Machine::new(&self.cores, !self.no_pin, usize::from(self.senders) + usize::from(self.receivers))
+                .map_err(|error| Usage(error.to_string()))?;
         let mut cases = self.cases(measure)?;
         cases.retain(|case| case.transport != "floor" || machine.cores.len() > 1);
         self.outputs.prepare(hgrm.as_deref())?;

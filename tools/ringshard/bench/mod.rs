@@ -4,10 +4,13 @@ mod baselines;
 mod collectives;
 mod harness;
 mod messaging;
+mod naive;
 mod plot;
 mod ranks;
 mod report;
+mod resources;
 mod shard;
+mod workloads;
 
 use anyhow::Result;
 
@@ -19,6 +22,7 @@ pub enum Bench {
     Throughput(messaging::Throughput),
     Collectives(collectives::Collectives),
     Shard(shard::Shard),
+    Resources(resources::Arithmetic),
 }
 
 impl Bench {
@@ -28,6 +32,7 @@ impl Bench {
             Self::Throughput(throughput) => throughput.run(),
             Self::Collectives(collectives) => collectives.run(),
             Self::Shard(shard) => shard.run(),
+            Self::Resources(resources) => resources.run(),
         }
     }
 }

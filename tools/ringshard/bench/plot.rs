@@ -26,6 +26,8 @@ pub enum Axis {
     /// Nanoseconds.
     Time,
     Bytes,
+    /// A multiple of some size.
+    Factor,
     BytesPerSecond,
 }
 
@@ -39,6 +41,7 @@ impl Axis {
             Self::Percentile => {
                 format!("p{:.*}", (value.log10().round() as usize).saturating_sub(2), 100.0 - 100.0 / value)
             }
+            Self::Factor => format!("{value:.0}x"),
             Self::Time => time(value).replace(".0 ", " "),
             Self::Bytes => ByteSize(value.round() as u64).to_string().replace(".0 ", " "),
             Self::BytesPerSecond => {

@@ -51,7 +51,7 @@ pub struct Shard {
     /// Interleaved passes
     #[arg(long, value_name = "N", default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
     passes: u16,
-    /// The worker's core and the shard's [default: those allowed, on separate physical cores first]
+    /// The worker's core and the shard's [default: free ones, from the ledger]
     #[arg(long, value_delimiter = ',', value_name = "ID")]
     cores: Vec<usize>,
     /// Leave the processes to the scheduler
@@ -290,7 +290,7 @@ fn summarise(name: &str, samples: &[Sample]) -> Value {
 
 impl Shard {
     pub fn run(self) -> Result<()> {
-        let machine = Machine::new(&self.cores, !self.no_pin).map_err(|error| Usage(error.to_string()))?;
+        let machine = Machine::new(&self.cores, !self.no_pin, 2).map_err(|error| Usage(error.to_string()))?;
         self.outputs.prepare(None)?;
         interrupt::listen()?;
         interrupt::defer();

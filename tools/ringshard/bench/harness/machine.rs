@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
+use ringshard::resources::{Lease, Ledger};
 use serde::Serialize;
 
 use super::workload::{histogram, now_ns};
@@ -17,7 +18,7 @@ use super::workload::{histogram, now_ns};
 /// A floor below this means that the two cores share a cache.
 pub const NEAR_NS: u64 = 300;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Debug, Serialize)]
 pub struct Machine {
     pub cpu: String,
     pub kernel: String,
@@ -26,6 +27,8 @@ pub struct Machine {
     pub pinned: bool,
     /// One reading, which every latency includes.
     pub clock_ns: f64,
+    #[serde(skip)]
+    _lease: Option<Lease>,
 }
 
 pub fn pin(core: usize) -> Result<()> {
@@ -34,22 +37,20 @@ pub fn pin(core: usize) -> Result<()> {
     Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
 }
 
-/// How many threads of the same physical core come before this one.
-fn sibling_rank(core: usize) -> usize {
-    let siblings =
-        fs::read_to_string(format!("/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"));
-    siblings
-        .ok()
-        .and_then(|list| list.trim().split([',', '-']).position(|one| one == core.to_string()))
-        .unwrap_or(0)
+/// Leases these cores, or else this many.
+fn lease(asked: &[usize], count: usize) -> ringshard::Result<Lease> {
+    let ranges: Vec<_> = asked.iter().map(|core| format!("{core}-{core}")).collect();
+    let request =
+        if asked.is_empty() { format!("cpus:{count}") } else { format!("cores:[{}]", ranges.join(",")) };
+    Ledger::open(None)?.lease(&request.parse()?, "bench")
 }
 
 impl Machine {
-    pub fn new(asked: &[usize], pinned: bool) -> Result<Self> {
+    /// For cases of up to this many processes.
+    pub fn new(asked: &[usize], mut pinned: bool, processes: usize) -> Result<Self> {
         let allowed = sched_getaffinity(Pid::from_raw(0))?;
         let mut cores: Vec<_> =
             (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
-        cores.sort_by_key(|&core| sibling_rank(core));
         if !asked.is_empty() {
             let is_fine = |(index, core)| cores.contains(core) && !asked[..index].contains(core);
             ensure!(
@@ -57,6 +58,13 @@ impl Machine {
                 "--cores takes different cores out of {cores:?}, not {asked:?}"
             );
             cores = asked.to_vec();
+        }
+        let lease = pinned.then(|| lease(asked, processes.max(2).min(cores.len()))).and_then(|lease| {
+            lease.inspect_err(|error| eprintln!("warning: the benchmark runs unpinned: {error}")).ok()
+        });
+        pinned = lease.is_some();
+        if let Some(lease) = lease.as_ref().filter(|_| asked.is_empty()) {
+            cores = lease.cores();
         }
         let info = fs::read_to_string("/proc/cpuinfo")?;
         let cpu = info
@@ -72,6 +80,7 @@ impl Machine {
             kernel: fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().to_owned(),
             cores,
             pinned,
+            _lease: lease,
             clock_ns: (0..20).map(clock).min().unwrap_or(0) as f64 / 1000.0,
         })
     }
@@ -105,6 +114,7 @@ impl Machine {
         const STOP: u64 = u64::MAX;
 
         let [first, second, ..] = self.cores[..] else { return Ok(None) };
+        let pin = |core| if self.pinned { pin(core) } else { Ok(()) };
         // A line's latency depends on its address, so several take turns.
         let lines: [[Line; 2]; 32] = Default::default();
         let line = |round: u64, way: usize| &lines[(round / 256) as usize % lines.len()][way].0;
@@ -147,7 +157,7 @@ impl Machine {
 
 impl std::fmt::Display for Machine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { cpu, kernel, cores, pinned, clock_ns } = self;
+        let Self { cpu, kernel, cores, pinned, clock_ns, .. } = self;
         let shown = cores.iter().take(8).map(usize::to_string).collect::<Vec<_>>().join(",");
         let (more, pinned) =
             (if cores.len() > 8 { ",..." } else { "" }, if *pinned { "pinned to" } else { "unpinned on" });

@@ -35,7 +35,7 @@ fn main() -> Result<()> {
         "iceoryx2" => iceoryx::run(scope, case, part),
         _ => harness::rings::run(scope, case, part),
     });
-    let (options, machine) = (Options::parse(), Machine::new(&[], true)?);
+    let (options, machine) = (Options::parse(), Machine::new(&[], true, 2)?);
     println!("{machine}");
     let throughputs = options.size.iter().map(|&size| (Measure::Throughput, size));
     for (measure, size) in [(Measure::RoundTrip { rate: None }, 32)].into_iter().chain(throughputs) {

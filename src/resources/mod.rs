@@ -1,0 +1,14 @@
+//! Resource arithmetic by Apache Mesos's rules, and a ledger that hands out one host's resources.
+
+mod allot;
+mod cores;
+mod entry;
+mod host;
+pub(crate) mod ledger;
+mod ranges;
+mod text;
+mod value;
+
+pub use entry::{Amount, Resource};
+pub use ledger::{Holder, Lease, Ledger, Status};
+pub use value::Resources;

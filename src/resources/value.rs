@@ -1,0 +1,273 @@
+//! The arithmetic. Entries are sorted by key, so two lists are combined in one pass.
+
+use std::iter::Sum;
+use std::ops::{Add, AddAssign, Sub, SubAssign};
+use std::sync::Arc;
+
+use super::entry::{Amount, Key, Resource, Value};
+use crate::{Error, Result};
+
+/// Amounts of named resources, such as `cpus:1.5;mem:512;ports(web):[80-80];gpus:{0,1}`. `docs/resources.md` has the rules.
+///
+/// Subtracting too much is silent; [`checked_sub`](Self::checked_sub) is not. `+`, `+=` and `sum` panic where
+/// [`checked_add`](Self::checked_add) fails.
+///
+/// ```
+/// use ringshard::resources::Resources;
+///
+/// let mut free: Resources = "cpus:4;cores:[0-3]".parse()?;
+/// let asked: Resources = "cpus:1.5;cores:[1-2]".parse()?;
+/// assert!(free.contains(&asked));
+/// free -= &asked;
+/// assert_eq!(free.to_string(), "cores:[0-0,3-3];cpus:2.5");
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Resources {
+    /// Sorted by key. None is empty, and those of one name have one type.
+    pub(super) entries: Vec<Resource>,
+}
+
+/// Looks for `key` from `start` on. The place is nearly always the next, so the steps grow from there.
+#[inline]
+fn seek(entries: &[Resource], start: usize, key: &Arc<Key>) -> Result<usize, usize> {
+    if entries.get(start).is_some_and(|entry| Arc::ptr_eq(&entry.key, key) || entry.key == *key) {
+        return Ok(start);
+    }
+    let mut reach = 1;
+    while entries.get(start + reach).is_some_and(|entry| entry.key < *key) {
+        reach *= 2;
+    }
+    let found =
+        entries[start..entries.len().min(start + reach + 1)].binary_search_by(|entry| entry.key.cmp(key));
+    found.map(|index| start + index).map_err(|index| start + index)
+}
+
+/// Why two entries of one name cannot be added.
+pub(super) fn clash(first: &Resource, second: &Resource) -> String {
+    match [first, second].map(|entry| entry.value.kind()) {
+        [one, other] if one != other => format!("{:?} cannot be both {one} and {other}", first.name()),
+        _ => format!("the sum for {:?} is too large", first.name()),
+    }
+}
+
+impl Resources {
+    /// Nothing.
+    pub const fn new() -> Self {
+        Self { entries: Vec::new() }
+    }
+
+    /// Adds up entries in any order. An error comes with the index of the entry that does not fit.
+    pub(super) fn gather(entries: impl IntoIterator<Item = Resource>) -> Result<Self, (usize, String)> {
+        let mut sorted: Vec<_> = entries.into_iter().enumerate().collect();
+        sorted.sort_by(|a, b| a.1.key.cmp(&b.1.key));
+        let mut entries: Vec<Resource> = Vec::with_capacity(sorted.len());
+        let mut last_index = 0;
+        for (index, entry) in sorted {
+            let Some(last) = entries.last_mut().filter(|last| last.name() == entry.name()) else {
+                (last_index, _) = (index, entries.push(entry));
+                continue;
+            };
+            match (last.key == entry.key, &mut last.value, &entry.value) {
+                // Normalised once, below.
+                (true, Value::Ranges(ours), Value::Ranges(theirs)) => ours.extend_from_slice(theirs),
+                (true, ours, theirs) => ours
+                    .add(theirs)
+                    .then_some(())
+                    .ok_or_else(|| (index.max(last_index), clash(last, &entry)))?,
+                (false, ours, theirs) if ours.kind() != theirs.kind() => {
+                    return Err((index.max(last_index), clash(last, &entry)));
+                }
+                (false, ..) => (last_index, _) = (index, entries.push(entry)),
+            }
+        }
+        for entry in &mut entries {
+            if let Value::Ranges(spans) = &mut entry.value {
+                super::ranges::normalise(spans);
+            }
+        }
+        entries.retain(|entry| !entry.value.is_empty());
+        Ok(Self { entries })
+    }
+
+    pub(super) fn of(key: Key, value: Value) -> Self {
+        Self::gather([Resource::new(key, value)]).unwrap_or_default()
+    }
+
+    pub(super) fn get(&self, key: &Key) -> Option<&Value> {
+        self.entries
+            .binary_search_by(|entry| (*entry.key).cmp(key))
+            .ok()
+            .map(|index| &self.entries[index].value)
+    }
+
+    /// Whether there is nothing.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// The entries, in the order of printing.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Resource> {
+        self.entries.iter()
+    }
+
+    /// The entries that `keep` picks.
+    #[must_use]
+    pub fn filter(&self, mut keep: impl FnMut(&Resource) -> bool) -> Self {
+        Self { entries: self.entries.iter().filter(|entry| keep(entry)).cloned().collect() }
+    }
+
+    fn run_of(&self, name: &str) -> &[Resource] {
+        let rest = &self.entries[self.entries.partition_point(|entry| entry.name() < name)..];
+        &rest[..rest.partition_point(|entry| entry.name() == name)]
+    }
+
+    /// The entries of this name, under any role.
+    #[must_use]
+    pub fn named(&self, name: &str) -> Self {
+        Self { entries: self.run_of(name).to_vec() }
+    }
+
+    /// The entries that are reserved for this role, or for `*` the unreserved ones.
+    #[must_use]
+    pub fn of_role(&self, role: &str) -> Self {
+        self.filter(|entry| entry.role() == role)
+    }
+
+    /// The sum of the scalars of this name, over all roles. A shared volume counts once.
+    pub fn scalar(&self, name: &str) -> f64 {
+        let size = |entry: &Resource| match entry.amount() {
+            Amount::Scalar(amount) => amount,
+            Amount::Volume { size, is_shared, copies, .. } => {
+                size * if is_shared { 1.0 } else { copies as f64 }
+            }
+            _ => 0.0,
+        };
+        self.run_of(name).iter().fold(0.0, |sum, entry| sum + (size(entry) * 1000.0).round()) / 1000.0
+    }
+
+    /// Whether each entry of `other` is here, under its own role and reservation.
+    pub fn contains(&self, other: &Self) -> bool {
+        let mut next = 0;
+        other.entries.iter().all(|theirs| {
+            seek(&self.entries, next, &theirs.key).is_ok_and(|index| {
+                next = index + 1;
+                self.entries[index].value.contains(&theirs.value)
+            })
+        })
+    }
+
+    /// The sum. It fails if a scalar would pass 9.2e15, or a name would have two types.
+    pub fn checked_add(&self, other: &Self) -> Result<Self> {
+        let mut sum = self.clone();
+        sum.try_add(other).map(|()| sum).map_err(Error::Invalid)
+    }
+
+    /// The difference. It fails unless this [contains](Self::contains) `other`.
+    pub fn checked_sub(&self, other: &Self) -> Result<Self> {
+        if self.contains(other) {
+            Ok(self - other)
+        } else {
+            Err(Error::Invalid(format!("{self} lacks {}", other - self)))
+        }
+    }
+
+    #[inline]
+    fn try_add(&mut self, other: &Self) -> Result<(), String> {
+        let (mut next, mut new) = (0, Vec::new());
+        for theirs in &other.entries {
+            match seek(&self.entries, next, &theirs.key) {
+                Ok(index) if self.entries[index].value.add(&theirs.value) => next = index + 1,
+                Ok(index) => return Err(clash(&self.entries[index], theirs)),
+                Err(index) => {
+                    let neighbours = self.entries[index.saturating_sub(1)..].iter().take(2);
+                    if let Some(ours) = neighbours
+                        .into_iter()
+                        .find(|ours| ours.name() == theirs.name() && ours.value.kind() != theirs.value.kind())
+                    {
+                        return Err(clash(ours, theirs));
+                    }
+                    new.push((index, theirs.clone()));
+                    next = index;
+                }
+            }
+        }
+        match new.len() {
+            0 => {}
+            1 => new.into_iter().for_each(|(index, entry)| self.entries.insert(index, entry)),
+            count => {
+                let merged = Vec::with_capacity(self.entries.len() + count);
+                let (mut old, mut taken) = (std::mem::replace(&mut self.entries, merged).into_iter(), 0);
+                for (index, entry) in new {
+                    self.entries.extend(old.by_ref().take(index - std::mem::replace(&mut taken, index)));
+                    self.entries.push(entry);
+                }
+                self.entries.extend(old);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl AddAssign<&Self> for Resources {
+    #[track_caller]
+    fn add_assign(&mut self, other: &Self) {
+        self.try_add(other).unwrap_or_else(|why| panic!("cannot add resources: {why}"));
+    }
+}
+
+impl SubAssign<&Self> for Resources {
+    fn sub_assign(&mut self, other: &Self) {
+        let (mut next, mut has_empty) = (0, false);
+        for theirs in &other.entries {
+            next = match seek(&self.entries, next, &theirs.key) {
+                Ok(index) => {
+                    self.entries[index].value.subtract(&theirs.value);
+                    has_empty |= self.entries[index].value.is_empty();
+                    index + 1
+                }
+                Err(index) => index,
+            };
+        }
+        if has_empty {
+            self.entries.retain(|entry| !entry.value.is_empty());
+        }
+    }
+}
+
+/// The other forms of an operator, from its assignment by reference.
+macro_rules! forms {
+    ($Operator:ident $operate:ident, $Assign:ident $assign:ident) => {
+        impl $Assign for Resources {
+            fn $assign(&mut self, other: Self) {
+                self.$assign(&other);
+            }
+        }
+
+        impl<R: std::borrow::Borrow<Resources>> $Operator<R> for Resources {
+            type Output = Resources;
+
+            fn $operate(mut self, other: R) -> Resources {
+                self.$assign(other.borrow());
+                self
+            }
+        }
+
+        impl<R: std::borrow::Borrow<Resources>> $Operator<R> for &Resources {
+            type Output = Resources;
+
+            fn $operate(self, other: R) -> Resources {
+                self.clone().$operate(other)
+            }
+        }
+    };
+}
+forms!(Add add, AddAssign add_assign);
+forms!(Sub sub, SubAssign sub_assign);
+
+impl<R: std::borrow::Borrow<Resources>> Sum<R> for Resources {
+    fn sum<I: Iterator<Item = R>>(terms: I) -> Self {
+        Self::gather(terms.flat_map(|term| term.borrow().entries.clone()))
+            .unwrap_or_else(|(_, why)| panic!("cannot add resources: {why}"))
+    }
+}

@@ -1,0 +1,335 @@
+//! `ringshard run`
+//!
+//! The ranks are one process group, so that signals reach their own children too. Its leader is a guard, which kills the
+//! group if the launcher dies.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, IsTerminal, PipeReader, PipeWriter, Read, Write};
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::{Pid, getpgid};
+use ringshard::Error;
+use ringshard::launch::{Exit, Job, Scope};
+use ringshard::resources::{Lease, Ledger, Resources};
+use signal_hook::consts::signal::*;
+use signal_hook::iterator::Signals;
+
+const GUARD_VARIABLE: &str = "RINGSHARD_GUARD";
+/// From asking the ranks to end until they are killed.
+const GRACE: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(10);
+/// A longer line is prefixed in parts.
+const MAX_LINE_BYTES: u64 = 16 << 20;
+
+/// Start a job's processes, each on its own cores, and end them together
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ringshard run -n 2 --resources 'cpus:1;mem:512' -- python train.py")]
+pub struct Run {
+    /// How many processes to start
+    #[arg(short, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    n: u16,
+    /// What to lease for each; it is pinned to its cores, and finds the lease in $RINGSHARD_LEASE
+    #[arg(long, value_name = "SPEC")]
+    resources: Option<String>,
+    /// If that is not free, queue for it
+    #[arg(long, requires = "resources")]
+    wait: bool,
+    /// After a failure, start all again, this many times at most
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    restarts: u32,
+    /// Put each process's rank before each line of its output
+    #[arg(long)]
+    prefix: bool,
+    /// The program and its arguments, which no shell sees
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+/// The first rank to fail.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    message: String,
+    pub code: u8,
+}
+
+impl Failure {
+    fn of(exit: &Exit) -> Option<Self> {
+        let code = exit.status.code().map_or(Exit::PEER_DIED as u8, |code| code as u8);
+        let message = match exit.check().err()? {
+            Error::ProcessFailed(_) => {
+                format!("{} (pid {}) failed with exit code {code}", exit.role, exit.pid)
+            }
+            error => error.to_string(),
+        };
+        Some(Self { message, code })
+    }
+}
+
+/// Signals the job's group, and those that any of its ranks has made for itself, as `timeout` does.
+fn signal_all(group: Pid, ranks: &[Pid], signal: Signal) {
+    for leader in ranks.iter().filter(|rank| getpgid(Some(**rank)) == Ok(**rank)).chain([&group]) {
+        let _ = killpg(*leader, signal);
+    }
+}
+
+/// If this process is a job's guard, does that and never returns. It reads each rank's pid as that starts and as it ends.
+pub fn guard_if_child() {
+    let Some(scope) = std::env::var_os(GUARD_VARIABLE).and(Scope::inherited()) else { return };
+    let _ = SigSet::all().thread_block().map(|()| writeln!(io::stdout()));
+    let mut ranks = BTreeSet::new();
+    for pid in io::stdin().lines().map_while(|line| line.ok()?.parse().ok().map(Pid::from_raw)) {
+        let _ = ranks.remove(&pid) || ranks.insert(pid);
+    }
+    // The ranks themselves have just been killed, and any group that one made still has its id.
+    ranks.into_iter().for_each(|rank| _ = killpg(rank, Signal::SIGKILL));
+    scope.wait_for_owner();
+    scope.clear_if_orphaned();
+    let _ = killpg(Pid::this(), Signal::SIGKILL);
+    std::process::exit(1);
+}
+
+/// The process group. Dropping it kills all that is in it.
+struct Guard {
+    child: Child,
+    /// Those that have not been reaped.
+    ranks: Vec<Pid>,
+}
+
+impl Guard {
+    fn start(scope: &Scope) -> io::Result<Self> {
+        let mut command = Command::new("/proc/self/exe");
+        scope.bequeath(command.arg0("ringshard-guard").env(GUARD_VARIABLE, "1").process_group(0));
+        let mut guard = Self {
+            child: command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?,
+            ranks: Vec::new(),
+        };
+        // It says when it has blocked the signals.
+        guard.child.stdout.take().expect("it is piped").read_exact(&mut [0]).map(|()| guard)
+    }
+
+    /// Notes that a rank has started, or ended.
+    fn toggle(&mut self, pid: u32) {
+        let pid = Pid::from_raw(pid as i32);
+        if self.ranks.extract_if(.., |rank| *rank == pid).count() == 0 {
+            self.ranks.push(pid);
+        }
+        let _ =
+            self.child.stdin.iter_mut().try_for_each(|input| input.write_all(format!("{pid}\n").as_bytes()));
+    }
+
+    /// The guard is not reaped before the end, so no other group can have its id.
+    fn signal(&self, signal: Signal) {
+        signal_all(Pid::from_raw(self.child.id() as i32), &self.ranks, signal);
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.signal(Signal::SIGKILL);
+        let _ = self.child.wait();
+    }
+}
+
+/// Copies a rank's lines, each after its number. It ends once the job is over and the pipe is empty, whoever still holds it.
+fn relay(
+    rank: usize,
+    mut to: impl Write + Send + 'static,
+    is_over: Arc<AtomicBool>,
+) -> io::Result<(PipeWriter, JoinHandle<()>)> {
+    struct Input(PipeReader, Arc<AtomicBool>);
+    impl Read for Input {
+        fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+            loop {
+                match (
+                    self.1.load(SeqCst),
+                    poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], 100_u8)?,
+                ) {
+                    (true, 0) => return Ok(0),
+                    (false, 0) => {}
+                    _ => return self.0.read(into),
+                }
+            }
+        }
+    }
+    let (ours, theirs) = io::pipe()?;
+    let (mut from, prefix) = (BufReader::new(Input(ours, is_over)), format!("[{rank}] "));
+    let thread = std::thread::spawn(move || {
+        let mut line = prefix.clone().into_bytes();
+        while from.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
+            line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
+            // Both streams may lead to one pipe, so one lock covers both.
+            let _turn = io::stdout().lock();
+            if to.write_all(&line).is_err() {
+                return;
+            }
+            line.truncate(prefix.len());
+        }
+    });
+    Ok((theirs, thread))
+}
+
+fn is_ending(signal: i32) -> bool {
+    matches!(signal, SIGINT | SIGTERM | SIGHUP | SIGQUIT)
+}
+
+/// What outlives one start of the ranks.
+#[derive(Default)]
+struct Attempt {
+    relays: Vec<JoinHandle<()>>,
+    is_over: Arc<AtomicBool>,
+    is_interrupted: bool,
+}
+
+/// Those to pass on. One that is ignored, as under `nohup`, stays so.
+fn listen() -> io::Result<Signals> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let ignored = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok())
+        .unwrap_or(0);
+    let is_heard = |signal: &i32| *signal != SIGHUP || ignored >> (SIGHUP - 1) & 1 == 0;
+    Signals::new(
+        [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT].into_iter().filter(is_heard),
+    )
+}
+
+impl Run {
+    pub fn run(self) -> Result<()> {
+        let leases =
+            self.resources.as_ref().map(|spec| self.lease(&spec.parse()?)).transpose()?.unwrap_or_default();
+        let mut signals = listen()?;
+        for restart in 0.. {
+            let mut attempt = Attempt::default();
+            let failed = self.attempt(restart, &leases, &mut signals, &mut attempt);
+            attempt.is_over.store(true, SeqCst);
+            while !attempt.relays.iter().all(JoinHandle::is_finished) {
+                // The output's reader may have stalled.
+                if let Some(signal) = signals.pending().find(|signal| is_ending(*signal)) {
+                    signal_hook::low_level::emulate_default_handler(signal)?;
+                }
+                std::thread::sleep(POLL / 10);
+            }
+            match failed? {
+                Some(failure) if attempt.is_interrupted || restart == self.restarts => {
+                    return Err(failure.into());
+                }
+                Some(failure) => drop(writeln!(
+                    io::stderr(),
+                    "warning: {failure}; restart {} of {}",
+                    restart + 1,
+                    self.restarts
+                )),
+                None => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn lease(&self, request: &Resources) -> Result<Vec<Lease>> {
+        let (program, mut has_said) = (self.command[0].to_string_lossy(), false);
+        let purposes: Vec<_> = (0..self.n).map(|rank| format!("rank {rank} of {program}")).collect();
+        let mut waiting = |refusal: &Error| {
+            if !std::mem::replace(&mut has_said, true) {
+                let _ = writeln!(io::stderr(), "waiting: {refusal}");
+            }
+            Ok(())
+        };
+        Ok(Ledger::open(None)?.lease_each(request, &purposes, self.wait.then_some(&mut waiting))?)
+    }
+
+    fn command(&self, rank: usize, lease: Option<&Lease>, scope: &Scope, port: u16) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command
+            .args(&self.command[1..])
+            .env("RINGSHARD_GROUP", scope.name("group"))
+            .env_remove("RINGSHARD_LEASE");
+        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+        command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.n.to_string())));
+        command.envs(lease.map(|lease| ("RINGSHARD_LEASE", lease.resources().to_string())));
+        let share = std::thread::available_parallelism().map_or(1, usize::from) / usize::from(self.n);
+        let threads =
+            lease.map(|lease| lease.cores().len()).filter(|cores| *cores > 0).unwrap_or(share.max(1));
+        let defaults = [
+            ("MASTER_ADDR", "127.0.0.1".into()),
+            ("MASTER_PORT", port.to_string()),
+            ("OMP_NUM_THREADS", threads.to_string()),
+        ];
+        command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+        // A process that read the terminal from its own group would be stopped.
+        command.stdin(if rank == 0 && !io::stdin().is_terminal() { Stdio::inherit() } else { Stdio::null() });
+        command
+    }
+
+    fn attempt(
+        &self,
+        restart: u32,
+        leases: &[Lease],
+        signals: &mut Signals,
+        attempt: &mut Attempt,
+    ) -> Result<Option<Failure>> {
+        let mut job = Job::new("run", None)?;
+        let mut guard = Guard::start(job.scope()).context("cannot start the job's guard")?;
+        let port = TcpListener::bind("127.0.0.1:0")
+            .and_then(|listener| listener.local_addr())
+            .map_or(29_500, |address| address.port());
+        for rank in 0..self.n.into() {
+            let mut command = self.command(rank, leases.get(rank), job.scope(), port);
+            command.env("RINGSHARD_RESTART", restart.to_string()).process_group(guard.child.id() as i32);
+            if self.prefix {
+                let (out, errors) = (
+                    relay(rank, io::stdout(), attempt.is_over.clone())?,
+                    relay(rank, io::stderr(), attempt.is_over.clone())?,
+                );
+                attempt.relays.extend([out.1, errors.1]);
+                command.stdout(out.0).stderr(errors.0);
+            }
+            guard.toggle(job.spawn_as_given(
+                format!("rank {rank}"),
+                command,
+                &leases.get(rank).map(Lease::cores).unwrap_or_default(),
+            )?);
+        }
+
+        let (mut failure, mut failed_at) = (None, None::<Instant>);
+        while !guard.ranks.is_empty() && failed_at.is_none_or(|then| then.elapsed() < GRACE) {
+            let pending: Vec<_> = signals.pending().collect();
+            for &signal in pending.iter().filter(|signal| **signal != SIGTSTP || !pending.contains(&SIGCONT))
+            {
+                guard.signal(signal.try_into()?);
+                if is_ending(signal) {
+                    attempt.is_interrupted = true;
+                    guard.signal(Signal::SIGCONT);
+                } else if signal == SIGTSTP {
+                    nix::sys::signal::raise(Signal::SIGSTOP)?;
+                }
+            }
+            let Some(exit) = job.wait(POLL)? else { continue };
+            guard.toggle(exit.pid);
+            if failed_at.is_none() && !exit.status.success() {
+                // Whoever read the output has had enough.
+                failure = Failure::of(&exit)
+                    .filter(|_| exit.status.signal() != Some(SIGPIPE) || !is_output_closed());
+                failed_at = Some(Instant::now());
+                [Signal::SIGTERM, Signal::SIGCONT].into_iter().for_each(|signal| guard.signal(signal));
+            }
+        }
+        Ok(failure)
+    }
+}
+
+fn is_output_closed() -> bool {
+    let stdout = io::stdout();
+    poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::empty())], 0_u8).is_ok_and(|ready| ready > 0)
+}
