@@ -1,8 +1,9 @@
 //! One entry: what it is, whose it is, and how much.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::ranges::{self, Span};
 
@@ -115,6 +116,8 @@ impl Value {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Resource {
     pub(super) key: Arc<Key>,
+    /// For a reserved key, 128 bits of its hash under this process's secret. It spares a comparison six cache misses.
+    digest: [u64; 2],
     pub(super) value: Value,
 }
 
@@ -146,7 +149,16 @@ pub enum Amount<'a> {
 
 impl Resource {
     pub(super) fn new(key: Key, value: Value) -> Self {
-        Self { key: Arc::new(key), value }
+        static SECRETS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
+        let digest =
+            if key.role.is_some() { SECRETS.each_ref().map(|secret| secret.hash_one(&key)) } else { [0; 2] };
+        Self { key: Arc::new(key), digest, value }
+    }
+
+    #[inline]
+    pub(super) fn has_key_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.key, &other.key)
+            || self.digest == other.digest && (self.digest != [0; 2] || self.key == other.key)
     }
 
     /// Such as `cpus`.

@@ -2,7 +2,6 @@
 
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Sub, SubAssign};
-use std::sync::Arc;
 
 use super::entry::{Amount, Key, Resource, Value};
 use crate::{Error, Result};
@@ -28,13 +27,13 @@ pub struct Resources {
     pub(super) entries: Vec<Resource>,
 }
 
-/// Looks for `key` from `start` on. The place is nearly always the next, so the steps grow from there.
+/// Looks for a key from `start` on. The place is nearly always the next, so the steps grow from there.
 #[inline]
-fn seek(entries: &[Resource], start: usize, key: &Arc<Key>) -> Result<usize, usize> {
-    if entries.get(start).is_some_and(|entry| Arc::ptr_eq(&entry.key, key) || entry.key == *key) {
+fn seek(entries: &[Resource], start: usize, wanted: &Resource) -> Result<usize, usize> {
+    if entries.get(start).is_some_and(|entry| entry.has_key_of(wanted)) {
         return Ok(start);
     }
-    let mut reach = 1;
+    let (key, mut reach) = (&wanted.key, 1);
     while entries.get(start + reach).is_some_and(|entry| entry.key < *key) {
         reach *= 2;
     }
@@ -150,7 +149,7 @@ impl Resources {
     pub fn contains(&self, other: &Self) -> bool {
         let mut next = 0;
         other.entries.iter().all(|theirs| {
-            seek(&self.entries, next, &theirs.key).is_ok_and(|index| {
+            seek(&self.entries, next, theirs).is_ok_and(|index| {
                 next = index + 1;
                 self.entries[index].value.contains(&theirs.value)
             })
@@ -174,9 +173,13 @@ impl Resources {
 
     #[inline]
     fn try_add(&mut self, other: &Self) -> Result<(), String> {
+        if self.is_empty() {
+            self.entries.clone_from(&other.entries);
+            return Ok(());
+        }
         let (mut next, mut new) = (0, Vec::new());
         for theirs in &other.entries {
-            match seek(&self.entries, next, &theirs.key) {
+            match seek(&self.entries, next, theirs) {
                 Ok(index) if self.entries[index].value.add(&theirs.value) => next = index + 1,
                 Ok(index) => return Err(clash(&self.entries[index], theirs)),
                 Err(index) => {
@@ -220,7 +223,7 @@ impl SubAssign<&Self> for Resources {
     fn sub_assign(&mut self, other: &Self) {
         let (mut next, mut has_empty) = (0, false);
         for theirs in &other.entries {
-            next = match seek(&self.entries, next, &theirs.key) {
+            next = match seek(&self.entries, next, theirs) {
                 Ok(index) => {
                     self.entries[index].value.subtract(&theirs.value);
                     has_empty |= self.entries[index].value.is_empty();

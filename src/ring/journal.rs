@@ -9,6 +9,8 @@
 //! changes. Either way it reads the stripe again afterwards, and repeats only if that has changed. So a dead or
 //! stopped shard holds up no reader.
 
+#![cfg_attr(loom, allow(dead_code, reason = "the models use a part"))]
+
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::journal::{self, BLOCK_ROWS, COMMIT, IDS, NOTE_WORDS, Shape};

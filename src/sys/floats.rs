@@ -1,5 +1,7 @@
 //! Floats that one process writes while others copy them.
 
+#![cfg_attr(loom, allow(dead_code, reason = "the models use a part"))]
+
 use super::Region;
 use super::cache::{prefetch, prefetch_for_writing};
 

@@ -32,7 +32,7 @@ impl Arithmetic {
         self.outputs.prepare(None)?;
         let mut text = format!("Resource arithmetic, for each operation\nThe baseline is {BASELINE}.\n\n");
         text += &format!(
-            "{:<24}{:>11}{:>11}{:>9}{:>14}\n",
+            "{:<24}{:>11}{:>11}{:>11}{:>14}\n",
             "", "ringshard", "baseline", "speedup", "at 10x size"
         );
         let (mut results, mut plot) = (
@@ -66,7 +66,7 @@ impl Arithmetic {
             let (name, growth) = (&usual.name, usual.scales.then_some(large_ns / ns));
             let shown = growth.map_or(String::new(), |growth| format!("{growth:.1}x"));
             text += &format!(
-                "{name:<24}{:>11}{:>11}{:>8.1}x{shown:>14}\n",
+                "{name:<24}{:>11}{:>11}{:>10.1}x{shown:>14}\n",
                 time(ns),
                 time(baseline_ns),
                 baseline_ns / ns
