@@ -77,6 +77,12 @@ impl Checkpoints {
                 "another run keeps its checkpoints in {folder:?}\n  end it, or use another folder"
             )));
         }
+        // A new file has such a name just before it replaces the old one, and a kill may leave it there.
+        for entry in folder.read_dir().map_err(failed)?.flatten() {
+            if entry.file_name().to_string_lossy().starts_with(&format!(".{FILE}.")) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
         let path = folder.join(FILE);
         Destination::new(&path).map(|_| Self { path, _lock: lock, writing: None })
     }

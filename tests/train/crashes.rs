@@ -162,7 +162,11 @@ fn ctrl_c_saves_and_an_unfinished_run_is_not_overwritten() {
 fn resume_says_what_differs() {
     let (text, resume) = (topics(20, 10, 8, 500), "train corpus -o out.bin --checkpoint saved --resume");
     let bench = Bench::new(&text);
+    fs::create_dir(bench.path("saved"))
+        .and_then(|()| fs::write(bench.path("saved/.checkpoint.safetensors.a1B2c3"), ""))
+        .unwrap();
     assert_failed(&bench.run(resume), 0, &[]);
+    assert_eq!(files_in(&bench.path("saved")), 1);
     assert_failed(
         &bench.run(&format!("{resume} --dim 8 --lr 0.05")),
         1,
