@@ -11,8 +11,13 @@ mod channel;
 mod error;
 mod ring;
 mod segment;
+#[cfg(any(feature = "binding", feature = "inspect"))]
+mod spool;
 mod sys;
 
+#[cfg(feature = "binding")]
+#[doc(hidden)]
+pub mod binding;
 pub mod group;
 #[cfg(feature = "inspect")]
 pub mod inspect;

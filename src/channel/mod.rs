@@ -2,6 +2,8 @@
 
 #[cfg(feature = "tokio")]
 mod asynchronous;
+#[cfg(feature = "binding")]
+mod binding;
 mod broadcast;
 mod claim;
 mod client;

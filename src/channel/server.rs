@@ -185,7 +185,11 @@ impl Replier<'_> {
     }
 
     #[inline]
-    fn answer(self, patience: Patience, send: impl FnOnce(&mut Sender) -> Result<()>) -> Result<()> {
+    pub(super) fn answer(
+        self,
+        patience: Patience,
+        send: impl FnOnce(&mut Sender) -> Result<()>,
+    ) -> Result<()> {
         let Self { replies, caller: Caller { service, slot, request } } = self;
         if service != replies.member.channel.segment.header().id || slot >= replies.lanes.len() {
             return Err(Error::Invalid("this caller belongs to another service".into()));

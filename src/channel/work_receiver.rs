@@ -253,7 +253,7 @@ impl fmt::Debug for WorkReceiver {
 pub struct Task<T: ?Sized> {
     /// Dropped before the slot is given up.
     held: Held<T>,
-    member: Arc<Member>,
+    pub(super) member: Arc<Member>,
 }
 
 impl<T: ?Sized> Task<T> {

@@ -14,6 +14,7 @@ use super::layout::{Geometry, Heading, MAX_CAPACITY, MAX_ID_BYTES, MAX_RANKS, Op
 use super::meeting::Senders;
 use super::roll::Roll;
 use crate::kernel::Kernels;
+use crate::ring::interrupt;
 use crate::segment::layout::Status;
 use crate::segment::{Blueprint, Kind, Peer, Place, Role, Segment};
 use crate::{Error, Result, Wait};
@@ -138,7 +139,10 @@ impl GroupBuilder {
         let roll = loop {
             match self.enrol(&place, asked)? {
                 Some(roll) => break roll,
-                None if started.elapsed() < timeout => std::thread::sleep(Duration::from_millis(2)),
+                None if started.elapsed() < timeout => {
+                    interrupt::check()?;
+                    std::thread::sleep(Duration::from_millis(2));
+                }
                 None => {
                     let message = format!(
                         "timed out after {timeout:?} waiting for the last members of an earlier group to leave {place}\n  \

@@ -6,6 +6,8 @@ mod join;
 pub(crate) mod layout;
 mod mail;
 mod meeting;
+#[cfg(feature = "binding")]
+mod pulse;
 mod reduce;
 mod regroup;
 mod roll;
@@ -16,6 +18,9 @@ pub use buffer::Buffer;
 pub use half::{bf16, f16};
 pub use join::GroupBuilder;
 pub use meeting::Group;
+#[cfg(feature = "binding")]
+#[doc(hidden)]
+pub use pulse::Pulse;
 pub use regroup::Regrouped;
 pub use scatter::Deal;
 

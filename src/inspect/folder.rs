@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -11,7 +10,7 @@ use bytesize::ByteSize;
 
 use super::{Inspector, Snapshot};
 use crate::segment::layout::{Fault, PRESENCE_LOCK};
-use crate::segment::{Place, Segment};
+use crate::segment::{Place, Segment, annex};
 use crate::{Error, PeerState, Result};
 
 /// Where segments live. The [module](super) has an example.
@@ -112,7 +111,7 @@ impl Folder {
         Ok(judged.map_or_else(|fault: Fault| Verdict::NotOurs(fault.to_string()), |()| verdict))
     }
 
-    /// Removes the FIFOs of segments that were deleted by hand.
+    /// Removes the FIFOs and spilled items of segments that were deleted by hand.
     pub fn collect_doorbells(&self) -> Result<()> {
         // Listed first: a segment is older than its doorbells, so the second listing has it.
         let hidden = self.entries()?;
@@ -129,12 +128,7 @@ impl Folder {
                 .is_some_and(|id| id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
                 && !self.0.join(name).is_symlink()
             {
-                let entries = self.0.join(name).read_dir().into_iter().flatten().flatten();
-                let fifos = entries.filter(|entry| {
-                    entry.file_type().is_ok_and(|kind| std::os::unix::fs::FileTypeExt::is_fifo(&kind))
-                });
-                fifos.for_each(|fifo| drop(fs::remove_file(fifo.path())));
-                let _ = fs::remove_dir(self.0.join(name));
+                annex::remove(&self.0.join(name));
             }
         }
         Ok(())

@@ -9,13 +9,14 @@ use std::time::{Duration, SystemTime};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Peer, Snapshot, TypeInfo, ranks, rings, tables};
+use super::{Peer, Snapshot, Spool, TypeInfo, ranks, rings, tables};
 use crate::channel::layout::Geometry;
+use crate::ring::layout::stamps;
 use crate::segment::layout::{self, Fault, Header, Identity, State, Status, TypeDescription, slot};
 use crate::segment::{Awaited, Kind};
 use crate::shard::layout::Shape;
 use crate::sys::{self, lock};
-use crate::{Error, PeerState, Result};
+use crate::{Error, PeerState, Result, spool};
 
 /// A segment's file, opened read-only. The [module](super) has an example.
 pub struct Inspector {
@@ -111,6 +112,7 @@ impl Inspector {
             rings: Vec::new(),
             table: None,
             ranks: Vec::new(),
+            spool: None,
         };
         let misfit = || self.corrupt(layout::MISFIT);
         match kind {
@@ -120,6 +122,13 @@ impl Inspector {
             }
             Kind::Group => snapshot.ranks = ranks::read(self, &taken, &snapshot)?,
             Kind::Buffer | Kind::Ledger => {}
+            Kind::Spool => {
+                let most = spool::layout::bound(header).ok_or_else(misfit)?;
+                let taken: u64 = self.read(spool::layout::CONTROL + stamps::TAKEN)?;
+                let sent = self.read::<u64>(spool::layout::CONTROL + stamps::SENT)? >> stamps::TRAIL_BITS;
+                let max_items = Some(most).filter(|most| *most != u64::MAX);
+                snapshot.spool = Some(Spool { sent, waiting: sent.saturating_sub(taken), max_items });
+            }
             Kind::Table => {
                 let shape = Shape::of(header).ok_or_else(misfit)?;
                 snapshot.table = Some(tables::read(self, &shape, &taken, &snapshot)?);

@@ -41,6 +41,6 @@ pub use fields::{Fields, Value};
 pub use folder::{Folder, Verdict};
 pub use inspector::Inspector;
 pub use snapshot::{
-    Cursor, Peer, Rank, Ring, Serving, ShardProgress, Snapshot, TableShape, TypeInfo, WorkerLag,
+    Cursor, Peer, Rank, Ring, Serving, ShardProgress, Snapshot, Spool, TableShape, TypeInfo, WorkerLag,
 };
 pub use tap::{Batch, Record, Tap};

@@ -50,6 +50,20 @@ pub struct Snapshot {
     pub table: Option<TableShape>,
     /// A group's members, by slot.
     pub ranks: Vec<Rank>,
+    /// The items of a Python `Queue`.
+    pub spool: Option<Spool>,
+}
+
+/// The items of a Python `Queue`.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Spool {
+    /// How many have been put.
+    pub sent: u64,
+    /// How many of those nobody has got yet.
+    pub waiting: u64,
+    /// Its `maxsize`, if it has one.
+    pub max_items: Option<u64>,
 }
 
 impl Snapshot {

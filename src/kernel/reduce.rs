@@ -48,7 +48,7 @@ impl fmt::Display for Reduction {
     }
 }
 
-/// A type that can be reduced: `f32`, `f64`, `f16`, `bf16`, `i32`, `i64` or `u8`.
+/// A type that can be reduced: `f32`, `f64`, `f16`, `bf16`, or an integer of 8 to 64 bits.
 pub trait Number: Message + Copy + Reducible {}
 
 /// Unnameable outside the crate, which seals [`Number`].
@@ -122,7 +122,7 @@ macro_rules! integers {
         }
     )*};
 }
-integers!(u8 i32 i64 i128);
+integers!(u8 i8 u16 i16 u32 i32 u64 i64 i128);
 
 /// Calls `$kernel` with two more arguments: how to combine two values, and how to finish the result.
 macro_rules! with_operations {
@@ -236,7 +236,7 @@ numbers!(f16 bf16 => |kernels, reduction, inputs, out| {
     with_operations!(kernels, reduction, widened(inputs, out, conversions))
 });
 
-numbers!(u8 i32 i64 => |kernels, reduction, inputs, out| {
+numbers!(u8 i8 u16 i16 u32 i32 u64 i64 => |kernels, reduction, inputs, out| {
     if reduction != Reduction::Mean {
         return with_operations!(kernels, reduction, native(inputs, out));
     }

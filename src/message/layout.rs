@@ -55,6 +55,11 @@ impl Layout {
         Self { size: size_of::<T>(), align: align_of::<T>(), ..Self::EMPTY.push(name) }
     }
 
+    #[cfg(feature = "binding")]
+    pub(super) fn described(text: &str, size: usize, align: usize) -> Option<Self> {
+        (text.len() <= MAX_TEXT_BYTES).then(|| Self { size, align, ..Self::EMPTY.push(text) })
+    }
+
     /// `inner` between two texts, as the end of a value with `size` fixed bytes.
     pub(super) const fn around(before: &str, inner: &Self, after: &str, size: usize) -> Self {
         Self {

@@ -54,6 +54,15 @@ impl MessageType {
         Self { id, fingerprint: fingerprint(layout), exact_size, align: layout.align, name, layout }
     }
 
+    /// A fixed-size type that is described at run time, by its [text](Layout::as_str). The description is never freed.
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn leak(id: i32, fields: &str, size: usize, align: usize) -> Option<Self> {
+        let is_possible = id >= 1 && size > 0 && align.is_power_of_two() && align <= MAX_ALIGN;
+        let layout = Layout::described(fields, size, align).filter(|_| is_possible)?;
+        Some(Self::new(id, "", Box::leak(Box::new(layout))))
+    }
+
     /// The number that tells this type from the others on a channel.
     pub const fn id(&self) -> i32 {
         self.id

@@ -258,3 +258,41 @@ pub(crate) mod journal {
         }
     }
 }
+
+/// Offsets in the control of a spool's stamps.
+#[cfg(any(feature = "binding", feature = "inspect", loom))]
+#[cfg_attr(not(feature = "binding"), allow(dead_code))]
+pub(crate) mod stamps {
+    /// How many records have been committed, above the index of the last one's trail.
+    pub const SENT: usize = 0;
+    pub const TRAIL_BITS: u32 = 12;
+    pub const TAKEN: usize = 128;
+    pub const HANDS: usize = 256;
+    pub const HAND_BYTES: usize = 64;
+
+    pub const fn control_bytes(receivers: usize) -> usize {
+        HANDS + receivers * HAND_BYTES
+    }
+
+    /// Offsets in a receiver's hand.
+    pub mod hand {
+        /// Zero, or the record that it reads: its position over 64, plus one, above the index of its trail.
+        pub const HELD: usize = 0;
+        /// How many of the records that it took have not been declared done.
+        pub const OWED: usize = 8;
+    }
+
+    /// Offsets in a trail's control.
+    pub mod trail {
+        /// The stamp of its last record. It lags only while `SENT` names this trail.
+        pub const LAST: usize = 0;
+        /// Every record before this position has been taken.
+        pub const HEAD: usize = 128;
+        /// Where the record that the sender is committing ends.
+        pub const STAGED: usize = 256;
+        /// Where the record with the stamp `SETTLED` ends.
+        pub const TAIL: usize = 264;
+        pub const SETTLED: usize = 272;
+        pub const BYTES: usize = 384;
+    }
+}

@@ -14,6 +14,7 @@ mod broadcast;
 mod cursor;
 mod data;
 mod follower;
+pub(crate) mod interrupt;
 #[cfg(any(feature = "shard", loom))]
 mod journal;
 mod lane;
@@ -23,6 +24,10 @@ mod lockstep;
 mod loom;
 mod pins;
 mod reader;
+#[cfg(any(feature = "binding", loom))]
+mod shelf;
+#[cfg(any(feature = "binding", loom))]
+mod stamps;
 mod wait;
 mod work;
 mod writer;
@@ -43,3 +48,8 @@ pub use wait::{Canceller, Wait};
 pub(crate) use wait::{Look, Patience, Waiter};
 pub(crate) use work::{Held, Offer, Seeker};
 pub(crate) use writer::{Reserved, Writer};
+#[cfg(any(feature = "binding", loom))]
+pub(crate) use {
+    shelf::Shelf,
+    stamps::{Found, Hand, Stamped, Stamps, Trails},
+};

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Bell;
 use super::bell::Armed;
+use super::{Bell, interrupt};
 use crate::sys::sync::AtomicBool;
 use crate::sys::{Alarm, Origin, Word, clock};
 use crate::{Error, Result};
@@ -56,6 +56,14 @@ pub(crate) enum Patience {
     None,
     For(Duration),
     Endless,
+}
+
+impl From<Option<Duration>> for Patience {
+    /// A timeout of zero does not wait.
+    fn from(timeout: Option<Duration>) -> Self {
+        timeout
+            .map_or(Self::Endless, |timeout| if timeout.is_zero() { Self::None } else { Self::For(timeout) })
+    }
 }
 
 /// How hard to look for what is awaited.
@@ -272,8 +280,11 @@ impl Waiter {
         // How the bell was left for the last sleep, once there has been one.
         let mut slept_on = None;
         let found = 'waiting: loop {
-            if let Some(found) = look(self.next_look())? {
+            let effort = self.next_look();
+            if let Some(found) = look(effort)? {
                 break Some(found);
+            } else if effort == Look::Probe {
+                interrupt::check()?;
             }
             self.admit(patience)?;
             let waited = started.elapsed();

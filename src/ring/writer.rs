@@ -67,6 +67,11 @@ impl Writer {
         self.data.capacity() as usize - OVERHEAD_BYTES
     }
 
+    #[cfg(feature = "binding")]
+    pub fn memory(&self) -> *const [u8] {
+        std::ptr::slice_from_raw_parts(self.data.region().address(0), self.data.region().len())
+    }
+
     pub fn room_bell(&self) -> &Bell {
         &self.room.bell
     }

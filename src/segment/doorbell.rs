@@ -1,16 +1,16 @@
 //! FIFOs through which a peer that waits in epoll is woken. They need no descriptor to be passed,
-//! and work across namespaces. Those of a segment are in the folder `.ID` beside it.
+//! and work across namespaces. They are in the segment's annex.
 
-use std::fs::{self, File, Permissions};
+use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use super::layout::slot::DOORBELLS;
-use super::{Place, Segment};
+use super::{Segment, annex};
 use crate::Result;
 use crate::sys;
 
@@ -24,10 +24,6 @@ pub(crate) enum Awaited {
     Shards = 8,
 }
 
-pub(super) fn folder(place: &Place, id: u64) -> PathBuf {
-    place.folder().join(format!(".{id:016x}"))
-}
-
 impl Segment {
     fn open_doorbell(&self, slot: usize, awaited: Awaited) -> io::Result<File> {
         let fifo = sys::file::open(&self.doorbell_path(slot, awaited))?;
@@ -35,21 +31,14 @@ impl Segment {
     }
 
     fn doorbell_path(&self, slot: usize, awaited: Awaited) -> PathBuf {
-        folder(&self.place, self.header.id).join(format!("{slot}-{}", awaited as u8))
+        annex::folder(&self.place, self.header.id).join(format!("{slot}-{}", awaited as u8))
     }
 
     /// Opens the doorbell of the caller's own slot, and tells the others to use it.
     pub fn fit_doorbell(&self, slot: usize, awaited: Awaited) -> Result<File> {
         let fit = || {
-            // Whoever may use the segment may use these, whatever the umask.
-            let mode = self.file.metadata()?.mode() & 0o660;
-            let finish = |path: &PathBuf, made: io::Result<()>, mode| match made {
-                Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(()),
-                made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))),
-            };
-            let (folder, path) = (folder(&self.place, self.header.id), self.doorbell_path(slot, awaited));
-            finish(&folder, fs::create_dir(&folder), 0o2000 | mode | (mode & 0o440) >> 2)?;
-            finish(&path, sys::file::make_fifo(&path), mode)?;
+            let path = self.make_annex().map(|_| self.doorbell_path(slot, awaited))?;
+            annex::settle(&path, sys::file::make_fifo(&path), self.annex_mode()?)?;
             self.open_doorbell(slot, awaited)
         };
         let fifo = fit().map_err(|cause| self.place.io("make a FIFO beside", cause))?;

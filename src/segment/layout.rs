@@ -159,6 +159,7 @@ coded! {
         Group = 6 "group",
         Buffer = 7 "buffer",
         Ledger = 8 "ledger",
+        Spool = 9 "spool",
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 use zerocopy::IntoBytes;
 
 use super::layout::{Fault, Header, MAGIC, PRESENCE_LOCK, Parameters, VERSION, body_offset};
-use super::{Kind, Place, Segment, allocate};
+use super::{Kind, Place, Segment, allocate, annex};
 use crate::sys::lock::{Locker, Mode};
 use crate::sys::{self, Origin, Region};
 use crate::{Error, Result};
@@ -200,6 +200,16 @@ impl Segment {
         })
     }
 
+    /// A descriptor that keeps the name from being removed, for as long as any process has a copy.
+    #[cfg(feature = "binding")]
+    pub fn pin(&self) -> Result<File> {
+        let pin = || {
+            Locker::new(&self.file)
+                .and_then(|locker| locker.try_lock(PRESENCE_LOCK, Mode::Shared).map(|_| locker))
+        };
+        pin().map(Locker::into_file).map_err(|cause| self.place.io("open", cause))
+    }
+
     pub fn is_durable(&self) -> bool {
         self.header.flags & Header::DURABLE != 0
     }
@@ -261,8 +271,7 @@ fn remove_unless(
     if !locker.try_lock(PRESENCE_LOCK, Mode::Exclusive)? || !names(place, file) || keep() {
         return Ok(false);
     }
-    // Most segments have none.
-    let _ = fs::remove_dir_all(super::doorbell::folder(place, id));
+    annex::remove(&annex::folder(place, id));
     fs::remove_file(place.path())?;
     Ok(true)
 }

@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod annex;
 #[cfg(feature = "shard")]
 mod cells;
 mod doorbell;
@@ -75,6 +76,12 @@ impl Segment {
     /// Backs a range with real pages.
     pub fn allocate(&self, offset: usize, bytes: usize) -> Result<()> {
         allocate(&self.file, &self.place, "attach to", &[(offset, bytes)])
+    }
+
+    /// Whether the filesystem would still have most of its free space after `bytes` more.
+    #[cfg(feature = "binding")]
+    pub fn can_spare(&self, bytes: u64) -> bool {
+        sys::file::free_bytes(&self.file).is_ok_and(|free| free.is_none_or(|free| bytes <= free / 4))
     }
 
     /// An error for bytes that no correct peer would have written.

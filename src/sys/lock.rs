@@ -43,7 +43,7 @@ impl Locker {
     }
 
     fn file(&self) -> &File {
-        self.0.as_ref().expect("taken only by `hold`, which consumes self")
+        self.0.as_ref().expect("taken only by what consumes self")
     }
 
     /// Takes the lock on `byte`, or changes its mode, unless someone else is in the way.
@@ -60,6 +60,12 @@ impl Locker {
             Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
             Err(errno) => Err(errno.into()),
         }
+    }
+
+    /// Keeps the locks until the last copy of the descriptor is closed, in any process.
+    #[cfg(feature = "binding")]
+    pub fn into_file(mut self) -> File {
+        self.0.take().expect("taken only by what consumes self")
     }
 
     /// Keeps the locks for as long as the result lives in this process. A descriptor would be

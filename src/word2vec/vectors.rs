@@ -64,6 +64,11 @@ impl Vectors {
         &self.values[index * self.dim..][..self.dim]
     }
 
+    /// All the vectors, one after another.
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
     /// The first index of `word`, by a linear search.
     pub fn find(&self, word: &[u8]) -> Option<usize> {
         (0..self.len()).find(|&index| self.word(index) == word)

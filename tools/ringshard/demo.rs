@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use ringshard::word2vec::{Settings, Trainer};
 
-use crate::train;
+use crate::command::train;
 
 const SENTENCES: usize = 200_000;
 const NEIGHBOURS: usize = 5;

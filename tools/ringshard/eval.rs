@@ -8,7 +8,7 @@ use anyhow::Result;
 use ringshard::word2vec::{AnalogyScore, Vectors};
 use serde_json::{Value, json};
 
-use crate::output::{self, printable};
+use crate::command::output::{self, printable};
 
 /// Score vectors on word pairs (Spearman) and analogies (3CosAdd), ignoring case
 #[derive(clap::Args)]

@@ -2,7 +2,7 @@
 
 use ringshard::Queue;
 
-use crate::units;
+use crate::command::units;
 
 #[derive(clap::Args)]
 pub struct QueueArgs {

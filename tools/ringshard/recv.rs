@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use ringshard::{Error, Untyped};
 
-use crate::queue::QueueArgs;
-use crate::units;
+use crate::command::queue::QueueArgs;
+use crate::command::units;
 
 const WRITE_BYTES: usize = 64 << 10;
 const BATCH: usize = 256;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use ringshard::resources::{Holder, Ledger, Resources};
 use serde_json::json;
 
-use crate::output::{self, printable};
+use crate::command::output::{self, printable};
 
 /// Show this host's resources, what is free, and who holds the rest
 #[derive(clap::Args)]

@@ -109,8 +109,8 @@ struct Guard {
 
 impl Guard {
     fn start(scope: &Scope) -> io::Result<Self> {
-        let mut command = Command::new("/proc/self/exe");
-        scope.bequeath(command.arg0("ringshard-guard").env(GUARD_VARIABLE, "1").process_group(0));
+        let mut command = crate::own_command();
+        scope.bequeath(command.arg("guard").env(GUARD_VARIABLE, "1").process_group(0));
         let mut guard = Self {
             child: command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?,
             ranks: Vec::new(),

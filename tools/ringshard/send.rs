@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use ringshard::{Error, Sender};
 
-use crate::queue::QueueArgs;
-use crate::units;
+use crate::command::queue::QueueArgs;
+use crate::command::units;
 
 const READ_BYTES: usize = 64 << 10;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ringshard::shard::{Destination, Init, Optimizer, Supervisor, Table, TableBuilder};
 
-use crate::{Usage, interrupt};
+use crate::command::{Usage, interrupt};
 
 /// Serve a table: start its shards, and restart any that dies
 ///
@@ -189,7 +189,8 @@ impl Shard {
             let cause = exit.check().err().map_or_else(String::new, |error| error.to_string());
             let _ = writeln!(io::stderr(), "warning: {cause}; it has been started again");
         };
-        let shards = Supervisor::builder().on_restart(report).start(&table)?;
+        let shards =
+            Supervisor::builder().command(|_| crate::own_command()).on_restart(report).start(&table)?;
         if let Some(message) = shards.unpinned() {
             let _ = writeln!(io::stderr(), "warning: {message}");
         }

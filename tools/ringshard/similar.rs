@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use ringshard::word2vec::Vectors;
 
-use crate::output::printable;
+use crate::command::output::printable;
 
 /// List the words nearest to others: a line for each, with the word, a tab and the cosine
 #[derive(clap::Args)]
@@ -89,7 +89,7 @@ impl Similar {
             .map(|query| Ok((side(query, false)?, side(query, true)?)))
             .collect::<Result<Vec<_>>>()?;
         if sides.is_empty() {
-            return Err(crate::Usage("there is no word to look up".into()).into());
+            return Err(crate::command::Usage("there is no word to look up".into()).into());
         }
         let mut out = io::stdout().lock();
         for (query, (added, subtracted)) in queries.iter().zip(sides) {

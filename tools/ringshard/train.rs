@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -12,7 +11,7 @@ use ringshard::shard::Destination;
 use ringshard::word2vec::{self, Output, Progress, Report, Settings, Trainer, Vectors};
 use serde_json::json;
 
-use crate::{Remedy, Usage, interrupt, output};
+use crate::command::{Remedy, Usage, interrupt, output};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Mode {
@@ -108,7 +107,7 @@ pub struct Train {
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
     /// That interval [default: 10m]
-    #[arg(long, value_name = "T", value_parser = crate::units::duration, requires = "checkpoint")]
+    #[arg(long, value_name = "T", value_parser = crate::command::units::duration, requires = "checkpoint")]
     checkpoint_every: Option<Duration>,
     /// Go on from the checkpoint, if there is one
     #[arg(long, requires = "checkpoint")]
@@ -218,10 +217,9 @@ pub fn train(
 ) -> Result<(Vectors, Report)> {
     const STEPS: u64 = 10_000;
     interrupt::listen()?;
-    let program = std::env::current_exe()?;
-    let trainer = trainer.command(move |role| {
+    let trainer = trainer.command(|role| {
         // The arguments are for `ps` alone.
-        let mut command = Command::new(&program);
+        let mut command = crate::own_command();
         command.args(role.split(' '));
         command
     });

@@ -17,7 +17,7 @@ use super::harness::summary::time;
 use super::plot::{Axis, Plot};
 use super::ranks::{self, Collective, Contestant, Sample, Work};
 use super::report::Outputs;
-use crate::{Usage, interrupt, output, units};
+use crate::command::{Usage, interrupt, output, units};
 
 const MEMORIES: [&str; 2] = ["ordinary", "group"];
 

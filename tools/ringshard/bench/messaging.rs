@@ -11,7 +11,7 @@ use super::harness::machine::Machine;
 use super::harness::run::{in_processes, interleave};
 use super::harness::workload::Outcome;
 use super::report::{Outputs, Report};
-use crate::{Usage, interrupt, units};
+use crate::command::{Usage, interrupt, units};
 
 /// From this size on, `memcpy` is a baseline.
 const LARGE: usize = 64 << 10;

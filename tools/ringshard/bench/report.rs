@@ -13,7 +13,7 @@ use super::harness::machine::Machine;
 use super::harness::run::Sample;
 use super::harness::summary::{self, PERCENTILES, Row};
 use super::plot::{Axis, Plot};
-use crate::output;
+use crate::command::output;
 
 /// Where any benchmark's results go.
 #[derive(clap::Args)]

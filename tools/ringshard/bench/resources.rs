@@ -12,7 +12,7 @@ use super::naive::Naive;
 use super::plot::{Axis, Plot};
 use super::report::Outputs;
 use super::workloads::workloads;
-use crate::output;
+use crate::command::output;
 
 const BASELINE: &str = "a list with linear search, which is Mesos's method; Mesos itself is not run";
 

@@ -2,7 +2,6 @@
 
 use std::hint::black_box;
 use std::io::{self, Write};
-use std::process::Command;
 use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
 
@@ -23,7 +22,7 @@ use super::harness::machine::{self, Machine, NEAR_NS};
 use super::harness::summary::time;
 use super::plot::{Axis, Plot};
 use super::report::Outputs;
-use crate::{Usage, interrupt, output};
+use crate::command::{Usage, interrupt, output};
 
 /// Holds the core that a shard is to take.
 const VARIABLE: &str = "RINGSHARD_BENCH_CORE";
@@ -46,7 +45,7 @@ pub struct Shard {
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     batch: u32,
     /// The length of each pass of each case
-    #[arg(long, value_name = "T", default_value = "100ms", value_parser = crate::units::pass_duration)]
+    #[arg(long, value_name = "T", default_value = "100ms", value_parser = crate::command::units::pass_duration)]
     duration: Duration,
     /// Interleaved passes
     #[arg(long, value_name = "N", default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
@@ -176,7 +175,7 @@ impl Bench<'_> {
         let (core, (restarted, restarts)) =
             (self.machine.cores.get(1).copied().filter(|_| self.machine.pinned), channel());
         let command = move |_| {
-            let mut command = Command::new("/proc/self/exe");
+            let mut command = crate::own_command();
             command.envs(core.map(|core| (VARIABLE, core.to_string())));
             command
         };

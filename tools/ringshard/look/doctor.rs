@@ -7,7 +7,7 @@ use anyhow::Result;
 use ringshard::inspect::Folder;
 use serde_json::json;
 
-use crate::output;
+use crate::command::output;
 
 /// Say why a pipeline is stuck, and what to do
 ///

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ringshard::inspect::{Fields, Folder, Record, TypeInfo};
 
-use crate::output::printable;
+use crate::command::output::printable;
 
 const POLL: Duration = Duration::from_millis(2);
 /// Without `--full`, how much of a payload is shown.

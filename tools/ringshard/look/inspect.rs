@@ -8,7 +8,7 @@ use anyhow::Result;
 use ringshard::inspect::{Folder, Rank, Ring, Serving, Snapshot};
 
 use super::text::{self, size};
-use crate::output::{self, printable};
+use crate::command::output::{self, printable};
 
 /// How long a served table is watched for its rates.
 const WATCH: Duration = Duration::from_millis(200);
@@ -108,6 +108,10 @@ fn print(out: &mut impl Write, segment: &Snapshot, unread: &[Option<u64>], rates
                 })?
             }
         }
+    }
+    if let Some(spool) = &segment.spool {
+        let bound = spool.max_items.map_or(String::new(), |most| format!(", of at most {most}"));
+        writeln!(out, "\n{} item(s) sent; {} waiting{bound}", spool.sent, spool.waiting)?;
     }
     if !segment.peers.is_empty() {
         writeln!(out)?;

@@ -9,7 +9,7 @@ use ringshard::inspect::Folder;
 use serde_json::json;
 
 use super::text;
-use crate::output::{self, printable};
+use crate::command::output::{self, printable};
 
 /// List the segments, with their memory, peers and backlog
 #[derive(clap::Args)]

@@ -7,7 +7,7 @@ use anyhow::Result;
 use ringshard::PeerState;
 use ringshard::inspect::Folder;
 
-use crate::output::printable;
+use crate::command::output::printable;
 
 /// Those that end in `_total` are counters, and the rest gauges.
 const FAMILIES: [(&str, &str); 18] = [

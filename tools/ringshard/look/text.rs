@@ -7,7 +7,7 @@ use ringshard::Error;
 use ringshard::inspect::{Peer, Ring, Snapshot};
 use unicode_width::UnicodeWidthStr;
 
-use crate::output::printable;
+use crate::command::output::printable;
 
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()

@@ -17,8 +17,8 @@ use ringshard::PeerState;
 use ringshard::inspect::{Folder, Serving, Snapshot, TableShape};
 
 use super::text;
-use crate::output::printable;
-use crate::{interrupt, units};
+use crate::command::output::printable;
+use crate::command::{interrupt, units};
 
 const HISTORY: usize = 400;
 const TREND: usize = 10;

@@ -1,6 +1,6 @@
 //! Runs cases in interleaved passes, with the floor probed in between.
 
-use std::process::{self, Command};
+use std::process::{self};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -66,7 +66,7 @@ pub fn run_children<O: Serialize, R: DeserializeOwned>(
     let (mut job, count) = (Job::new("bench", None)?, children.len());
     let mut results = outcomes(job.scope()).receiver()?;
     for (role, core, orders) in children {
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = crate::own_command();
         command.env(VARIABLE, benchmark.to_owned() + &serde_json::to_string(&(core, orders))?);
         job.spawn(role, command)?;
     }

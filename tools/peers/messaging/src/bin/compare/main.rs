@@ -80,3 +80,8 @@ fn print_ratios(rows: &[Row<'_>]) {
         );
     }
 }
+
+/// For the harness, which starts this program again.
+fn own_command() -> std::process::Command {
+    std::process::Command::new("/proc/self/exe")
+}

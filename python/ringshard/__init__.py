@@ -1,0 +1,85 @@
+"""Zero-copy shared-memory IPC between processes on one Linux host.
+
+- `Queue` and `JoinableQueue` stand in for those of `multiprocessing`.
+- `channel` has queues, broadcasts, work queues and services for bytes and arrays, also to Rust programs.
+- `Group` has collectives, and `import ringshard.torch` makes them a PyTorch backend.
+- `Table` is a parameter server, and `word2vec` trains word vectors.
+"""
+
+import importlib
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._errors import (
+    Busy,
+    Closed,
+    Corrupt,
+    Empty,
+    Error,
+    Full,
+    Invalid,
+    Mismatch,
+    Peer,
+    PeerDied,
+    PeerLeft,
+    TimedOut,
+    WrongType,
+)
+from ._native import Optimizer
+
+__version__ = _native.VERSION
+__all__ = [
+    "Busy",
+    "Closed",
+    "Corrupt",
+    "Empty",
+    "Error",
+    "Full",
+    "Group",
+    "Invalid",
+    "JoinableQueue",
+    "Mismatch",
+    "Optimizer",
+    "Peer",
+    "PeerDied",
+    "PeerLeft",
+    "Queue",
+    "Regrouped",
+    "Shards",
+    "Table",
+    "TimedOut",
+    "WrongType",
+    "channel",
+    "word2vec",
+]
+
+os.register_at_fork(after_in_child=_native.forked)
+_native.set_program(sys.executable, ["-I", "-S", os.path.join(os.path.dirname(__file__), "_command.py")])
+
+# These are loaded on first use, so that the command starts without NumPy.
+_HOMES = {
+    "Group": "_group",
+    "Regrouped": "_group",
+    "Queue": "_queue",
+    "JoinableQueue": "_queue",
+    "Shards": "_table",
+    "Table": "_table",
+}
+
+if TYPE_CHECKING:
+    from . import channel, word2vec
+    from ._group import Group, Regrouped
+    from ._queue import JoinableQueue, Queue
+    from ._table import Shards, Table
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f".{_HOMES.get(name, name)}", __name__)
+        return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,267 @@
+"""Channels of bytes and arrays, opened by name. Their other end may be a Rust program.
+
+    with Queue("frames").sender() as sender:
+        sender.send(np.zeros((480, 640), np.uint8))
+
+    with Queue("frames").receiver() as receiver:
+        frame = receiver.recv()
+
+Every `timeout` is in seconds. `None` waits without end, and 0 raises `Empty` or `Full` instead of waiting.
+Threads may share an end, and take turns. In a child process it attaches again by name.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from . import _dtypes, _exit, _native  # noqa: F401
+from ._errors import Closed, Empty, Full
+from ._native import Caller, Claim, Task
+
+__all__ = [
+    "Broadcast",
+    "Caller",
+    "Claim",
+    "Client",
+    "Queue",
+    "Receiver",
+    "Sender",
+    "Server",
+    "Service",
+    "Task",
+    "WorkQueue",
+    "WorkReceiver",
+]
+
+_T = TypeVar("_T")
+_Message = bytes | bytearray | memoryview | np.ndarray[Any, Any] | np.generic
+# A wait looks again this often, in case its end has been closed.
+_RECHECK_S = 0.05
+
+
+@dataclass(frozen=True)
+class _Channel:
+    name: str
+    """1 to 200 bytes, with no slash and no dot at its start."""
+    _: KW_ONLY
+    capacity: int | None = None
+    """The bytes in each ring, which bound a message. The default is the existing channel's, or 1 MiB."""
+    types: Mapping[int, DTypeLike] = field(default_factory=dict, hash=False)
+    """A structured dtype for each `type_id` of a Rust message. Such messages are vectors of that dtype."""
+    type_aligns: Mapping[int, int] = field(default_factory=dict, hash=False)
+    """For those of `types` that Rust declares with `#[repr(align(N))]`, that `N`."""
+    align: int | None = None
+    """Aligns each message that is sent to a power of two up to 64. The default is 8."""
+    spin: bool = False
+    """Never give up the core while waiting."""
+    keep_open: bool = False
+    """When nobody is left at the other end, wait for a newcomer instead of raising `Closed`."""
+    group_access: bool = False
+    """Let the file's group use a new channel too."""
+    dir: str | os.PathLike[str] | None = None
+    """The default is `$RINGSHARD_DIR`, or else the user's own folder in `/dev/shm`."""
+
+    _KIND: ClassVar[str]
+
+    def _options(self, **more: object) -> _native.Options:
+        types = [
+            _dtypes.message_type(type_id, np.dtype(dtype), self.type_aligns.get(type_id, 1))
+            for type_id, dtype in self.types.items()
+        ]
+        defaults = {"max_senders": None, "max_receivers": None, "lossy": False, "from_latest": False}
+        own = {"kind": self._KIND, "dir": _native.segment_dir(self.dir), "types": types}
+        return _native.Options(defaults | vars(self) | own | more)
+
+
+async def _retry(attempt: Callable[[], _T], fileno: Callable[[], int]) -> _T:
+    """Makes a call that does not wait, until it succeeds."""
+    loop = asyncio.get_running_loop()
+    # A busy channel must not starve other tasks.
+    await asyncio.sleep(0)
+    while True:
+        try:
+            return attempt()
+        except (Empty, Full):
+            pass
+        # Each waiting task has a descriptor of its own, since a loop keeps one reader for each.
+        descriptor, ready = os.dup(fileno()), asyncio.Event()
+        timer = loop.call_later(_RECHECK_S, ready.set)
+        try:
+            loop.add_reader(descriptor, ready.set)
+            await ready.wait()
+        finally:
+            timer.cancel()
+            loop.remove_reader(descriptor)
+            os.close(descriptor)
+
+
+class _End:
+    _channel: _Channel
+    _more: dict[str, object]
+    close: Callable[[], None]
+
+    @classmethod
+    def _open(cls, channel: _Channel, more: dict[str, object] | None = None) -> Self:
+        end = cls(channel._options(**more or {}))  # type: ignore[call-arg]
+        end._channel, end._more = channel, more or {}
+        return end
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._open, (self._channel, self._more)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {type(self._channel).__name__} {self._channel.name!r}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+
+class _Inbound(_End):
+    recv: Callable[..., Any]
+    fileno: Callable[[], int]
+
+    async def recv_async(self, *, copy: bool = True) -> Any:
+        """As `recv`, under asyncio. If it is cancelled, nothing has been received."""
+        return await _retry(lambda: self.recv(0, copy=copy), self.fileno)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self.recv()
+        except Closed:
+            raise StopIteration from None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self.recv_async()
+        except Closed:
+            raise StopAsyncIteration from None
+
+
+class Sender(_native.Sender, _End):
+    """Sends on a `Queue`, a `Broadcast` or a `WorkQueue`."""
+
+    async def send_async(self, message: _Message) -> None:
+        """As `send`, under asyncio. If it is cancelled, nothing has been sent."""
+        await _retry(lambda: self.send(message, 0), self.fileno)
+
+
+class Receiver(_native.Receiver, _Inbound):
+    """Receives from a `Queue` or a `Broadcast`. A `for` or `async for` over it ends when no sender is left."""
+
+
+class WorkReceiver(_native.WorkReceiver, _Inbound):
+    """Takes each `Task` of a `WorkQueue`. A `for` or `async for` over it ends when no work is left."""
+
+
+class Client(_native.Client, _Inbound):
+    """Sends requests to a `Service`, and receives the replies."""
+
+    _calling: asyncio.Lock | None = None
+
+    async def send_async(self, request: _Message) -> int:
+        """As `send`, under asyncio."""
+        return await _retry(lambda: self.send(request, 0), self._room_fileno)
+
+    async def call_async(self, request: _Message, *, copy: bool = True) -> Any:
+        """As `call`, under asyncio. Tasks that share a client take turns."""
+        self._calling = self._calling or asyncio.Lock()
+        async with self._calling:
+            wanted = await self.send_async(request)
+            while (reply := await self.recv_async(copy=copy))[0] != wanted:
+                pass
+        return reply[1]
+
+
+class Server(_native.Server, _Inbound):
+    """Receives the requests of a `Service`: `for caller, request in server`."""
+
+    async def reply_async(self, caller: Caller, message: _Message) -> None:
+        """As `reply`, under asyncio."""
+        while True:
+            try:
+                return self.reply(caller, message, 0)
+            except Full:
+                # A lane of replies has no descriptor.
+                await asyncio.sleep(0.001)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Queue(_Channel):
+    """Many senders and one receiver. It is lossless, and unread messages outlive every peer."""
+
+    max_senders: int | None = None
+    _KIND = "queue"
+
+    def sender(self) -> Sender:
+        """Attaches a sender."""
+        return Sender._open(self)
+
+    def receiver(self) -> Receiver:
+        """Attaches the receiver. It goes on from the first message that no earlier one released."""
+        return Receiver._open(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Broadcast(_Channel):
+    """One sender and many receivers. Each gets every message that is sent after it attaches."""
+
+    max_receivers: int | None = None
+    _KIND = "broadcast"
+
+    def sender(self) -> Sender:
+        """Attaches the sender. To lose nothing at the start, call its `wait_for_receivers`."""
+        return Sender._open(self)
+
+    def receiver(self, *, lossy: bool = False, from_latest: bool = False) -> Receiver:
+        """Attaches a receiver. A `lossy` one never holds the sender up, and counts what it has `missed`.
+
+        With `from_latest` it starts with the last message that was sent before it came.
+        """
+        return Receiver._open(self, {"lossy": lossy, "from_latest": from_latest})
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkQueue(_Channel):
+    """Many senders and many receivers. Each message goes to one, and to another if that one dies."""
+
+    max_senders: int | None = None
+    max_receivers: int | None = None
+    _KIND = "work-queue"
+
+    def sender(self) -> Sender:
+        """Attaches a sender."""
+        return Sender._open(self)
+
+    def receiver(self) -> WorkReceiver:
+        """Attaches a receiver."""
+        return WorkReceiver._open(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service(_Channel):
+    """Many clients and one server."""
+
+    max_clients: int | None = None
+    _KIND = "service"
+
+    def client(self) -> Client:
+        """Attaches a client. Its requests wait for the first server."""
+        return Client._open(self, {"max_senders": self.max_clients})
+
+    def server(self) -> Server:
+        """Attaches the server."""
+        return Server._open(self, {"max_senders": self.max_clients})

@@ -1,0 +1,226 @@
+"""The few collectives of which the backend makes all others: on one host, and across several.
+
+They take flat tensors, and number the ranks as the process group does.
+"""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _native
+from .._errors import Error, Peer, PeerDied, PeerLeft
+from ._tensors import as_bytes, element, from_bytes, join
+
+_NOTHING = torch.empty(0, dtype=torch.uint8)
+# A Gloo tag of our own, for finding out who has gone.
+_PROBE_TAG = 0x7253_0000
+
+
+class Member(NamedTuple):
+    """What each rank tells the others through the store."""
+
+    host: str
+    global_rank: int
+    pid: int
+    inbox: str
+
+
+def meet(store: Any, rank: int, size: int, global_rank: int, inbox: str) -> tuple[Any, list[Member]]:
+    """Returns a store for this group alone, and every rank's card."""
+    # The store outlives a group that is destroyed and made again, and a job that torchrun restarts.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    visit = store.add(f"ringshard/{attempt}/visits/{rank}", 1)
+    store = dist.PrefixStore(f"ringshard/{attempt}/{visit}", store)
+    # Ranks share a host if they share the kernel, the user and the segment folder.
+    folder, boot = _native.segment_dir(None).stat(), Path("/proc/sys/kernel/random/boot_id").read_text()
+    host = f"{boot.strip()} {os.geteuid()} {folder.st_dev} {folder.st_ino}"
+    store.set(f"card/{rank}", json.dumps(Member(host, global_rank, os.getpid(), inbox)))
+    return store, [Member(*json.loads(store.get(f"card/{other}"))) for other in range(size)]
+
+
+class Host:
+    """The ranks on this host."""
+
+    def __init__(self, rank: int, members: list[Member], timeout: timedelta) -> None:
+        self.ranks = [other for other, member in enumerate(members) if member.host == members[rank].host]
+        self.index, self.members = self.ranks.index(rank), members
+        # The first rank's inbox has a random name, so no other job's group has this one.
+        place = f"torch.{members[self.ranks[0]].inbox.partition('.')[2]}", len(self.ranks)
+        self.group = _native.Group(
+            place, self.index, str(members[rank].global_rank), None, timeout.total_seconds(), False
+        )
+        self.pulse = self.group.pulse()
+
+    def explain(self, error: RuntimeError) -> RuntimeError:
+        """The same error, with the rank that the job knows the culprit by."""
+        if not isinstance(error, Error) or error.peer is None or error.peer.rank is None:
+            return error
+        rank = self.members[self.ranks[error.peer.rank]].global_rank
+        renamed = type(error)(str(error).replace(error.peer.role, f"rank {rank}"))
+        renamed.peer = error.peer._replace(role=f"rank {rank}", rank=rank)
+        return renamed
+
+    def barrier(self) -> None:
+        self.group.barrier()
+
+    def broadcast(self, root: int, tensor: Tensor) -> None:
+        self.group.broadcast(root, tensor, element(tensor.dtype))
+
+    def reduce(self, root: int | None, tensor: Tensor, op: str) -> None:
+        self.group.reduce(root, tensor, element(tensor.dtype), op)
+
+    def reduce_scatter(self, input: Tensor, output: Tensor, op: str) -> None:
+        self.group.reduce_scatter(input, output, element(input.dtype), op)
+
+    def gather(self, root: int | None, input: Tensor, output: Tensor) -> None:
+        self.group.gather(root, input, output, element(input.dtype))
+
+    def all_to_all(self, input: Tensor, output: Tensor) -> None:
+        self.group.all_to_all(input, output, element(input.dtype))
+
+    def exchange(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Gives each rank its part, and returns the bytes that came from each."""
+        data, counts = self.group.all_to_all_uneven(join(parts), [part.nbytes for part in parts], "bytes")
+        return torch.from_numpy(data).split(counts)
+
+    def close(self) -> None:
+        self.group.close()
+
+
+class Hosts:
+    """Ringshard inside each host, and Gloo between them. The first rank of a host speaks for it if it can."""
+
+    def __init__(self, rank: int, here: Host, store: Any, timeout: timedelta) -> None:
+        self.rank, self.here, self.store, members = rank, here, store, here.members
+        self.size, firsts = (
+            len(members),
+            {member.host: other for other, member in reversed(list(enumerate(members)))},
+        )
+        self.leaders = sorted(firsts.values())
+        self.host_of = [self.leaders.index(firsts[member.host]) for member in members]
+        self.everyone: Any = dist.ProcessGroupGloo(dist.PrefixStore("all", store), rank, self.size, timeout)
+        self.between: Any = None
+        if here.index == 0:
+            place = dist.PrefixStore("leaders", store), self.host_of[rank], len(self.leaders)
+            self.between = dist.ProcessGroupGloo(*place, timeout)
+
+    def explain(self, error: RuntimeError) -> RuntimeError:
+        """Names the rank that is to blame, on every host."""
+        error = self.here.explain(error)
+        if isinstance(error, Error) and not isinstance(error, PeerDied | PeerLeft):
+            return error
+        # The store may have died with its rank.
+        with suppress(RuntimeError):
+            if self.store.check(["culprit"]):
+                error = self._died(int(self.store.get("culprit")))
+        if not isinstance(error, PeerDied):
+            error = self._find_dead() or error
+        if isinstance(error, PeerDied) and error.peer:
+            with suppress(RuntimeError):
+                ranks = [member.global_rank for member in self.here.members]
+                self.store.compare_set("culprit", "", str(ranks.index(error.peer.rank or 0)))
+        # Whoever waits for this rank must stop too.
+        self.close()
+        return error
+
+    def _died(self, rank: int) -> PeerDied:
+        member = self.here.members[rank]
+        error = PeerDied(f"rank {member.global_rank} (pid {member.pid}) died")
+        error.peer = Peer(f"rank {member.global_rank}", member.pid, "", "dead", member.global_rank)
+        return error
+
+    def _find_dead(self) -> PeerDied | None:
+        """Gloo's errors have only an address, but it refuses at once to listen to a rank that has gone."""
+        for rank in range(self.size if self.everyone else 0):
+            try:
+                if rank not in self.here.ranks:
+                    self.everyone.recv([torch.empty(1)], rank, _PROBE_TAG)
+            except RuntimeError as error:
+                if "Connection" in str(error):
+                    return self._died(rank)
+        return None
+
+    def _check_open(self) -> None:
+        if self.everyone is None:
+            raise Error("this process group is closed, or has failed")
+
+    def _gloo(self, group: Any, call: Callable[[Any], Any]) -> None:
+        self._check_open()
+        if group is not None:
+            call(group).wait()
+
+    def post(self, verb: str, data: Tensor, rank: int, tag: int) -> Callable[[timedelta | None], None]:
+        """Starts Gloo's `send` or `recv`, and returns the wait for it."""
+
+        def explained(call: Callable[[], Any]) -> Any:
+            try:
+                return call()
+            except RuntimeError as error:
+                raise self.explain(error) from None
+
+        self._check_open()
+        work = explained(lambda: getattr(self.everyone, verb)([data], rank, tag))
+        return lambda timeout: explained(lambda: work.wait(timeout or timedelta(0)))
+
+    def barrier(self) -> None:
+        self.here.barrier()
+        self._gloo(self.between, lambda gloo: gloo.barrier())
+        self.here.barrier()
+
+    def broadcast(self, root: int, tensor: Tensor) -> None:
+        is_here = root in self.here.ranks
+        if is_here:
+            self.here.broadcast(self.here.ranks.index(root), tensor)
+        self._gloo(self.between, lambda gloo: gloo.broadcast(as_bytes(tensor), self.host_of[root]))
+        if not is_here:
+            self.here.broadcast(0, tensor)
+
+    def reduce(self, root: int | None, tensor: Tensor, op: str) -> None:
+        # Gloo lacks the mean and some integers, and rounds half floats at every step.
+        is_wide = tensor.dtype in (torch.float32, torch.float64, torch.int64)
+        wide = tensor.dtype if is_wide else torch.float32 if tensor.is_floating_point() else torch.int64
+        total, by = tensor.detach().to(wide, copy=root is not None), "sum" if op == "mean" else op
+        self.here.reduce(0, total, by)
+        self._gloo(self.between, lambda gloo: gloo.allreduce(total, getattr(dist.ReduceOp, by.upper())))
+        self.here.broadcast(0, total)
+        if op == "mean":
+            total.div_(self.size, rounding_mode=None if total.is_floating_point() else "trunc")
+        if root in (None, self.rank) and total.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(total)
+
+    def reduce_scatter(self, input: Tensor, output: Tensor, op: str) -> None:
+        total = input.detach().clone()
+        self.reduce(None, total, op)
+        output.detach().copy_(total.view(self.size, *output.shape)[self.rank])
+
+    def gather(self, root: int | None, input: Tensor, output: Tensor) -> None:
+        parts = self.exchange([input if root in (None, rank) else _NOTHING for rank in range(self.size)])
+        if root in (None, self.rank):
+            output.detach().copy_(from_bytes(torch.cat(list(parts)), output.dtype).view(output.shape))
+
+    def all_to_all(self, input: Tensor, output: Tensor) -> None:
+        parts = self.exchange(as_bytes(input).view(self.size, input.nbytes // self.size).unbind())
+        output.detach().copy_(from_bytes(torch.cat(list(parts)), output.dtype).view(output.shape))
+
+    def exchange(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        near = dict(
+            zip(self.here.ranks, self.here.exchange([parts[rank] for rank in self.here.ranks]), strict=True)
+        )
+        far = [_NOTHING if rank in near else part for rank, part in enumerate(parts)]
+        sent, coming = [part.nbytes for part in far], torch.empty(self.size, dtype=torch.int64)
+        self._gloo(self.everyone, lambda gloo: gloo.alltoall_base(coming, torch.tensor(sent), [], []))
+        data = torch.empty(int(coming.sum()), dtype=torch.uint8)
+        self._gloo(self.everyone, lambda gloo: gloo.alltoall_base(data, join(far), coming.tolist(), sent))
+        return [near.get(rank, part) for rank, part in enumerate(data.split(coming.tolist()))]
+
+    def close(self) -> None:
+        self.here.close()
+        self.everyone = self.between = None

@@ -1,0 +1,76 @@
+//! The native half of the Python package `ringshard`. `ringshard/_native.pyi` has its types.
+
+mod alias;
+mod channel;
+mod codec;
+#[path = "../../tools/ringshard/mod.rs"]
+mod command;
+mod error;
+mod group;
+mod handle;
+mod memory;
+mod queue;
+mod receiver;
+mod sender;
+mod service;
+mod table;
+mod wait;
+mod words;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use pyo3::prelude::*;
+
+use error::Raise;
+
+/// The interpreter, and its arguments for running the command.
+static PROGRAM: OnceLock<(PathBuf, Vec<OsString>)> = OnceLock::new();
+
+/// Starts the `ringshard` command, which also serves as a shard or a worker.
+fn own_command() -> Command {
+    let (interpreter, arguments) = PROGRAM.get().expect("set on import");
+    let mut command = Command::new(interpreter);
+    command.args(arguments);
+    command
+}
+
+#[pyfunction]
+fn set_program(interpreter: PathBuf, arguments: Vec<OsString>) {
+    let _ = PROGRAM.set((interpreter, arguments));
+}
+
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
+    py.detach(|| command::main(arguments)).into()
+}
+
+/// The absolute path of this segment folder, or of the default one.
+#[pyfunction]
+fn segment_dir(dir: Option<PathBuf>) -> PyResult<PathBuf> {
+    Ok(ringshard::inspect::Folder::new(dir.as_deref()).or_raise()?.path().to_owned())
+}
+
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        channel::{MessageType, Options},
+        group::{Group, Pulse},
+        handle::{close_all, forked},
+        main,
+        queue::{Queue, sweep_queues},
+        receiver::{Receiver, Task, WorkReceiver},
+        segment_dir,
+        sender::{Claim, Sender},
+        service::{Caller, Client, Server},
+        set_program,
+        table::{Optimizer, Shards, Table},
+        words::{Vectors, train},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

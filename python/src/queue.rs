@@ -1,0 +1,295 @@
+//! `ringshard.Queue`: pickles on a spool.
+//!
+//! An item is the number of its buffers, the length of its pickle and of each buffer, all as `u64`, and then those.
+//! A thread that finds no idle sender or receiver attaches another, so no thread waits for one.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBytes, PyList};
+use ringshard::Error;
+use ringshard::binding::{Item, Spool, SpoolReceiver, SpoolSender};
+use zerocopy::IntoBytes;
+
+use crate::error::{Raise, invalid};
+use crate::handle::{CLOSE_PATIENCE, Close, close_at_exit, forks, lock};
+use crate::memory::{self, Memory};
+use crate::wait::{AT_ONCE, LARGE_BYTES, blocking, patiently, seconds};
+
+/// A pickler that has made a longer pickle has a large memo, which is slow to clear.
+const REUSED_PICKLER_BYTES: usize = 4096;
+
+fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    py.import("ringshard._pickling")?.getattr(name)
+}
+
+struct Pickler {
+    dump: Py<PyAny>,
+    clear_memo: Py<PyAny>,
+    chunks: Py<PyList>,
+    buffers: Py<PyList>,
+}
+
+impl Pickler {
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        let [chunks, buffers] = [(); 2].map(|()| PyList::empty(py));
+        let pickler = helper(py, "Pickler")?.call1((&chunks, &buffers))?;
+        let (dump, clear_memo) = (pickler.getattr("dump")?.unbind(), pickler.getattr("clear_memo")?.unbind());
+        Ok(Self { dump, clear_memo, chunks: chunks.unbind(), buffers: buffers.unbind() })
+    }
+
+    /// The item's lengths, and the parts that follow them.
+    fn pickle<'py>(&self, object: &Bound<'py, PyAny>) -> PyResult<(Vec<usize>, Vec<Memory<'py>>)> {
+        let py = object.py();
+        self.dump.call1(py, (object,))?;
+        self.clear_memo.call0(py)?;
+        let (chunks, buffers) = (self.chunks.bind(py), self.buffers.bind(py));
+        let parts = chunks
+            .iter()
+            .chain(buffers)
+            .map(|part| Memory::of_buffer(&part))
+            .collect::<PyResult<Vec<_>>>()?;
+        let (pickle, rest) = parts.split_at(chunks.len());
+        let first = [rest.len(), pickle.iter().map(|chunk| chunk.bytes().len()).sum()];
+        let lengths = first.into_iter().chain(rest.iter().map(|buffer| buffer.bytes().len())).collect();
+        [chunks, buffers].into_iter().try_for_each(|list| list.del_slice(0, list.len()))?;
+        Ok((lengths, parts))
+    }
+}
+
+fn unpickle<'py>(py: Python<'py>, mut item: Item<'_>) -> PyResult<Bound<'py, PyAny>> {
+    static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let mut first = [0_usize; 2];
+    item.read(first.as_mut_bytes()).or_raise()?;
+    let [count, pickle_bytes] = first;
+    let mut lengths = vec![0_usize; count.min(item.remaining() / 8 + 1)];
+    item.read(lengths.as_mut_bytes()).or_raise()?;
+    if lengths.iter().try_fold(pickle_bytes, |sum, len| sum.checked_add(*len)) != Some(item.remaining()) {
+        return Err(item.malformed()).or_raise();
+    }
+    let mut fill = |into: &mut [u8]| {
+        if into.len() < LARGE_BYTES { item.read(into) } else { py.detach(|| item.read(into)) }.or_raise()
+    };
+    let pickle = PyBytes::new_with(py, pickle_bytes, &mut fill)?;
+    let mut buffers = Vec::with_capacity(lengths.len());
+    for len in lengths {
+        let buffer = memory::empty(&numpy::dtype::<u8>(py), &[len])?;
+        fill(Memory::of_array(&buffer)?.values_mut()?)?;
+        buffers.push(buffer);
+    }
+    drop(item);
+    let loads = LOADS.import(py, "pickle", "loads")?;
+    if buffers.is_empty() {
+        return loads.call1((pickle,));
+    }
+    let keywords = pyo3::types::PyDict::new(py);
+    keywords.set_item(intern!(py, "buffers"), buffers)?;
+    loads.call((pickle,), Some(&keywords))
+}
+
+/// What one process has open. Its mutexes are only locked under the GIL.
+struct Attached {
+    forks: u64,
+    #[allow(clippy::vec_box)]
+    senders: Mutex<Vec<Box<SpoolSender>>>,
+    #[allow(clippy::vec_box)]
+    receivers: Mutex<Vec<Box<SpoolReceiver>>>,
+    picklers: Mutex<Vec<Pickler>>,
+    /// Of every receiver that this process has attached.
+    slots: Mutex<Vec<usize>>,
+    spool: Spool,
+}
+
+struct Shared {
+    dir: PathBuf,
+    name: String,
+    /// Nothing once the process is exiting.
+    pin: Mutex<Option<File>>,
+    attached: Mutex<Option<Arc<Attached>>>,
+    /// Ends `put` and `get`.
+    is_closed: Arc<AtomicBool>,
+    is_released: Arc<AtomicBool>,
+}
+
+impl Shared {
+    fn attach(self: &Arc<Self>, spool: Spool) -> Arc<Attached> {
+        let attached = Arc::new(Attached {
+            forks: forks(),
+            senders: Mutex::default(),
+            receivers: Mutex::default(),
+            picklers: Mutex::default(),
+            slots: Mutex::default(),
+            spool,
+        });
+        let inherited = lock(&self.attached).replace(attached.clone());
+        drop(inherited);
+        close_at_exit(Arc::downgrade(self) as Weak<_>);
+        attached
+    }
+
+    fn attached(self: &Arc<Self>, needs: &AtomicBool) -> PyResult<Arc<Attached>> {
+        let attached = lock(&self.attached).clone().filter(|attached| attached.forks == forks());
+        match attached {
+            _ if needs.load(Relaxed) => invalid(format!("Queue {:?} is closed", self.name)),
+            Some(attached) => Ok(attached),
+            None => Ok(self.attach(Spool::open(&self.dir, &self.name).or_raise()?)),
+        }
+    }
+
+    fn release(&self) {
+        let held = (lock(&self.pin).take(), lock(&self.attached).take());
+        if held.0.is_some() {
+            drop(held);
+            Spool::remove_if_unused(&self.dir, &self.name);
+        }
+    }
+}
+
+impl Close for Shared {
+    fn close(&self, py: Python<'_>) {
+        [&self.is_closed, &self.is_released].iter().for_each(|flag| flag.store(true, Relaxed));
+        let is_in_use =
+            || lock(&self.attached).as_ref().is_some_and(|attached| Arc::strong_count(attached) > 1);
+        let started = Instant::now();
+        while is_in_use() && started.elapsed() < CLOSE_PATIENCE {
+            py.detach(|| std::thread::sleep(Duration::from_millis(1)));
+        }
+        self.release();
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+#[pyclass(frozen, subclass, module = "ringshard._native")]
+pub struct Queue(Arc<Shared>);
+
+fn truth(value: &Bound<'_, PyAny>) -> PyResult<bool> {
+    value.is_truthy()
+}
+
+#[pymethods]
+impl Queue {
+    /// Creates the queue if `maxsize` is given, where 0 means no bound, and otherwise opens it.
+    #[new]
+    fn new(dir: PathBuf, name: String, maxsize: Option<u64>) -> PyResult<Self> {
+        let spool = match maxsize {
+            Some(most) => Spool::create(&dir, &name, Some(most).filter(|most| *most > 0)),
+            None => Spool::open(&dir, &name),
+        };
+        let spool = spool.or_raise()?;
+        let (pin, attached) = (Mutex::new(Some(spool.pin().or_raise()?)), Mutex::default());
+        let shared = Arc::new(Shared {
+            dir,
+            name,
+            pin,
+            attached,
+            is_closed: Arc::default(),
+            is_released: Arc::default(),
+        });
+        shared.attach(spool);
+        Ok(Self(shared))
+    }
+
+    /// Puts a copy of `obj` on the queue. It waits only while the queue holds `maxsize` items, and raises `queue.Full`
+    /// after `timeout` seconds, or at once unless `block`.
+    #[pyo3(signature = (obj, block = true, timeout = None))]
+    fn put(
+        &self,
+        obj: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = truth)] block: bool,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let (py, timeout) = (obj.py(), if block { seconds(timeout)? } else { AT_ONCE });
+        let attached = self.0.attached(&self.0.is_closed)?;
+        let pickler = lock(&attached.picklers).pop();
+        let pickler = pickler.map_or_else(|| Pickler::new(py), Ok)?;
+        let (lengths, parts) = pickler.pickle(obj)?;
+        if lengths[1] <= REUSED_PICKLER_BYTES {
+            lock(&attached.picklers).push(pickler);
+        }
+        let parts: Vec<_> = [lengths.as_bytes()].into_iter().chain(parts.iter().map(Memory::bytes)).collect();
+        let sender = lock(&attached.senders).pop();
+        let mut sender = sender.map_or_else(|| attached.spool.sender().map(Box::new), Ok).or_raise()?;
+        let is_quick = lengths.iter().sum::<usize>() < LARGE_BYTES;
+        let sent =
+            patiently(py, &self.0.is_closed, is_quick, timeout, |timeout| sender.send(&parts, timeout));
+        lock(&attached.senders).push(sender);
+        sent.or_raise()
+    }
+
+    /// Takes the oldest item. Raises `queue.Empty` after `timeout` seconds, or at once unless `block`.
+    #[pyo3(signature = (block = true, timeout = None))]
+    fn get<'py>(
+        &self,
+        py: Python<'py>,
+        #[pyo3(from_py_with = truth)] block: bool,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let timeout = if block { seconds(timeout)? } else { AT_ONCE };
+        let attached = self.0.attached(&self.0.is_closed)?;
+        let attach =
+            || attached.spool.receiver().inspect(|receiver| lock(&attached.slots).push(receiver.slot()));
+        let receiver = lock(&attached.receivers).pop();
+        let mut receiver = receiver.map_or_else(|| attach().map(Box::new), Ok).or_raise()?;
+        let taken = patiently(py, &self.0.is_closed, true, timeout, |timeout| receiver.take(timeout));
+        let object =
+            taken.or_raise().and_then(|()| unpickle(py, receiver.item().ok_or(Error::Empty).or_raise()?));
+        lock(&attached.receivers).push(receiver);
+        object
+    }
+
+    /// How many items are waiting.
+    fn qsize(&self) -> PyResult<u64> {
+        Ok(self.0.attached(&self.0.is_released)?.spool.waiting())
+    }
+
+    /// Whether the queue holds `maxsize` items.
+    fn full(&self) -> PyResult<bool> {
+        let attached = self.0.attached(&self.0.is_released)?;
+        Ok(attached.spool.bound().is_some_and(|most| attached.spool.waiting() >= most))
+    }
+
+    /// Ends `put` and `get` in this process. What it has put still arrives.
+    fn close(&self) {
+        self.0.is_closed.store(true, Relaxed);
+    }
+
+    fn _finish(&self) -> PyResult<bool> {
+        let attached = self.0.attached(&self.0.is_released)?;
+        Ok(attached.spool.finish(&lock(&attached.slots)))
+    }
+
+    fn _join(&self, py: Python<'_>) -> PyResult<u64> {
+        let attached = self.0.attached(&self.0.is_released)?;
+        blocking(py, &self.0.is_released, || attached.spool.join()).or_raise()
+    }
+
+    /// The folder, the name, and a descriptor that keeps the queue in being.
+    fn _identity(&self) -> PyResult<(PathBuf, String, i32)> {
+        let pin = lock(&self.0.pin).as_ref().map(File::as_raw_fd);
+        Ok((self.0.dir.clone(), self.0.name.clone(), pin.ok_or_else(crate::error::closed)?))
+    }
+
+    /// Lets go of the queue in this process, as at exit.
+    fn _release(&self, py: Python<'_>) {
+        self.0.close(py);
+    }
+}
+
+/// Removes the queues that killed processes have left.
+#[pyfunction]
+pub fn sweep_queues(dir: PathBuf, prefix: &str) {
+    Spool::sweep(&dir, prefix);
+}

@@ -1,0 +1,161 @@
+//! The sending end of a queue, a broadcast or a work queue.
+
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+use ringshard::Error;
+
+use crate::alias::Claimed;
+use crate::channel::{Options, Settings};
+use crate::codec::{self, Heading};
+use crate::error::{Raise, invalid, peers};
+use crate::handle::{Handle, Lent, lock};
+use crate::memory::{self, Array};
+use crate::wait::{AT_ONCE, LARGE_BYTES, seconds};
+
+struct End {
+    /// Dropped first: its arrays must be loose before another sender gets the ring.
+    claimed: Claimed,
+    sender: ringshard::Sender,
+}
+
+impl End {
+    fn make_way(&mut self, bytes: usize) {
+        self.claimed.make_way(bytes, self.sender.memory().len());
+    }
+}
+
+#[pyclass(frozen, subclass, module = "ringshard._native")]
+pub struct Sender {
+    handle: Handle<End>,
+    settings: Arc<Settings>,
+}
+
+#[pymethods]
+impl Sender {
+    #[new]
+    fn new(options: &Options) -> PyResult<Self> {
+        let settings = options.0.clone();
+        let handle =
+            Handle::open(move || Ok(End { claimed: Claimed::default(), sender: settings.sender()? }))?;
+        Ok(Self { handle, settings: options.0.clone() })
+    }
+
+    /// Sends a copy of bytes or of an array, and waits for room if need be.
+    ///
+    /// Raises `TimedOut` after `timeout` seconds, or `Full` if that is 0.
+    #[pyo3(signature = (message, timeout = None))]
+    fn send(&self, py: Python<'_>, message: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
+        let ((heading, values), mut timeout) = (codec::encode(&self.settings, message)?, seconds(timeout)?);
+        let (mut end, values) = (self.handle.lend(py, &mut timeout, Error::full)?, values.bytes());
+        end.make_way(heading.bytes(values.len()));
+        end.patiently(py, values.len() < LARGE_BYTES, timeout, |end, timeout| {
+            heading.write(&mut end.sender, values, timeout)
+        })
+    }
+
+    /// Makes room for an array in the ring: `with sender.claim(shape, dtype) as array`.
+    ///
+    /// Write every element. The array is sent when the block ends, unless that raises, and is read-only afterwards.
+    #[pyo3(signature = (shape, dtype, timeout = None))]
+    fn claim(
+        &self,
+        shape: &Bound<'_, PyAny>,
+        dtype: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<Claim> {
+        let (py, (dtype, shape, bytes), mut timeout) =
+            (shape.py(), codec::requested(shape, dtype)?, seconds(timeout)?);
+        let heading = Heading::of_array(&self.settings, &dtype, &shape)?;
+        let (mut end, total) = (self.handle.lend(py, &mut timeout, Error::full)?, heading.bytes(bytes));
+        end.make_way(total);
+        end.patiently(py, true, timeout, |end, timeout| {
+            end.sender.claim_as(&heading.of, total, timeout).map(drop)
+        })?;
+        let End { claimed, sender } = &mut *end;
+        let ring = sender.memory();
+        let mut claim = sender.claim_as(&heading.of, total, AT_ONCE).or_raise()?;
+        let (prefix, values) = claim.split_at_mut(heading.prefix.len());
+        prefix.copy_from_slice(&heading.prefix);
+        let values: *const [u8] = &values[..bytes];
+        // It stays open for the inspector. Claiming the same again, to commit it, finds the same bytes.
+        std::mem::forget(claim);
+        let root = claimed.array(&numpy::dtype::<u8>(py), ring, values)?;
+        let array = codec::shaped(&root, &dtype, &shape)?;
+        Ok(Claim(Mutex::new(Some(Open { end, heading, total, arrays: [root, array].map(Bound::unbind) }))))
+    }
+
+    /// Waits until `count` receivers are attached.
+    #[pyo3(signature = (count = 1, timeout = None))]
+    fn wait_for_receivers(&self, py: Python<'_>, count: usize, timeout: Option<f64>) -> PyResult<()> {
+        let timeout = seconds(timeout)?;
+        self.handle.call(py, |end| end.sender.wait_for_receivers(count, timeout))
+    }
+
+    /// The receivers that are alive now.
+    fn peers<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        peers(py, &self.handle.take(py)?.sender.peers())
+    }
+
+    /// A descriptor that becomes readable when there may be room. Each time, send with `timeout=0` until `Full`.
+    fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
+        Ok(self.handle.take(py)?.sender.pollable().or_raise()?.as_raw_fd())
+    }
+
+    /// Leaves the channel. What was sent still arrives.
+    fn close(&self, py: Python<'_>) {
+        self.handle.close(py);
+    }
+}
+
+struct Open {
+    end: Lent<End>,
+    heading: Heading,
+    total: usize,
+    /// The bytes, which are the base of every view, and the user's array.
+    arrays: [Py<numpy::PyUntypedArray>; 2],
+}
+
+impl Open {
+    fn finish(mut self, py: Python<'_>, commits: bool) -> PyResult<()> {
+        let [root, array] = self.arrays.map(|array| array.into_bound(py));
+        [&root, &array].into_iter().for_each(memory::freeze);
+        // Besides ours, the root has the array's reference and the array has the name after `as`. Any other may be
+        // a view that can still write.
+        if !commits || memory::references(&root) > 2 || memory::references(&array) > 2 {
+            self.end.claimed.evict();
+        }
+        let claim = self.end.sender.claim_as(&self.heading.of, self.total, AT_ONCE).or_raise()?;
+        if commits {
+            claim.commit();
+        }
+        Ok(())
+    }
+}
+
+/// Room for one array in the ring. Use it in a `with` statement.
+#[pyclass(frozen, module = "ringshard._native")]
+pub struct Claim(Mutex<Option<Open>>);
+
+#[pymethods]
+impl Claim {
+    fn __enter__<'py>(&self, py: Python<'py>) -> PyResult<Array<'py>> {
+        let array = lock(&self.0).as_ref().map(|open| open.arrays[1].bind(py).clone());
+        array.map_or_else(|| invalid("this claim is over"), Ok)
+    }
+
+    #[pyo3(signature = (kind, *_rest))]
+    fn __exit__(&self, kind: &Bound<'_, PyAny>, _rest: &Bound<'_, PyAny>) -> PyResult<()> {
+        let open = lock(&self.0).take();
+        open.map_or(Ok(()), |open| open.finish(kind.py(), kind.is_none()))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(open) = lock(&self.0).take() {
+            let _ = Python::attach(|py| open.finish(py, false));
+        }
+    }
+}

@@ -1,0 +1,69 @@
+import gc
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+PATIENCE = 60
+METHODS = ["fork", "spawn", "forkserver"]
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def segments(monkeypatch, tmp_path):
+    """A segment folder and a TMPDIR of the test's own."""
+    folder = Path(tempfile.mkdtemp(prefix="pytest-", dir=os.environ.get("RINGSHARD_DIR", "/dev/shm")))
+    monkeypatch.setenv("RINGSHARD_DIR", str(folder))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    yield folder
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()
+    gc.collect()
+    shutil.rmtree(folder)
+
+
+def start(target, *args, method="fork"):
+    child = multiprocessing.get_context(method).Process(target=target, args=args)
+    child.start()
+    return child
+
+
+def finish(*children):
+    for child in children:
+        child.join(PATIENCE)
+        assert child.exitcode == 0
+
+
+def kill(child):
+    child.kill()
+    child.join()
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def run(*arguments, code=0, **options):
+    """Runs Python, and returns what it printed."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=3 * PATIENCE, **options)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def script(folder, text):
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(text))
+    return path

@@ -1,0 +1,60 @@
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+from conftest import METHODS, finish, run, start
+from ringshard import Optimizer, Table
+
+
+def push_ones(table):
+    for _ in range(200):
+        table.push([3, 40, 3], np.ones((3, 2)), "add")
+    table.flush()
+
+
+def test_every_push_counts_once_though_a_shard_is_killed(segments):
+    with Table.create("t", 100, 2, shards=2) as table:
+        table.serve()
+        children = [start(push_ones, table, method=method) for method in METHODS]
+        peers = json.loads(run("-m", "ringshard", "inspect", "t", "--json").stdout)["peers"]
+        os.kill(next(peer["pid"] for peer in peers if peer["role"] == "shard"), signal.SIGKILL)
+        push_ones(table)
+        finish(*children)
+        assert table.pull([[3], [40], [0]]).tolist() == [[[1600, 1600]], [[800, 800]], [[0, 0]]]
+    assert os.listdir(segments) == []
+
+
+def test_steps_bags_and_checkpoints(tmp_path):
+    table = Table.create("t", 50, 4, optimizer=Optimizer.adagrad(0.5), init=("normal", 0, 1))
+    before, gradient = table.pull(np.arange(50)), np.array([[1, -2, 3, -4]])
+    with table.serve():
+        table.push([7], gradient)
+        table.set_learning_rate(0.25)
+        table.end_step(0)
+        table.save(tmp_path / "t.safetensors")
+    before[7] -= 0.5 * np.sign(gradient[0])
+    loaded = Table.load("u", tmp_path / "t.safetensors", shards=3)
+    assert (loaded.shape, loaded.optimizer) == ((50, 4), Optimizer.adagrad(0.25))
+    np.testing.assert_allclose(Table("u").pull(range(50)), before, rtol=1e-6)
+    bags = loaded.pull_bags([1, 2, 7], [0, 2, 2])
+    np.testing.assert_allclose(bags, [before[1:3].mean(0), np.zeros(4), before[7]], rtol=1e-6)
+
+
+def test_errors(tmp_path):
+    table = Table.create("t", 10, 2, timeout=0.05)
+    for ids in [[10], [-1], [1 << 32], np.array([2**64 - 1], "u8")]:
+        pytest.raises(IndexError, table.pull, ids)
+    pytest.raises(TypeError, table.pull, [0.5])
+    assert table.pull([]).shape == (0, 2)
+    pytest.raises(ValueError, table.pull_bags, [1], [-1])
+    pytest.raises(ValueError, table.push, [1, 2], np.ones((1, 4)))
+    pytest.raises(ValueError, table.push, [1], [[1, np.nan]]).match("NaN")
+    pytest.raises(ValueError, table.push, [1], [[1, 1]], "multiply")
+    pytest.raises(ValueError, Optimizer.sgd, -1)
+    pytest.raises(ValueError, Table.create, "t", 11, 2)
+    pytest.raises(FileNotFoundError, Table, "missing")
+    pytest.raises(FileNotFoundError, Table.load, "u", tmp_path / "missing")
+    table.push([1], [[1, 1]])
+    pytest.raises(TimeoutError, table.flush)

@@ -1,0 +1,53 @@
+import random
+
+import numpy as np
+import pytest
+from conftest import run
+from ringshard import word2vec
+
+TOPICS = [["cat", "dog", "fox", "naïve\u00a0owl"], ["red", "green", "blue", "caf\udce9"]]
+SETTINGS = {"dim": 16, "sample": 0, "epochs": 3}
+
+
+def sentences():
+    choices = random.Random(1)
+    for _ in range(1500):
+        yield choices.choices(choices.choice(TOPICS), k=6)
+
+
+def test_a_generator_a_file_and_the_command_give_the_same_vectors(tmp_path):
+    corpus, output = tmp_path / "corpus.txt", tmp_path / "vectors.bin"
+    corpus.write_text("".join(" ".join(words) + "\n" for words in sentences()), "utf-8", "surrogateescape")
+    run("-m", "ringshard", "train", corpus, "-o", output, "--dim", 16, "--sample", 0, "--epochs", 3)
+    vectors = word2vec.train(sentences(), **SETTINGS)
+    assert len(vectors.loss) == 3 and vectors.loss[-1] < vectors.loss[0] and sum(vectors.counts) == 9000
+    assert {word for word, _ in vectors.similar("cat", k=3)} == set(TOPICS[0][1:])
+    others = [word2vec.train(source, **SETTINGS) for source in [str(corpus), [corpus]]]
+    for name in ["a.txt", "a.safetensors"]:
+        vectors.save(tmp_path / name)
+        others.append(word2vec.Vectors.load(tmp_path / name))
+    for other in [*others, word2vec.Vectors.load(output)]:
+        assert other.words == vectors.words and np.array_equal(other.array, vectors.array)
+    assert np.array_equal(vectors["cat"], vectors.array[vectors.words.index("cat")])
+
+
+@pytest.mark.parametrize(
+    "token", ["new york", "", "a\nb", "a\tb", "a\0", "\ud800", "x" * 70_000], ids=range(7)
+)
+def test_a_token_that_no_file_can_hold_is_refused(token):
+    pytest.raises(ValueError, word2vec.train, [["fine"], ["fine", token]]).match("token .* of sentence 2")
+
+
+@pytest.mark.parametrize("token", ["\ufeffword", "BZh91AY", "\x1f\udc8b"], ids=range(3))
+def test_a_first_token_is_never_a_signature(token):
+    assert token in word2vec.train([[token, "other"]] * 5, **SETTINGS)
+
+
+def test_errors(tmp_path):
+    pytest.raises(TypeError, word2vec.train, ["a sentence"]).match("list of tokens")
+    pytest.raises(TypeError, word2vec.train, [[1, 2]]).match("a token is a str")
+    pytest.raises(ValueError, word2vec.train, []).match("empty")
+    pytest.raises(ValueError, word2vec.train, sentences(), dim=0)
+    pytest.raises(ValueError, word2vec.train, sentences(), model="glove")
+    pytest.raises(FileNotFoundError, word2vec.train, tmp_path / "missing")
+    pytest.raises(ZeroDivisionError, word2vec.train, (1 / 0 for _ in "a"))

@@ -1,0 +1,148 @@
+//! An open spool: its life, its length, and its unfinished tasks.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use super::layout::{self, CONTROL, FINISHED, PEERS, ROOM_BELL, SENDER_BYTES, TRAILS};
+use crate::ring::layout::stamps::control_bytes;
+use crate::ring::{Bell, Look, Patience, Shelf, Stamps, Wait, Waiter};
+use crate::segment::layout::{Parameters, Status};
+use crate::segment::{Blueprint, Kind, Place, Segment};
+use crate::{Error, Result};
+
+pub(super) const RECEIVERS: Range<usize> = 0..PEERS;
+pub(super) const SENDERS: Range<usize> = PEERS..2 * PEERS;
+
+/// A spool lasts while a process has it open, or holds its [pin](Self::pin).
+#[derive(Clone)]
+pub struct Spool {
+    pub(super) segment: Arc<Segment>,
+    pub(super) stamps: Stamps,
+    pub(super) most: u64,
+}
+
+impl Spool {
+    /// Creates a spool in which up to `most` items may wait.
+    pub fn create(dir: &Path, name: &str, most: Option<u64>) -> Result<Self> {
+        let mut parameters = Parameters::default();
+        parameters[0] = most.unwrap_or(u64::MAX);
+        let blueprint = Blueprint {
+            slots: 2 * PEERS,
+            parameters,
+            bytes: layout::BYTES,
+            allocated: vec![(FINISHED, TRAILS + SENDER_BYTES - FINISHED)],
+            durable: false,
+            group_access: false,
+        };
+        Self::attach(dir, name, Some(&blueprint))
+    }
+
+    /// Opens one that exists.
+    pub fn open(dir: &Path, name: &str) -> Result<Self> {
+        Self::attach(dir, name, None)
+    }
+
+    fn attach(dir: &Path, name: &str, blueprint: Option<&Blueprint>) -> Result<Self> {
+        let segment = Segment::open(Place::new(Some(dir), name)?, Kind::Spool, blueprint, |_| false)?;
+        let most = layout::bound(segment.header()).ok_or_else(|| segment.misfit())?;
+        let part = |offset, bytes| segment.region().part(offset, bytes);
+        let stamps = Stamps::new(part(CONTROL, control_bytes(PEERS)), part(TRAILS, PEERS * SENDER_BYTES));
+        Ok(Self { segment: Arc::new(segment), stamps, most })
+    }
+
+    /// Removes the segments whose names start with `prefix`, and that no process holds.
+    pub fn sweep(dir: &Path, prefix: &str) {
+        let names = Place::new(Some(dir), prefix).into_iter().flat_map(|place| place.neighbours());
+        names.filter(|name| name.starts_with(prefix)).for_each(|name| Self::remove_if_unused(dir, &name));
+    }
+
+    /// For the last holder of a pin, who may never have opened the spool.
+    pub fn remove_if_unused(dir: &Path, name: &str) {
+        let _ = Place::new(Some(dir), name).and_then(|place| Segment::remove_unless(&place, || false));
+    }
+
+    /// A descriptor that keeps the spool in being. Unlike a handle, it passes to a child.
+    pub fn pin(&self) -> Result<File> {
+        self.segment.pin()
+    }
+
+    /// The most items that may wait, if there is a bound.
+    pub fn bound(&self) -> Option<u64> {
+        Some(self.most).filter(|most| *most != u64::MAX)
+    }
+
+    /// How many items are waiting.
+    pub fn waiting(&self) -> u64 {
+        self.stamps.sent().saturating_sub(self.stamps.taken())
+    }
+
+    /// Declares one item done. The receivers in the slots `own` are taken to have had it, if they have had any.
+    /// Returns false if all were done already.
+    pub fn finish(&self, own: &[usize]) -> bool {
+        let raise = |done| (done < self.stamps.sent()).then(|| done + 1);
+        // Release: pairs with `join`.
+        let is_due = self.segment.region().atomic(FINISHED).fetch_update(AcqRel, Acquire, raise).is_ok();
+        if is_due {
+            own.iter().copied().chain(self.debtors()).any(|slot| self.stamps.repay(slot));
+            self.bell(ROOM_BELL).ring();
+        }
+        is_due
+    }
+
+    /// The receivers whose items can still be finished.
+    fn debtors(&self) -> impl Iterator<Item = usize> {
+        let has_died = |slot| matches!(self.segment.state(slot).status(), Status::Dead | Status::Buried);
+        // Acquire: pairs with `Stamps::repay`.
+        self.segment
+            .used(&RECEIVERS)
+            .filter(move |&slot| self.stamps.owed(slot).load(Acquire) > 0 && !has_died(slot))
+    }
+
+    /// Waits until every item is done, or went to a receiver that has died. Returns how many of those it wrote off.
+    pub fn join(&self) -> Result<u64> {
+        let finished = self.segment.region().atomic(FINISHED);
+        let look = |look| {
+            if look == Look::Probe {
+                self.segment.probe(&RECEIVERS)?;
+            }
+            // Acquire: pairs with `finish`.
+            let (done, sent) = (finished.load(Acquire), self.stamps.sent());
+            let are_lost = || {
+                self.stamps.taken() == sent
+                    && self.debtors().next().is_none()
+                    && finished.compare_exchange(done, sent, AcqRel, Acquire).is_ok()
+            };
+            Ok((done >= sent || are_lost()).then(|| sent.saturating_sub(done)))
+        };
+        Ok(self.waiter(ROOM_BELL).yield_until(Patience::Endless, look)?.unwrap_or(0))
+    }
+
+    pub(super) fn bell(&self, offset: usize) -> Bell {
+        Bell::new(self.segment.region().word(offset))
+    }
+
+    pub(super) fn waiter(&self, bell: usize) -> Waiter {
+        Waiter::new(self.bell(bell), Wait::Adaptive, self.segment.origin())
+    }
+
+    pub(super) fn shelf(&self, sender: usize) -> Shelf {
+        let (offset, bytes) = layout::shelf(sender);
+        Shelf(self.segment.region().part(offset, bytes))
+    }
+
+    /// The error for a spilled item that cannot be written or read.
+    pub(super) fn spill_error(&self, cause: std::io::Error) -> Error {
+        let (place, folder) =
+            (self.segment.place(), self.segment.spill_folder().unwrap_or(std::env::temp_dir()));
+        let remedy = "get items sooner, give the queue a maxsize, or set TMPDIR to a folder with more room";
+        match cause.kind() {
+            std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded => Error::NoSpace(format!(
+                "an item of {place} fits neither in memory nor in {folder:?}\n  {remedy}"
+            )),
+            _ => Error::io(format!("keep an item of {place} in {folder:?}"), cause),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! A trail in files. The file `TRAIL.N` holds the records that start in the trail's `N`th extent, so it can go once
+//! the head has left that. A receiver that is still reading has it open.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use zerocopy::IntoBytes;
+
+use crate::ring::Stamped;
+use crate::ring::layout::MAX_POSITION;
+use crate::segment::Segment;
+
+const EXTENT_BYTES: u64 = 4 << 20;
+
+/// One peer's access to the files. It keeps one open at most.
+#[derive(Default)]
+pub(super) struct Spill {
+    folder: Option<PathBuf>,
+    /// With its trail and extent.
+    open: Option<(usize, u64, File)>,
+}
+
+impl Spill {
+    fn path(&mut self, segment: &Segment, trail: usize, position: u64) -> io::Result<PathBuf> {
+        let folder = match &mut self.folder {
+            Some(folder) => folder,
+            none => none.insert(segment.spill_folder()?),
+        };
+        Ok(folder.join(format!("{trail}.{}", position / EXTENT_BYTES)))
+    }
+
+    /// Makes the file of this position the open one.
+    pub fn open(&mut self, segment: &Segment, trail: usize, position: u64, writes: bool) -> io::Result<()> {
+        let extent = position / EXTENT_BYTES;
+        if self.open.as_ref().is_none_or(|open| (open.0, open.1) != (trail, extent)) {
+            let path = self.path(segment, trail, position)?;
+            self.open =
+                Some((trail, extent, File::options().read(true).write(writes).create(writes).open(path)?));
+        }
+        Ok(())
+    }
+
+    /// Closes the file if the record at `position` is its last, so that its space can be freed.
+    pub fn close_after(&mut self, position: u64, bytes: u64) {
+        self.open.take_if(|_| position % EXTENT_BYTES + Stamped::stride(bytes) >= EXTENT_BYTES);
+    }
+
+    fn file(&self) -> &File {
+        &self.open.as_ref().expect("opened for this record").2
+    }
+
+    pub fn write(&self, position: u64, header: Stamped, parts: &[&[u8]]) -> io::Result<()> {
+        let (mut file, offset) = (self.file(), position % EXTENT_BYTES);
+        file.seek(SeekFrom::Start(offset))?;
+        let mut out = BufWriter::new(file);
+        let header = [header.stamp, header.bytes];
+        let written = [header.as_bytes()].iter().chain(parts).try_for_each(|part| out.write_all(part));
+        let written = written.and_then(|()| out.flush());
+        drop(out);
+        written.inspect_err(|_| drop(file.set_len(offset)))
+    }
+
+    pub fn stamp(&self, position: u64, stamp: u64) -> io::Result<()> {
+        self.file().write_all_at(stamp.as_bytes(), position % EXTENT_BYTES)
+    }
+
+    /// The header at `position`, if the file holds all of its record.
+    pub fn header(&self, position: u64) -> io::Result<Stamped> {
+        let (mut words, offset) = ([0_u64; 2], position % EXTENT_BYTES);
+        self.file().read_exact_at(words.as_mut_bytes(), offset)?;
+        let [stamp, bytes] = words;
+        let is_possible =
+            position < MAX_POSITION && (bytes < EXTENT_BYTES || bytes <= self.file().metadata()?.len());
+        if is_possible { Ok(Stamped { stamp, bytes }) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    }
+
+    pub fn read(&self, position: u64, skip: usize, into: &mut [u8]) -> io::Result<()> {
+        self.file().read_exact_at(into, position % EXTENT_BYTES + Stamped::BYTES + skip as u64)
+    }
+
+    /// The head has moved. A file that a kill leaves here goes with the spool.
+    pub fn passed(&mut self, segment: &Segment, trail: usize, from: u64, to: u64) {
+        if from / EXTENT_BYTES != to / EXTENT_BYTES {
+            let _ = self.path(segment, trail, from).and_then(fs::remove_file);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The `ringshard` command. It uses the library's public API alone. The crate that includes it gives it
+//! `own_command`, which starts it again.
+
+mod bench;
+mod demo;
+mod eval;
+mod interrupt;
+mod look;
+mod output;
+mod queue;
+mod recv;
+mod resources;
+mod run;
+mod send;
+mod shard;
+mod similar;
+mod train;
+mod units;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+
+use clap::Parser;
+use ringshard::Error;
+
+/// Zero-copy shared-memory IPC, and training in shard processes.
+#[derive(Parser)]
+#[command(name = "ringshard", version, after_help = "Example:\n  ringshard demo")]
+enum Command {
+    Demo(demo::Demo),
+    Train(train::Train),
+    Similar(similar::Similar),
+    Eval(eval::Eval),
+    Send(send::Send),
+    Recv(recv::Recv),
+    Shard(shard::Shard),
+    Save(shard::Save),
+    Load(shard::Load),
+    Run(run::Run),
+    Resources(resources::Command),
+    #[command(flatten)]
+    Look(look::Look),
+    #[command(subcommand)]
+    Bench(bench::Bench),
+}
+
+/// A mistake on the command line that the parser cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+/// An error's context that is printed after it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Remedy(&'static str);
+
+/// Returns the exit code.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    // Otherwise its children would be called `exe` or `python`.
+    let _ = nix::sys::prctl::set_name(c"ringshard");
+    run::guard_if_child();
+    ringshard::word2vec::serve_if_child();
+    bench::play_if_child();
+    ringshard::shard::serve_if_child();
+    let done = match Command::parse_from(arguments) {
+        Command::Demo(demo) => demo.run(),
+        Command::Train(train) => train.run(),
+        Command::Similar(similar) => similar.run(),
+        Command::Eval(eval) => eval.run(),
+        Command::Send(send) => send.run(),
+        Command::Recv(recv) => recv.run(),
+        Command::Shard(shard) => shard.run(),
+        Command::Save(save) => save.run(),
+        Command::Load(load) => load.run(),
+        Command::Run(run) => run.run(),
+        Command::Resources(resources) => resources.run(),
+        Command::Look(look) => look.run(),
+        Command::Bench(bench) => bench.run(),
+    };
+    let Err(error) = done else { return 0 };
+    let code = match (error.downcast_ref::<Error>(), error.downcast_ref::<std::io::Error>()) {
+        (Some(Error::Io { cause, .. }), _) | (_, Some(cause)) if cause.kind() == ErrorKind::BrokenPipe => {
+            return 0;
+        }
+        (Some(Error::Cancelled), _) => interrupt::exit(),
+        (Some(Error::PeerDied(_)), _) => 3,
+        (Some(Error::TimedOut { .. }), _) => 4,
+        _ if error.is::<Usage>() => 2,
+        _ => error.downcast_ref::<run::Failure>().map_or(1, |failure| failure.code),
+    };
+    let _ = match error.downcast_ref::<Remedy>() {
+        Some(remedy) => writeln!(std::io::stderr(), "error: {}\n  {remedy}", error.root_cause()),
+        None => writeln!(std::io::stderr(), "error: {error:#}"),
+    };
+    code
+}
