@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -20,10 +21,10 @@ def _read(text: str) -> Dtype:
 @lru_cache
 def describe(dtype: Dtype) -> bytes:
     """The dtype as in the header of a `.npy` file."""
-    text = repr(dtype.descr if dtype.names else dtype.str)
-    if _read(text) != dtype:
-        raise TypeError(f"the dtype {dtype} cannot travel; view the array as one of NumPy's own")
-    return text.encode()
+    with suppress(ValueError):
+        if _read(text := repr(dtype.descr if dtype.names else dtype.str)) == dtype:
+            return text.encode()
+    raise TypeError(f"the dtype {dtype} cannot travel; convert the array to one that a .npy file could hold")
 
 
 @lru_cache
@@ -47,6 +48,8 @@ def as_message(message: object) -> object:
         raise TypeError(
             f"a channel takes bytes and arrays, not {kind}; ringshard.Queue takes any object"
         ) from None
+    if view.format == "O":
+        raise TypeError("this buffer holds Python objects, which stay in their process")
     return view if view.c_contiguous else view.tobytes()
 
 

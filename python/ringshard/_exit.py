@@ -4,6 +4,7 @@ A child of `multiprocessing` may end without running `atexit`, so this uses that
 Importing it is enough, in children too.
 """
 
+import os
 import sys
 import threading
 from multiprocessing import util
@@ -29,10 +30,12 @@ def _close() -> None:
         _native.close_all()
 
 
-def _arrange(_module: object) -> None:
+def _arrange(_module: object = None) -> None:
     # Below zero, it runs after this process's own children have been joined.
     util.Finalize(None, _close, exitpriority=-1000)
 
 
-_arrange(None)
+_arrange()
+os.register_at_fork(after_in_child=_arrange)
+# A child of `multiprocessing` starts by forgetting its finalizers.
 util.register_after_fork(sys.modules[__name__], _arrange)

@@ -23,13 +23,21 @@ def _array(buffer: Array | memoryview, dtype: Any, shape: tuple[int, ...], order
 
 
 def _tensor(
-    buffer: Array, dtype: Any, shape: tuple[int, ...], requires_grad: bool, is_parameter: bool
+    buffer: Array, dtype: Any, shape: Any, strides: Any, requires_grad: bool, is_parameter: bool
 ) -> Any:
     import torch
 
     flat = torch.from_numpy(buffer).view(dtype) if len(buffer) else torch.empty(0, dtype=dtype)
-    tensor = flat.view(shape).requires_grad_(requires_grad)
+    tensor = flat.as_strided(shape, strides).detach().requires_grad_(requires_grad)
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _storage(tensor: Any) -> Any:
+    return tensor.untyped_storage()
 
 
 def _reduce_array(array: Array) -> Any:
@@ -47,21 +55,17 @@ def _reduce_array(array: Array) -> Any:
 
 
 def _reduce_tensor(torch: Any, tensor: Any) -> Any:
-    is_plain = (
-        tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    )
-    if not is_plain or type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.__dict__:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    if not (tensor.is_cpu and is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)):
         return tensor.__reduce_ex__(5)
-    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    values = tensor.detach().resolve_conj().resolve_neg()
+    # An order such as `channels_last` is kept, if it has no gaps.
+    if not values.permute(sorted(range(values.dim()), key=values.stride, reverse=True)).is_contiguous():
+        values = values.contiguous()
     flat = values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
-    is_parameter = type(tensor) is not torch.Tensor
-    return _tensor, (
-        pickle.PickleBuffer(flat),
-        tensor.dtype,
-        tuple(tensor.shape),
-        tensor.requires_grad,
-        is_parameter,
-    )
+    facts = tensor.dtype, tuple(tensor.shape), values.stride(), tensor.requires_grad
+    arguments = pickle.PickleBuffer(flat), *facts, type(tensor) is not torch.Tensor
+    return _tensor, arguments, vars(tensor) or None, None, None, _set_attributes
 
 
 class Pickler(pickle.Pickler):
@@ -77,9 +81,12 @@ class Pickler(pickle.Pickler):
         if type(obj) is np.ndarray:
             return _reduce_array(obj)
         # PyTorch's own reducers would share a tensor with the receiver, through a descriptor each.
-        torch = sys.modules.get("torch")
-        if torch and isinstance(obj, torch.Tensor):
+        # Another thread may be half way through importing it.
+        torch: Any = sys.modules.get("torch")
+        if isinstance(obj, getattr(torch, "Tensor", ())):
             return _reduce_tensor(torch, obj)
-        if torch and isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
+        if isinstance(obj, getattr(torch, "UntypedStorage", ())) and obj.device.type == "cpu":
+            return _storage, (torch.empty(0, dtype=torch.uint8).set_(obj),)
+        if isinstance(obj, getattr(torch, "TypedStorage", ())):
             return obj.__reduce__()
         return NotImplemented

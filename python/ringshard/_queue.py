@@ -3,6 +3,7 @@
 import operator
 import os
 import warnings
+from contextlib import suppress
 from functools import cache
 from multiprocessing import context, reduction
 from pathlib import Path
@@ -20,11 +21,13 @@ def _sweep_once(folder: Path) -> None:
 
 
 def _reopen(cls: type["Queue[T]"], folder: Path, name: str, pin: Any) -> "Queue[T]":
-    try:
-        return _native.Queue.__new__(cls, folder, name, None)
-    finally:
-        if pin is not None:
-            os.close(pin.detach())
+    queue = _native.Queue.__new__(cls)
+    # If it is gone, its calls say so. An error here would end a pool's worker, and leave its caller waiting.
+    with suppress(FileNotFoundError):
+        queue._open(folder, name, None)
+    if pin is not None:
+        os.close(pin.detach())
+    return queue
 
 
 class Queue(_native.Queue, Generic[T]):
@@ -35,24 +38,19 @@ class Queue(_native.Queue, Generic[T]):
     `ctx` is accepted and ignored.
     """
 
-    def __new__(cls, maxsize: int = 0, *_rest: Any, **_others: Any) -> Self:
-        return cls._create(maxsize)
-
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
-        pass
-
-    @classmethod
-    def _create(cls, maxsize: int = 0) -> Self:
         folder = _native.segment_dir(None)
         _sweep_once(folder)
-        name = f"{_PREFIX}{os.getpid()}.{os.urandom(6).hex()}"
-        return super().__new__(cls, folder, name, max(0, operator.index(maxsize)))
+        self._open(folder, f"{_PREFIX}{os.getpid()}.{os.urandom(6).hex()}", max(0, operator.index(maxsize)))
+
+    def __getstate__(self) -> Any:
+        return vars(self) or None
 
     def __reduce__(self) -> tuple[Any, ...]:
         folder, name, descriptor = self._identity()
         # A child that is being started keeps the queue in being, even if this process lets go of it first.
         pin = reduction.DupFd(descriptor) if context.get_spawning_popen() else None
-        return _reopen, (type(self), folder, name, pin), self.__dict__ or None
+        return _reopen, (type(self), folder, name, pin), self.__getstate__()
 
     if TYPE_CHECKING:
 

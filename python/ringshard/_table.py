@@ -137,7 +137,7 @@ class Table:
     def push(
         self, ids: ArrayLike, values: ArrayLike, update: Literal["gradient", "add", "assign"] = "gradient"
     ) -> None:
-        """Updates rows: `values` has one for each id. Those of a repeated id add up, or the last is assigned."""
+        """Updates rows: `values` has one for each id. A repeated id's add up, or its last is assigned."""
         ids, values = _integers(ids), np.require(values, np.float32, "A")
         if values.shape != (wanted := (*ids.shape, self.shape[1])):
             raise Invalid(f"these ids need values of the shape {wanted}, not {values.shape}")
@@ -148,7 +148,7 @@ class Table:
         self._native.flush()
 
     def end_step(self, max_lead: int | None = None) -> None:
-        """Flushes and counts a step. It waits while this worker is over `max_lead` steps ahead of the slowest."""
+        """Flushes, counts a step, and waits while over `max_lead` steps ahead of the slowest worker."""
         self._native.end_step(max_lead)
 
     def set_learning_rate(self, lr: float) -> None:

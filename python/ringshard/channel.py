@@ -160,7 +160,7 @@ class Sender(_native.Sender, _End):
 
 
 class Receiver(_native.Receiver, _Inbound):
-    """Receives from a `Queue` or a `Broadcast`. A `for` or `async for` over it ends when no sender is left."""
+    """Receives from a `Queue` or a `Broadcast`. `for` and `async for` end when no sender is left."""
 
 
 class WorkReceiver(_native.WorkReceiver, _Inbound):

@@ -49,7 +49,7 @@ class Vectors:
         return cls(_native.Vectors(path))
 
     def save(self, path: _Path, format: Literal["text", "binary", "safetensors"] | None = None) -> None:
-        """Replaces the file in one step. By default `.bin` is binary, `.safetensors` that, and all else text."""
+        """Replaces the file in one step. Without `format`, `.bin` and `.safetensors` choose theirs."""
         self._native.save(path, format)
 
     @cached_property
@@ -91,7 +91,7 @@ def _refusal(number: int, tokens: list[str]) -> Exception | None:
         if data.split() != [data] or b"\0" in data or len(data) > _MAX_TOKEN_BYTES:
             return Invalid(
                 f"a vector file cannot hold the token {token!r:.100} of sentence {number}\n"
-                "  a token is 1 to 65,536 bytes of text, with no ASCII white space and no NUL; join phrases with _"
+                "  a token is 1 to 65,536 bytes, with no ASCII white space or NUL; join phrases with _"
             )
     return None
 

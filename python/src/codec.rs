@@ -214,8 +214,8 @@ impl<'py> Form<'py> {
     ) -> PyResult<Bound<'py, PyAny>> {
         let bytes = (numpy::dtype::<u8>(py), vec![self.values.len()]);
         let (dtype, shape) = self.array.as_ref().unwrap_or(&bytes);
-        let array =
-            memory::lend(dtype, shape, owner, |owner| &payload(owner)[self.values.clone()])?.into_any();
+        let array = memory::lend_message(dtype, shape, owner, |owner| &payload(owner)[self.values.clone()])?
+            .into_any();
         if self.array.is_some() { Ok(array) } else { PyMemoryView::from(&array).map(Bound::into_any) }
     }
 }

@@ -1,12 +1,16 @@
 //! The engine's errors as the exceptions of `ringshard._errors`.
 
 use std::io::ErrorKind;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::call::PyCallArgs;
-use pyo3::exceptions::PyOSError;
+use pyo3::exceptions::{PyOSError, PySystemExit};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use ringshard::{Error, PeerInfo};
+
+pub static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 fn make<'py>(py: Python<'py>, class: &str, arguments: impl PyCallArgs<'py>) -> PyResult<Bound<'py, PyAny>> {
     static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
@@ -24,6 +28,10 @@ pub fn peers<'py>(py: Python<'py>, all: &[PeerInfo]) -> PyResult<Vec<Bound<'py, 
 
 /// The error of a call on a handle that this process has closed.
 pub fn closed() -> PyErr {
+    // This ends a daemon thread without a traceback.
+    if IS_EXITING.load(Relaxed) && !crate::wait::is_main_thread() {
+        return PySystemExit::new_err(());
+    }
     exception(Error::Invalid("this handle is closed".into()))
 }
 

@@ -10,7 +10,7 @@ use ringshard::{Error, Result, Wait};
 
 use crate::codec;
 use crate::error::{Raise, choose, invalid};
-use crate::handle::Handle;
+use crate::handle::{Handle, Shared};
 use crate::memory::{self, Array, Memory};
 use crate::wait::{blocking, seconds};
 
@@ -41,6 +41,13 @@ fn flat<'py>(object: Any<'_, 'py>) -> PyResult<Memory<'py>> {
 fn reduction(op: &str) -> PyResult<Reduction> {
     use Reduction::*;
     choose("op", op, &[("sum", Sum), ("mean", Mean), ("min", Min), ("max", Max), ("product", Product)])
+}
+
+impl Shared for ringshard::group::Group {}
+impl Shared for ringshard::binding::Pulse {}
+
+fn forked<T>() -> Result<T> {
+    Err(Error::Invalid("a rank cannot be shared with a forked child".into()))
 }
 
 #[pyclass(frozen, module = "ringshard._native")]
@@ -104,10 +111,8 @@ impl Group {
         let builder = dir.into_iter().fold(builder, GroupBuilder::dir);
         let builder = seconds(timeout)?.into_iter().fold(builder, GroupBuilder::timeout);
         let builder = builder.wait(if spin { Wait::Spin } else { Wait::Adaptive });
-        let group = blocking(py, &Default::default(), || builder.join(size)).or_raise()?;
-        Ok(Self(Handle::with(group, || {
-            Err(Error::Invalid("a rank cannot be shared with a forked child".into()))
-        })))
+        let group = blocking(py, &Default::default(), false, || builder.join(size)).or_raise()?;
+        Ok(Self(Handle::with(group, forked)))
     }
 
     /// This member's rank, and every rank's id.
@@ -117,7 +122,7 @@ impl Group {
     }
 
     fn pulse(&self, py: Python<'_>) -> PyResult<Pulse> {
-        Ok(Pulse(self.0.take(py)?.pulse()))
+        Ok(Pulse(Handle::with(self.0.take(py)?.pulse(), forked)))
     }
 
     fn set_timeout(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
@@ -233,12 +238,16 @@ impl Group {
 }
 
 #[pyclass(frozen, module = "ringshard._native")]
-pub struct Pulse(ringshard::binding::Pulse);
+pub struct Pulse(Handle<ringshard::binding::Pulse>);
 
 #[pymethods]
 impl Pulse {
     /// Raises `PeerDied` or `PeerLeft` if `rank` has gone.
-    fn check(&self, rank: usize) -> PyResult<()> {
-        self.0.check(rank).or_raise()
+    fn check(&self, py: Python<'_>, rank: usize) -> PyResult<()> {
+        self.0.take(py)?.check(rank).or_raise()
+    }
+
+    fn close(&self, py: Python<'_>) {
+        self.0.close(py);
     }
 }

@@ -1,118 +1,164 @@
-//! A Rust handle inside a Python object. Threads take turns with it, a forked child opens its own, and it is closed
-//! at exit.
-//!
-//! A `fork` happens under the GIL, so a mutex that is only locked under the GIL is never inherited locked.
+//! A Rust handle inside a Python object. Threads take turns with it, in order, and a forked child opens its own.
 
+use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use ringshard::{Error, Result};
+use ringshard::{Canceller, Error, Result};
 
 use crate::error::{Raise, closed};
-use crate::wait::{AT_ONCE, blocking, patiently};
+use crate::process::{CLOSE_PATIENCE, Close, close_at_exit, forks, lock};
+use crate::wait::{AT_ONCE, Flags, blocking, patiently};
 
-/// How often a thread that waits for its turn looks for signals.
+/// How often a thread that waits for its turn looks for signals. A call that cannot wait does wait this long.
 const TURN_PATIENCE: Duration = Duration::from_millis(20);
-/// How long closing waits for a thread that is inside a call. Its wait ends within 16 ms.
-pub const CLOSE_PATIENCE: Duration = Duration::from_millis(250);
-
-static FORKS: AtomicU64 = AtomicU64::new(0);
-/// What this process has opened. Only locked under the GIL.
-static OPEN: Mutex<Vec<Weak<dyn Close>>> = Mutex::new(Vec::new());
-
-pub trait Close: Send + Sync {
-    fn close(&self, py: Python<'_>);
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Differs between a process and its ancestors.
-pub fn forks() -> u64 {
-    FORKS.load(Relaxed)
-}
-
-/// Called in the child of a `fork`.
-#[pyfunction]
-pub fn forked() {
-    FORKS.fetch_add(1, Relaxed);
-    lock(&OPEN).clear();
-}
-
-/// Closes all that this process has opened, last first, so that its peers do not take its exit for a death.
-#[pyfunction]
-pub fn close_all(py: Python<'_>) {
-    let open = std::mem::take(&mut *lock(&OPEN));
-    open.iter().rev().filter_map(Weak::upgrade).for_each(|one| one.close(py));
-}
-
-pub fn close_at_exit(one: Weak<dyn Close>) {
-    let mut open = lock(&OPEN);
-    if open.len() == open.capacity() {
-        open.retain(|one| one.strong_count() > 0);
-    }
-    open.push(one);
-}
 
 fn thread() -> usize {
     thread_local!(static MARK: u8 = const { 0 });
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
+pub trait Shared: Send + 'static {
+    /// What wakes it, if it gives up its turn while it waits.
+    fn waker(&self) -> Option<Canceller> {
+        None
+    }
+}
+
 struct Turn<H> {
     idle: Option<Box<H>>,
     /// The thread that has the handle.
     user: Option<usize>,
-    waiting: usize,
+    /// The threads that wait for it.
+    line: VecDeque<usize>,
+}
+
+impl<H> Turn<H> {
+    fn is_for(&self, thread: usize) -> bool {
+        self.user.is_none() && self.line.front().is_none_or(|first| *first == thread)
+    }
 }
 
 /// One process's handle.
 struct Local<H> {
     forks: u64,
     turn: Mutex<Turn<H>>,
-    returned: Condvar,
-    is_closed: Arc<AtomicBool>,
+    changed: Condvar,
+    flags: Arc<Flags>,
+    /// Gone once it is closed, since it keeps the segment mapped.
+    waker: Mutex<Option<Canceller>>,
 }
 
 impl<H: Send> Local<H> {
-    fn await_return(&self, py: Python<'_>, timeout: Duration) {
-        py.detach(|| {
-            let mut turn = lock(&self.turn);
-            turn.waiting += 1;
-            let waited = self.returned.wait_timeout_while(turn, timeout, |turn| turn.user.is_some());
-            waited.unwrap_or_else(PoisonError::into_inner).0.waiting -= 1;
+    fn is_closed(&self) -> bool {
+        self.flags.is_closed.load(Relaxed)
+    }
+
+    fn nudge(&self) {
+        lock(&self.waker).iter().for_each(Canceller::nudge);
+    }
+
+    fn await_turn(&self, py: Python<'_>, timeout: Duration, is_over: impl Fn(&Turn<H>) -> bool + Send) {
+        py.detach(move || {
+            drop(self.changed.wait_timeout_while(lock(&self.turn), timeout, |turn| !is_over(turn)))
         });
+    }
+
+    #[inline]
+    fn try_take(&self) -> Option<Box<H>> {
+        let mut turn = lock(&self.turn);
+        let value = turn.is_for(thread()).then(|| turn.idle.take())??;
+        turn.user = Some(thread());
+        Some(value)
+    }
+
+    /// Waits in line, and takes the time from `timeout`. `busy` is the error of a call that cannot wait.
+    #[cold]
+    fn queue_up(
+        &self,
+        py: Python<'_>,
+        timeout: &mut Option<Duration>,
+        busy: fn() -> Error,
+        is_new: bool,
+    ) -> PyResult<Box<H>> {
+        let (me, started) = (thread(), Instant::now());
+        {
+            let mut turn = lock(&self.turn);
+            if turn.user == Some(me) || turn.line.contains(&me) {
+                return Err(PyRuntimeError::new_err(
+                    "this thread is inside a claim or another call on this handle",
+                ));
+            }
+            turn.line.push_back(me);
+        }
+        let counts = &[&self.flags.waiting, &self.flags.newcomers][..1 + usize::from(is_new)];
+        counts.iter().for_each(|count| _ = count.fetch_add(1, Relaxed));
+        is_new.then(|| self.nudge());
+        let patience = if *timeout == AT_ONCE { TURN_PATIENCE } else { timeout.unwrap_or(Duration::MAX) };
+        let taken = loop {
+            let left = patience.saturating_sub(started.elapsed());
+            self.await_turn(py, left.min(TURN_PATIENCE), |turn| turn.is_for(me));
+            if self.is_closed() {
+                break Err(closed());
+            } else if let Some(value) = self.try_take() {
+                break Ok(value);
+            } else if left.is_zero() {
+                let late = || Error::timed_out("timed out waiting for another thread's call on this handle");
+                break Err(if *timeout == AT_ONCE { busy() } else { late() }).or_raise();
+            } else if let Err(error) = py.check_signals() {
+                break Err(error);
+            }
+        };
+        counts.iter().for_each(|count| _ = count.fetch_sub(1, Relaxed));
+        lock(&self.turn).line.retain(|other| *other != me);
+        self.changed.notify_all();
+        spend(timeout, started);
+        taken
+    }
+
+    #[inline]
+    fn give_back(&self, value: Box<H>) {
+        let value = Some(value).filter(|_| !self.is_closed());
+        let mut turn = lock(&self.turn);
+        (turn.idle, turn.user) = (value, None);
+        if !turn.line.is_empty() || turn.idle.is_none() {
+            self.changed.notify_all();
+        }
+    }
+}
+
+/// Takes the time since `started` from a timeout, which stays above zero if it was.
+fn spend(timeout: &mut Option<Duration>, started: Instant) {
+    if let Some(timeout) = timeout.as_mut().filter(|timeout| !timeout.is_zero()) {
+        *timeout = timeout.saturating_sub(started.elapsed()).max(Duration::from_nanos(1));
     }
 }
 
 impl<H: Send> Close for Local<H> {
     fn close(&self, py: Python<'_>) {
-        self.is_closed.store(true, Relaxed);
+        self.flags.is_closed.store(true, Relaxed);
         if self.forks == forks() {
             if lock(&self.turn).user.is_some_and(|user| user != thread()) {
-                self.await_return(py, CLOSE_PATIENCE);
+                self.nudge();
+                self.await_turn(py, CLOSE_PATIENCE, |turn| turn.user.is_none());
             }
-            let idle = lock(&self.turn).idle.take();
-            py.detach(|| drop(idle));
+            let held = (lock(&self.waker).take(), lock(&self.turn).idle.take());
+            py.detach(|| drop(held));
         }
     }
 }
 
-type Open<H> = Box<dyn Fn() -> Result<H> + Send + Sync>;
-
 pub struct Handle<H> {
     /// Only locked under the GIL.
     local: Mutex<Arc<Local<H>>>,
-    reopen: Open<H>,
+    reopen: Box<dyn Fn() -> Result<H> + Send + Sync>,
 }
 
-impl<H: Send + 'static> Handle<H> {
+impl<H: Shared> Handle<H> {
     /// A handle that a forked child opens again.
     pub fn open(open: impl Fn() -> Result<H> + Send + Sync + 'static) -> PyResult<Self> {
         Ok(Self::with(open().or_raise()?, open))
@@ -124,9 +170,10 @@ impl<H: Send + 'static> Handle<H> {
     }
 
     fn localise(value: H) -> Arc<Local<H>> {
-        let turn = Mutex::new(Turn { idle: Some(Box::new(value)), user: None, waiting: 0 });
+        let waker = Mutex::new(value.waker());
+        let turn = Mutex::new(Turn { idle: Some(Box::new(value)), user: None, line: VecDeque::new() });
         let local =
-            Arc::new(Local { forks: forks(), turn, returned: Condvar::new(), is_closed: Arc::default() });
+            Arc::new(Local { forks: forks(), turn, changed: Condvar::new(), flags: Arc::default(), waker });
         close_at_exit(Arc::downgrade(&local) as Weak<_>);
         local
     }
@@ -139,40 +186,15 @@ impl<H: Send + 'static> Handle<H> {
         timeout: &mut Option<Duration>,
         busy: fn() -> Error,
     ) -> PyResult<Lent<H>> {
-        let (mut local, mut since) = (lock(&self.local).clone(), None);
-        if local.forks != forks() && !local.is_closed.load(Relaxed) {
+        let mut local = lock(&self.local).clone();
+        if local.is_closed() {
+            return Err(closed());
+        } else if local.forks != forks() {
             local = Self::localise((self.reopen)().or_raise()?);
             *lock(&self.local) = local.clone();
         }
-        while !local.is_closed.load(Relaxed) {
-            let mut turn = lock(&local.turn);
-            if let Some(value) = turn.idle.take() {
-                turn.user = Some(thread());
-                drop(turn);
-                if let (Some(since), Some(timeout)) = (since, timeout) {
-                    *timeout = timeout.saturating_sub(Instant::elapsed(&since)).max(Duration::from_nanos(1));
-                }
-                return Ok(Lent { value: Some(value), local });
-            } else if turn.user == Some(thread()) {
-                return Err(PyRuntimeError::new_err(
-                    "this thread is inside a claim or another call on this handle",
-                ));
-            }
-            drop(turn);
-            let waited = since.get_or_insert_with(Instant::now).elapsed();
-            match timeout.map_or(TURN_PATIENCE, |timeout| timeout.saturating_sub(waited).min(TURN_PATIENCE)) {
-                _ if *timeout == AT_ONCE => return Err(busy()).or_raise(),
-                Duration::ZERO => {
-                    return Err(Error::timed_out(
-                        "timed out waiting for another thread's call on this handle",
-                    ))
-                    .or_raise();
-                }
-                patience => local.await_return(py, patience),
-            }
-            py.check_signals()?;
-        }
-        Err(closed())
+        let value = local.try_take().map_or_else(|| local.queue_up(py, timeout, busy, true), Ok)?;
+        Ok(Lent { value: Some(value), local, yields: true })
     }
 
     /// As [`lend`](Self::lend), for as long as it takes.
@@ -187,8 +209,8 @@ impl<H: Send + 'static> Handle<H> {
         call: impl FnOnce(&mut H) -> Result<T> + Send,
     ) -> PyResult<T> {
         let mut lent = self.take(py)?;
-        let (value, is_closed) = lent.parts();
-        blocking(py, is_closed, || call(value)).or_raise()
+        let (value, flags) = lent.parts();
+        blocking(py, flags, false, || call(value)).or_raise()
     }
 
     pub fn close(&self, py: Python<'_>) {
@@ -198,53 +220,60 @@ impl<H: Send + 'static> Handle<H> {
 }
 
 /// A thread's turn with a handle.
-pub struct Lent<H> {
+pub struct Lent<H: Send> {
+    /// Gone only after a call has failed.
     value: Option<Box<H>>,
     local: Arc<Local<H>>,
+    /// Whether a wait lets other threads have turns.
+    pub yields: bool,
 }
 
 impl<H: Send> Lent<H> {
-    fn parts(&mut self) -> (&mut H, &Arc<AtomicBool>) {
-        (self.value.as_mut().expect("taken only on drop"), &self.local.is_closed)
+    fn parts(&mut self) -> (&mut H, &Arc<Flags>) {
+        (self.value.as_mut().expect("not used after a failure"), &self.local.flags)
     }
 
-    /// As [`patiently`].
+    /// As [`patiently`]. `call` may be made several times, with other threads' calls between.
     #[inline]
     pub fn patiently<T: Send>(
         &mut self,
         py: Python<'_>,
         is_quick: bool,
-        timeout: Option<Duration>,
+        mut timeout: Option<Duration>,
         mut call: impl FnMut(&mut H, Option<Duration>) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let (value, is_closed) = self.parts();
-        patiently(py, is_closed, is_quick, timeout, |timeout| call(value, timeout)).or_raise()
+        loop {
+            let (yields, started) = (self.yields, timeout.map(|_| Instant::now()));
+            let (value, flags) = self.parts();
+            match patiently(py, flags, yields, is_quick, timeout, |timeout| call(value, timeout)) {
+                Err(Error::Cancelled) if !PyErr::occurred(py) && !self.local.is_closed() => {}
+                done => return done.or_raise(),
+            }
+            started.into_iter().for_each(|started| spend(&mut timeout, started));
+            self.value.take().into_iter().for_each(|value| self.local.give_back(value));
+            self.value = Some(self.local.queue_up(py, &mut timeout, || Error::Empty, false)?);
+        }
     }
 }
 
-impl<H> Deref for Lent<H> {
+impl<H: Send> Deref for Lent<H> {
     type Target = H;
 
     fn deref(&self) -> &H {
-        self.value.as_ref().expect("taken only on drop")
+        self.value.as_ref().expect("not used after a failure")
     }
 }
 
-impl<H> DerefMut for Lent<H> {
+impl<H: Send> DerefMut for Lent<H> {
     fn deref_mut(&mut self) -> &mut H {
-        self.value.as_mut().expect("taken only on drop")
+        self.parts().0
     }
 }
 
-impl<H> Drop for Lent<H> {
+impl<H: Send> Drop for Lent<H> {
     fn drop(&mut self) {
-        if self.local.forks == forks() {
-            let value = self.value.take().filter(|_| !self.local.is_closed.load(Relaxed));
-            let mut turn = lock(&self.local.turn);
-            (turn.idle, turn.user) = (value, None);
-            if turn.waiting > 0 {
-                self.local.returned.notify_all();
-            }
+        if let Some(value) = self.value.take().filter(|_| self.local.forks == forks()) {
+            self.local.give_back(value);
         }
     }
 }

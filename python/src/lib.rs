@@ -9,6 +9,8 @@ mod error;
 mod group;
 mod handle;
 mod memory;
+mod pages;
+mod process;
 mod queue;
 mod receiver;
 mod sender;
@@ -53,13 +55,31 @@ fn segment_dir(dir: Option<PathBuf>) -> PyResult<PathBuf> {
     Ok(ringshard::inspect::Folder::new(dir.as_deref()).or_raise()?.path().to_owned())
 }
 
+#[pyfunction]
+fn before_fork() {
+    pages::before_fork();
+}
+
+#[pyfunction]
+fn after_fork(is_child: bool) {
+    is_child.then(process::forked);
+    pages::after_fork(is_child);
+}
+
+#[pyfunction]
+fn close_all(py: Python<'_>) {
+    process::close_all(py);
+    queue::remove_leftovers();
+}
+
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
     use super::{
+        after_fork, before_fork,
         channel::{MessageType, Options},
+        close_all,
         group::{Group, Pulse},
-        handle::{close_all, forked},
         main,
         queue::{Queue, sweep_queues},
         receiver::{Receiver, Task, WorkReceiver},

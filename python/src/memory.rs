@@ -18,6 +18,7 @@ use pyo3::{ffi, intern};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::error::invalid;
+use crate::pages::Loan;
 
 pub type Array<'py> = Bound<'py, PyUntypedArray>;
 pub type Dtype<'py> = Bound<'py, PyArrayDescr>;
@@ -201,7 +202,7 @@ pub unsafe fn view<'py>(
     }
 }
 
-/// A read-only array over the end of what `owner` holds.
+/// A read-only array over what `owner` holds.
 pub fn lend<'py, O: Any + Send + Sync>(
     dtype: &Dtype<'py>,
     shape: &[usize],
@@ -211,6 +212,19 @@ pub fn lend<'py, O: Any + Send + Sync>(
     let owner = std::sync::Arc::new(owner);
     // SAFETY: the bytes are borrowed from the owner, which is never moved or borrowed mutably again.
     unsafe { view(dtype, shape, bytes(&owner), false, owner.clone()) }
+}
+
+/// As [`lend`], for a message in a ring. A forked child gets a copy of it.
+pub fn lend_message<'py, O: Any + Send + Sync>(
+    dtype: &Dtype<'py>,
+    shape: &[usize],
+    owner: O,
+    bytes: impl for<'a> FnOnce(&'a O) -> &'a [u8],
+) -> PyResult<Array<'py>> {
+    let owner = std::sync::Arc::new(owner);
+    let bytes = bytes(&owner);
+    // SAFETY: as in `lend`, and the callers' owners are messages.
+    unsafe { view(dtype, shape, bytes, false, Loan::new(bytes, owner.clone())) }
 }
 
 /// A writable array of bytes that takes over `owner`.

@@ -6,9 +6,8 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use pyo3::intern;
@@ -19,10 +18,10 @@ use ringshard::Error;
 use ringshard::binding::{Item, Spool, SpoolReceiver, SpoolSender};
 use zerocopy::IntoBytes;
 
-use crate::error::{Raise, invalid};
-use crate::handle::{CLOSE_PATIENCE, Close, close_at_exit, forks, lock};
+use crate::error::{Raise, closed, invalid};
 use crate::memory::{self, Memory};
-use crate::wait::{AT_ONCE, LARGE_BYTES, blocking, patiently, seconds};
+use crate::process::{CLOSE_PATIENCE, Close, close_at_exit, forks, lock};
+use crate::wait::{AT_ONCE, Flags, LARGE_BYTES, blocking, patiently, seconds};
 
 /// A pickler that has made a longer pickle has a large memo, which is slow to clear.
 const REUSED_PICKLER_BYTES: usize = 4096;
@@ -105,6 +104,8 @@ struct Attached {
     picklers: Mutex<Vec<Pickler>>,
     /// Of every receiver that this process has attached.
     slots: Mutex<Vec<usize>>,
+    /// Ends `put` and `get`.
+    flags: Arc<Flags>,
     spool: Spool,
 }
 
@@ -114,9 +115,8 @@ struct Shared {
     /// Nothing once the process is exiting.
     pin: Mutex<Option<File>>,
     attached: Mutex<Option<Arc<Attached>>>,
-    /// Ends `put` and `get`.
-    is_closed: Arc<AtomicBool>,
-    is_released: Arc<AtomicBool>,
+    /// Ends all calls.
+    released: Arc<Flags>,
 }
 
 impl Shared {
@@ -127,6 +127,7 @@ impl Shared {
             receivers: Mutex::default(),
             picklers: Mutex::default(),
             slots: Mutex::default(),
+            flags: Arc::default(),
             spool,
         });
         let inherited = lock(&self.attached).replace(attached.clone());
@@ -135,27 +136,31 @@ impl Shared {
         attached
     }
 
-    fn attached(self: &Arc<Self>, needs: &AtomicBool) -> PyResult<Arc<Attached>> {
-        let attached = lock(&self.attached).clone().filter(|attached| attached.forks == forks());
-        match attached {
-            _ if needs.load(Relaxed) => invalid(format!("Queue {:?} is closed", self.name)),
-            Some(attached) => Ok(attached),
-            None => Ok(self.attach(Spool::open(&self.dir, &self.name).or_raise()?)),
-        }
-    }
-
     fn release(&self) {
         let held = (lock(&self.pin).take(), lock(&self.attached).take());
         if held.0.is_some() {
             drop(held);
             Spool::remove_if_unused(&self.dir, &self.name);
+            let mut leftovers = lock(&LEFTOVERS);
+            if leftovers.len() == leftovers.capacity() {
+                leftovers.retain(|(dir, name)| dir.join(name).exists());
+            }
+            leftovers.push((self.dir.clone(), self.name.clone()));
         }
     }
 }
 
+/// The queues that this process has let go of. A child that held one may since have been terminated.
+static LEFTOVERS: Mutex<Vec<(PathBuf, String)>> = Mutex::new(Vec::new());
+
+pub fn remove_leftovers() {
+    lock(&LEFTOVERS).drain(..).for_each(|(dir, name)| Spool::remove_if_unused(&dir, &name));
+}
+
 impl Close for Shared {
     fn close(&self, py: Python<'_>) {
-        [&self.is_closed, &self.is_released].iter().for_each(|flag| flag.store(true, Relaxed));
+        self.released.is_closed.store(true, Relaxed);
+        lock(&self.attached).iter().for_each(|attached| attached.flags.is_closed.store(true, Relaxed));
         let is_in_use =
             || lock(&self.attached).as_ref().is_some_and(|attached| Arc::strong_count(attached) > 1);
         let started = Instant::now();
@@ -173,7 +178,29 @@ impl Drop for Shared {
 }
 
 #[pyclass(frozen, subclass, module = "ringshard._native")]
-pub struct Queue(Arc<Shared>);
+pub struct Queue(OnceLock<Arc<Shared>>);
+
+impl Queue {
+    fn shared(&self) -> PyResult<&Arc<Shared>> {
+        let why =
+            "this queue was never initialised, or every process let go of it before it was unpickled here";
+        self.0.get().map_or_else(|| invalid(why), Ok)
+    }
+
+    fn attached(&self) -> PyResult<Arc<Attached>> {
+        let shared = self.shared()?;
+        let attached = lock(&shared.attached).clone().filter(|attached| attached.forks == forks());
+        match attached {
+            _ if shared.released.is_closed.load(Relaxed) => Err(closed()),
+            Some(attached) => Ok(attached),
+            None => Ok(shared.attach(Spool::open(&shared.dir, &shared.name).or_raise()?)),
+        }
+    }
+
+    fn unclosed(&self) -> PyResult<Arc<Attached>> {
+        Some(self.attached()?).filter(|attached| !attached.flags.is_closed.load(Relaxed)).ok_or_else(closed)
+    }
+}
 
 fn truth(value: &Bound<'_, PyAny>) -> PyResult<bool> {
     value.is_truthy()
@@ -181,25 +208,23 @@ fn truth(value: &Bound<'_, PyAny>) -> PyResult<bool> {
 
 #[pymethods]
 impl Queue {
-    /// Creates the queue if `maxsize` is given, where 0 means no bound, and otherwise opens it.
     #[new]
-    fn new(dir: PathBuf, name: String, maxsize: Option<u64>) -> PyResult<Self> {
+    #[pyo3(signature = (*_arguments, **_keywords))]
+    fn new(_arguments: &Bound<'_, PyAny>, _keywords: Option<&Bound<'_, PyAny>>) -> Self {
+        Self(OnceLock::new())
+    }
+
+    /// Creates the queue if `maxsize` is given, where 0 means no bound, and otherwise opens it.
+    fn _open(&self, dir: PathBuf, name: String, maxsize: Option<u64>) -> PyResult<()> {
         let spool = match maxsize {
             Some(most) => Spool::create(&dir, &name, Some(most).filter(|most| *most > 0)),
             None => Spool::open(&dir, &name),
         };
         let spool = spool.or_raise()?;
         let (pin, attached) = (Mutex::new(Some(spool.pin().or_raise()?)), Mutex::default());
-        let shared = Arc::new(Shared {
-            dir,
-            name,
-            pin,
-            attached,
-            is_closed: Arc::default(),
-            is_released: Arc::default(),
-        });
+        let shared = Arc::new(Shared { dir, name, pin, attached, released: Arc::default() });
         shared.attach(spool);
-        Ok(Self(shared))
+        self.0.set(shared).or_else(|_| invalid("this queue is initialised already"))
     }
 
     /// Puts a copy of `obj` on the queue. It waits only while the queue holds `maxsize` items, and raises `queue.Full`
@@ -212,7 +237,7 @@ impl Queue {
         timeout: Option<f64>,
     ) -> PyResult<()> {
         let (py, timeout) = (obj.py(), if block { seconds(timeout)? } else { AT_ONCE });
-        let attached = self.0.attached(&self.0.is_closed)?;
+        let attached = self.unclosed()?;
         let pickler = lock(&attached.picklers).pop();
         let pickler = pickler.map_or_else(|| Pickler::new(py), Ok)?;
         let (lengths, parts) = pickler.pickle(obj)?;
@@ -224,7 +249,7 @@ impl Queue {
         let mut sender = sender.map_or_else(|| attached.spool.sender().map(Box::new), Ok).or_raise()?;
         let is_quick = lengths.iter().sum::<usize>() < LARGE_BYTES;
         let sent =
-            patiently(py, &self.0.is_closed, is_quick, timeout, |timeout| sender.send(&parts, timeout));
+            patiently(py, &attached.flags, false, is_quick, timeout, |timeout| sender.send(&parts, timeout));
         lock(&attached.senders).push(sender);
         sent.or_raise()
     }
@@ -238,12 +263,12 @@ impl Queue {
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let timeout = if block { seconds(timeout)? } else { AT_ONCE };
-        let attached = self.0.attached(&self.0.is_closed)?;
+        let attached = self.unclosed()?;
         let attach =
             || attached.spool.receiver().inspect(|receiver| lock(&attached.slots).push(receiver.slot()));
         let receiver = lock(&attached.receivers).pop();
         let mut receiver = receiver.map_or_else(|| attach().map(Box::new), Ok).or_raise()?;
-        let taken = patiently(py, &self.0.is_closed, true, timeout, |timeout| receiver.take(timeout));
+        let taken = patiently(py, &attached.flags, false, true, timeout, |timeout| receiver.take(timeout));
         let object =
             taken.or_raise().and_then(|()| unpickle(py, receiver.item().ok_or(Error::Empty).or_raise()?));
         lock(&attached.receivers).push(receiver);
@@ -252,39 +277,40 @@ impl Queue {
 
     /// How many items are waiting.
     fn qsize(&self) -> PyResult<u64> {
-        Ok(self.0.attached(&self.0.is_released)?.spool.waiting())
+        Ok(self.attached()?.spool.waiting())
     }
 
     /// Whether the queue holds `maxsize` items.
     fn full(&self) -> PyResult<bool> {
-        let attached = self.0.attached(&self.0.is_released)?;
+        let attached = self.attached()?;
         Ok(attached.spool.bound().is_some_and(|most| attached.spool.waiting() >= most))
     }
 
     /// Ends `put` and `get` in this process. What it has put still arrives.
     fn close(&self) {
-        self.0.is_closed.store(true, Relaxed);
+        self.attached().iter().for_each(|attached| attached.flags.is_closed.store(true, Relaxed));
     }
 
     fn _finish(&self) -> PyResult<bool> {
-        let attached = self.0.attached(&self.0.is_released)?;
+        let attached = self.attached()?;
         Ok(attached.spool.finish(&lock(&attached.slots)))
     }
 
     fn _join(&self, py: Python<'_>) -> PyResult<u64> {
-        let attached = self.0.attached(&self.0.is_released)?;
-        blocking(py, &self.0.is_released, || attached.spool.join()).or_raise()
+        let attached = self.attached()?;
+        blocking(py, &self.shared()?.released, false, || attached.spool.join()).or_raise()
     }
 
     /// The folder, the name, and a descriptor that keeps the queue in being.
     fn _identity(&self) -> PyResult<(PathBuf, String, i32)> {
-        let pin = lock(&self.0.pin).as_ref().map(File::as_raw_fd);
-        Ok((self.0.dir.clone(), self.0.name.clone(), pin.ok_or_else(crate::error::closed)?))
+        let shared = self.shared()?;
+        let pin = lock(&shared.pin).as_ref().map(File::as_raw_fd);
+        Ok((shared.dir.clone(), shared.name.clone(), pin.ok_or_else(closed)?))
     }
 
     /// Lets go of the queue in this process, as at exit.
     fn _release(&self, py: Python<'_>) {
-        self.0.close(py);
+        self.0.get().into_iter().for_each(|shared| shared.close(py));
     }
 }
 

@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use ringshard::{Error, Received, Selectable, Untyped};
+use ringshard::{Canceller, Error, Received, Selectable, Untyped};
 
 use crate::channel::{Options, Settings};
 use crate::codec::Form;
 use crate::error::{Raise, invalid, peers};
-use crate::handle::{Handle, lock};
+use crate::handle::{Handle, Shared};
+use crate::process::lock;
 use crate::wait::seconds;
 
 /// Calls the form of `recv` that suits a timeout.
@@ -35,6 +36,18 @@ macro_rules! next {
     };
 }
 pub(crate) use {next, receive};
+
+impl Shared for ringshard::Receiver {
+    fn waker(&self) -> Option<Canceller> {
+        Some(self.canceller())
+    }
+}
+
+impl Shared for ringshard::WorkReceiver {
+    fn waker(&self) -> Option<Canceller> {
+        Some(self.canceller())
+    }
+}
 
 #[inline]
 pub fn deliver<'py>(

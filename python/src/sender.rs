@@ -4,14 +4,15 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use ringshard::Error;
+use ringshard::{Canceller, Error};
 
 use crate::alias::Claimed;
 use crate::channel::{Options, Settings};
 use crate::codec::{self, Heading};
 use crate::error::{Raise, invalid, peers};
-use crate::handle::{Handle, Lent, lock};
+use crate::handle::{Handle, Lent, Shared};
 use crate::memory::{self, Array};
+use crate::process::lock;
 use crate::wait::{AT_ONCE, LARGE_BYTES, seconds};
 
 struct End {
@@ -20,9 +21,9 @@ struct End {
     sender: ringshard::Sender,
 }
 
-impl End {
-    fn make_way(&mut self, bytes: usize) {
-        self.claimed.make_way(bytes, self.sender.memory().len());
+impl Shared for End {
+    fn waker(&self) -> Option<Canceller> {
+        Some(self.sender.canceller())
     }
 }
 
@@ -49,8 +50,8 @@ impl Sender {
     fn send(&self, py: Python<'_>, message: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
         let ((heading, values), mut timeout) = (codec::encode(&self.settings, message)?, seconds(timeout)?);
         let (mut end, values) = (self.handle.lend(py, &mut timeout, Error::full)?, values.bytes());
-        end.make_way(heading.bytes(values.len()));
         end.patiently(py, values.len() < LARGE_BYTES, timeout, |end, timeout| {
+            end.claimed.make_way(&end.sender, heading.bytes(values.len()));
             heading.write(&mut end.sender, values, timeout)
         })
     }
@@ -69,19 +70,18 @@ impl Sender {
             (shape.py(), codec::requested(shape, dtype)?, seconds(timeout)?);
         let heading = Heading::of_array(&self.settings, &dtype, &shape)?;
         let (mut end, total) = (self.handle.lend(py, &mut timeout, Error::full)?, heading.bytes(bytes));
-        end.make_way(total);
         end.patiently(py, true, timeout, |end, timeout| {
+            end.claimed.make_way(&end.sender, total);
             end.sender.claim_as(&heading.of, total, timeout).map(drop)
         })?;
         let End { claimed, sender } = &mut *end;
-        let ring = sender.memory();
         let mut claim = sender.claim_as(&heading.of, total, AT_ONCE).or_raise()?;
         let (prefix, values) = claim.split_at_mut(heading.prefix.len());
         prefix.copy_from_slice(&heading.prefix);
         let values: *const [u8] = &values[..bytes];
         // It stays open for the inspector. Claiming the same again, to commit it, finds the same bytes.
         std::mem::forget(claim);
-        let root = claimed.array(&numpy::dtype::<u8>(py), ring, values)?;
+        let root = claimed.array(&numpy::dtype::<u8>(py), sender, values)?;
         let array = codec::shaped(&root, &dtype, &shape)?;
         Ok(Claim(Mutex::new(Some(Open { end, heading, total, arrays: [root, array].map(Bound::unbind) }))))
     }

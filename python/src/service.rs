@@ -5,14 +5,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use ringshard::{Error, Selectable};
+use ringshard::{Canceller, Error, Selectable};
 
 use crate::channel::{Options, Settings};
 use crate::codec;
 use crate::error::{Raise, peers};
-use crate::handle::{Handle, Lent};
+use crate::handle::{Handle, Lent, Shared};
 use crate::receiver::{deliver, next};
 use crate::wait::{LARGE_BYTES, seconds};
+
+impl Shared for ringshard::Client {
+    fn waker(&self) -> Option<Canceller> {
+        Some(self.canceller())
+    }
+}
+
+impl Shared for ringshard::Server {
+    fn waker(&self) -> Option<Canceller> {
+        Some(self.canceller())
+    }
+}
 
 #[pyclass(frozen, subclass, module = "ringshard._native")]
 pub struct Client {
@@ -55,6 +67,8 @@ impl Client {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, timeout) = (request.py(), seconds(timeout)?);
         let (mut end, wanted) = self.request(request, timeout)?;
+        // Another thread would drop this reply.
+        end.yields = false;
         loop {
             let (id, reply) = next!(py, end, timeout)?;
             if id.number() == wanted {

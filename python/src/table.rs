@@ -10,7 +10,7 @@ use ringshard::shard::{self, Init, Supervisor, TableBuilder, Update, Worker};
 use ringshard::{Error, Result};
 
 use crate::error::{Raise, choose};
-use crate::handle::Handle;
+use crate::handle::{Handle, Shared};
 use crate::memory::{self, Array, Memory};
 use crate::wait::{blocking, seconds};
 
@@ -118,6 +118,10 @@ impl Recipe {
     }
 }
 
+impl Shared for shard::Table {}
+impl Shared for Pusher {}
+impl Shared for Option<Supervisor> {}
+
 /// A worker connects at the first call that needs one.
 struct Pusher {
     worker: Option<Worker>,
@@ -179,7 +183,7 @@ impl Table {
     #[new]
     fn new(py: Python<'_>, recipe: Recipe) -> PyResult<Self> {
         let (builder, timeout) = (recipe.builder()?, seconds(recipe.timeout)?);
-        let table = blocking(py, &Default::default(), || match (recipe.shape, &recipe.path) {
+        let table = blocking(py, &Default::default(), false, || match (recipe.shape, &recipe.path) {
             (Some((rows, columns)), _) => builder.create(rows, columns),
             (_, Some(path)) => builder.load(path),
             _ => builder.open(),

@@ -1,8 +1,8 @@
 //! Waiting without the GIL, so that other threads run, and in reach of Ctrl-C.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use nix::unistd::{getpid, gettid};
@@ -25,29 +25,52 @@ pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
     }
 }
 
-/// Runs Python's signal handlers, if this is the main thread. What they raise is left for [`Error::Cancelled`].
-pub fn is_signalled() -> bool {
+pub fn is_main_thread() -> bool {
     gettid() == getpid()
-        && Python::attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err())
 }
 
-/// Runs `call` without the GIL. A signal's exception, or `is_closed`, ends its waits.
-pub fn blocking<T: Send>(py: Python<'_>, is_closed: &Arc<AtomicBool>, call: impl FnOnce() -> T + Send) -> T {
-    let is_closed = is_closed.clone();
-    py.detach(|| interruptible(move || is_signalled() || is_closed.load(Relaxed), call))
+/// Runs Python's signal handlers, if this is the main thread. What they raise is left for [`Error::Cancelled`].
+pub fn is_signalled() -> bool {
+    is_main_thread() && Python::attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err())
+}
+
+/// What ends a wait from within this process. All are hints for a waiter that is woken anyway, so all are relaxed.
+#[derive(Default)]
+pub struct Flags {
+    pub is_closed: AtomicBool,
+    /// The threads that wait for the handle, and those of them that have not had a turn yet.
+    pub waiting: AtomicUsize,
+    pub newcomers: AtomicUsize,
+}
+
+/// Runs `call` without the GIL. A signal's exception ends its waits, and so does closing. If it `yields`, so does
+/// another thread that wants the handle: a newcomer at once, and others within 16 ms.
+pub fn blocking<T: Send>(
+    py: Python<'_>,
+    flags: &Arc<Flags>,
+    yields: bool,
+    call: impl FnOnce() -> T + Send,
+) -> T {
+    let flags = flags.clone();
+    let is_interrupted = move |is_thorough| {
+        let rivals = if is_thorough { &flags.waiting } else { &flags.newcomers };
+        is_thorough && is_signalled() || flags.is_closed.load(Relaxed) || yields && rivals.load(Relaxed) > 0
+    };
+    py.detach(|| interruptible(is_interrupted, call))
 }
 
 /// Makes a call that takes a timeout. If it `is_quick`, it keeps the GIL unless it has to wait.
 #[inline]
 pub fn patiently<T: Send>(
     py: Python<'_>,
-    is_closed: &Arc<AtomicBool>,
+    flags: &Arc<Flags>,
+    yields: bool,
     is_quick: bool,
     timeout: Option<Duration>,
     mut call: impl FnMut(Option<Duration>) -> Result<T> + Send,
 ) -> Result<T> {
     match is_quick.then(|| call(AT_ONCE)) {
         Some(done) if timeout == AT_ONCE || !matches!(done, Err(Error::Empty | Error::Full { .. })) => done,
-        _ => blocking(py, is_closed, || call(timeout)),
+        _ => blocking(py, flags, yields, || call(timeout)),
     }
 }

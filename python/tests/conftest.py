@@ -1,4 +1,5 @@
 import gc
+import importlib
 import multiprocessing
 import os
 import shutil
@@ -67,3 +68,10 @@ def script(folder, text):
     path = folder / "script.py"
     path.write_text(textwrap.dedent(text))
     return path
+
+
+def need_torch():
+    """Outside CI, a missing PyTorch only skips."""
+    if os.environ.get("CI"):
+        return importlib.import_module("torch")
+    return pytest.importorskip("torch", reason="PyTorch is not installed, so its tests are skipped")

@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -288,3 +289,33 @@ def test_python_and_rust_talk_in_structs():
 def test_the_command_talks_in_lines():
     run("-m", "ringshard", "send", "lines", input="a\nb\n")
     assert list(channel.Queue("lines").receiver()) == [b"a", b"b"]
+
+
+def test_a_server_replies_from_threads_while_it_waits():
+    server, client = channel.Service("s").server(), channel.Service("s").client()
+
+    def listen():
+        for caller, request in server:
+            threads.submit(lambda *reply: (time.sleep(0.002), server.reply(*reply)), caller, request)
+
+    with ThreadPoolExecutor(4) as threads:
+        listening = threads.submit(listen)
+        assert [client.call(bytes([index]), PATIENCE)[0] for index in range(50)] == list(range(50))
+        assert len(server.peers()) == 1
+        server.close()
+        pytest.raises(ValueError, listening.result, PATIENCE)
+
+
+def test_p1_arrays_in_the_ring_stay_unchanged_in_a_forked_child(ends):
+    sender, receiver = ends
+    go = ringshard.Queue()
+    with sender.claim(2000, "i8") as claimed:
+        claimed[:] = 7
+    arrays = [claimed, receiver.recv(copy=False)]
+    child = start(lambda: (go.get(), os._exit(not (np.array(arrays) == 7).all())))
+    arrays.clear()
+    for _ in range(20):
+        sender.send(np.full(1500, -1))
+        receiver.recv()
+    go.put(None)
+    finish(child)

@@ -194,7 +194,7 @@ def test_p6_a_gigabyte_spills_and_all_arrives(tmp_path, segments):
         yield np.ones(150_000_000, np.uint8)
 
     q = Queue()
-    finish(start(lambda: put_all(q, items())))
+    finish(start(put_all, q, items()))
     assert sum(path.stat().st_blocks * 512 for path in segments.iterdir()) < 140 << 20
     assert len(spilled(tmp_path)) > 50
     assert all(np.array_equal(q.get_nowait(), item) for item in items())
@@ -303,3 +303,35 @@ def test_the_inspector_sees_it_and_a_later_queue_clears_a_dead_ones(segments, tm
     assert shown["spool"] == {"sent": 2, "waiting": 2, "max_items": 5} and spilled(tmp_path)
     run("-c", "import ringshard; ringshard.Queue()")
     assert not os.listdir(segments) and not spilled(tmp_path)
+
+
+def test_p3_daemons_end_quietly_and_leave_nothing(tmp_path, segments):
+    path = script(tmp_path, """
+        import multiprocessing, signal, threading, time, ringshard
+
+        def main():
+            q = ringshard.Queue()
+            q.put(bytes(130 << 20))
+            multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True).start()
+            threading.Thread(target=ringshard.Queue().get, daemon=True).start()
+            time.sleep(0.05)
+
+        main()
+    """)  # fmt: skip
+    assert (run(path).stderr, os.listdir(segments), spilled(tmp_path)) == ("", [], [])
+
+
+class Named(Queue):
+    def __init__(self, name):
+        super().__init__(maxsize=1)
+        self.name = name
+
+
+def test_a_subclass_keeps_its_bound_and_its_state():
+    q = Named("mine")
+    q.close()
+    finish(start(put_all, q, [1]))
+    twin = pickle.loads(pickle.dumps(q))
+    assert twin.full() and (twin.name, twin.get()) == ("mine", 1)
+    pickled = pickle.dumps(Queue())
+    pytest.raises(ValueError, pickle.loads(pickled).get).match("let go of it")

@@ -17,6 +17,11 @@ impl Sender {
         self.reserve(of, bytes, timeout.into()).map(Claim)
     }
 
+    /// How many bytes the ring has had.
+    pub fn position(&self) -> u64 {
+        self.writer.position()
+    }
+
     /// The memory in which every claim lies. It starts on a page.
     pub fn memory(&self) -> *const [u8] {
         self.writer.memory()

@@ -140,7 +140,7 @@ impl GroupBuilder {
             match self.enrol(&place, asked)? {
                 Some(roll) => break roll,
                 None if started.elapsed() < timeout => {
-                    interrupt::check()?;
+                    interrupt::check(true)?;
                     std::thread::sleep(Duration::from_millis(2));
                 }
                 None => {

@@ -5,13 +5,14 @@ use std::rc::Rc;
 
 use crate::{Error, Result};
 
-type Check = Rc<dyn Fn() -> bool>;
+type Check = Rc<dyn Fn(bool) -> bool>;
 
 thread_local!(static CHECK: Cell<Option<Check>> = const { Cell::new(None) });
 
-/// Runs `call`. Each of its long waits asks `is_interrupted` every 16 ms, and then fails with [`Error::Cancelled`].
+/// Runs `call`. Its waits ask `is_interrupted` before each sleep, and fail with [`Error::Cancelled`] if so. Every 16 ms
+/// the argument is true, for checks that cost more.
 #[cfg(feature = "binding")]
-pub fn interruptible<T>(is_interrupted: impl Fn() -> bool + 'static, call: impl FnOnce() -> T) -> T {
+pub fn interruptible<T>(is_interrupted: impl Fn(bool) -> bool + 'static, call: impl FnOnce() -> T) -> T {
     struct Restore(Option<Check>);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -22,8 +23,8 @@ pub fn interruptible<T>(is_interrupted: impl Fn() -> bool + 'static, call: impl 
     call()
 }
 
-pub(crate) fn check() -> Result<()> {
+pub(crate) fn check(is_thorough: bool) -> Result<()> {
     let check = CHECK.take();
     CHECK.set(check.clone());
-    if check.is_some_and(|check| check()) { Err(Error::Cancelled) } else { Ok(()) }
+    if check.is_some_and(|check| check(is_thorough)) { Err(Error::Cancelled) } else { Ok(()) }
 }

@@ -105,6 +105,13 @@ impl Canceller {
         }
     }
 
+    /// Wakes the handle, so that it asks whether it is interrupted.
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn nudge(&self) {
+        self.waiters.iter().for_each(|(_, bell)| bell.wake());
+    }
+
     pub(crate) fn and(mut self, other: Self) -> Self {
         self.waiters.extend(other.waiters);
         self
@@ -284,7 +291,7 @@ impl Waiter {
             if let Some(found) = look(effort)? {
                 break Some(found);
             } else if effort == Look::Probe {
-                interrupt::check()?;
+                interrupt::check(true)?;
             }
             self.admit(patience)?;
             let waited = started.elapsed();
@@ -304,7 +311,7 @@ impl Waiter {
                 if let Some(found) = look(Look::Thorough)? {
                     break Some(found);
                 }
-                self.admit(patience)?;
+                self.admit(patience).and_then(|()| interrupt::check(false))?;
                 let sleep = if slept_on.replace(armed) == Some(armed) { SLEEP } else { FIRST_SLEEP };
                 self.bell.sleep(armed, sleep.min(timeout - waited));
             }

@@ -14,7 +14,7 @@ use crate::sys::HUGE_PAGE_BYTES;
 /// The most senders, and the most receivers.
 pub(crate) const PEERS: usize = 512;
 /// These first senders have large shelves. For all, that would be much address space that few ever use.
-const LARGE_SHELVES: usize = 64;
+const LARGE_SHELVES: usize = 32;
 const SHELF_BYTES: [usize; 2] = [128 << 20, 2 << 20];
 
 /// How many items have been declared done, or written off.

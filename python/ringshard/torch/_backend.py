@@ -80,7 +80,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        # While it sets a group up, PyTorch takes a device for a sign of a backend in C++.
+        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
 
     supports_coalescing = supports_splitting = False
 

@@ -93,6 +93,7 @@ class Host:
 
     def close(self) -> None:
         self.group.close()
+        self.pulse.close()
 
 
 class Hosts:

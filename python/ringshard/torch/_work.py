@@ -50,6 +50,10 @@ class Done(dist.Work):
         return future
 
 
+# Nobody asks a synchronous call for its result, and making a `Work` costs more than a small collective.
+_DONE = Done([])
+
+
 class Pending(Done):
     """A call that another thread finishes."""
 
@@ -107,7 +111,7 @@ class Distant(Done):
 
 
 class Runner:
-    """Runs a group's collectives in the order of their calls. Its thread starts with the first that needs it."""
+    """Runs a group's collectives in the order of their calls. Its thread starts when one needs it."""
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], None], Pending] | None] = queue.SimpleQueue()
@@ -118,7 +122,7 @@ class Runner:
         if not is_async and (self._last is None or self._last.is_completed()):
             self._last = None
             call()
-            return Done(result)
+            return _DONE
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="ringshard-collectives", daemon=True)
             self._thread.start()

@@ -1,0 +1,217 @@
+"""What each rank does in `test_torch.py`. Run it with the name of a function, under any launcher."""
+
+import functools
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import ringshard
+import ringshard.torch
+
+Op = dist.ReduceOp
+FOLDS = {Op.SUM: torch.add, Op.PRODUCT: torch.mul, Op.MIN: torch.minimum, Op.MAX: torch.maximum}
+BITWISE = {Op.BAND: torch.bitwise_and, Op.BOR: torch.bitwise_or, Op.BXOR: torch.bitwise_xor}
+check = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+def inputs(shape, dtype):
+    """Every rank's tensor. One of two dimensions is strided."""
+    draw = lambda rank: torch.randint(4, shape[::-1], generator=torch.Generator().manual_seed(rank))  # noqa: E731
+    return [draw(rank).to(dtype).t() for rank in range(dist.get_world_size())]
+
+
+def reductions():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for dtype in [torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int32, torch.bool]:
+        for shape in [(0,), (size * 2, 3), (size * 30_000,)]:
+            every = inputs(shape, dtype)
+            for op, fold in (FOLDS if dtype.is_floating_point else FOLDS | BITWISE).items():
+                wanted, own = functools.reduce(fold, every), every[rank].clone()
+                part = torch.empty_like(wanted.tensor_split(size)[rank])
+                dist.reduce_scatter(part, list(own.tensor_split(size)), op)
+                check(part, wanted.tensor_split(size)[rank])
+                dist.reduce(own, size - 1, op)
+                check(own, wanted if rank == size - 1 else every[rank])
+                dist.all_reduce(own.copy_(every[rank]), op)
+                check(own, wanted)
+    mean = torch.full((3,), rank * (2 + 4j))
+    dist.all_reduce(mean, Op.AVG)
+    check(mean, torch.full((3,), (size - 1) * (1 + 2j)))
+    whole = torch.arange(2.0 * size)
+    dist.reduce_scatter_tensor(whole[2 * rank : 2 * rank + 2], whole)
+    check(whole[2 * rank : 2 * rank + 2], size * (torch.arange(2.0) + 2 * rank))
+    every = [one * (torch.arange(5) <= index)[:, None] for index, one in enumerate(inputs((5, 2), torch.float32))]
+    for sparse in [every[rank].to_sparse(), every[rank].to_sparse(1)]:
+        dist.all_reduce(sparse)
+        check(sparse.to_dense(), sum(every))
+    pytest.raises(ValueError, dist.all_reduce, torch.ones(1), Op.BXOR)
+    pytest.raises(ValueError, dist.all_reduce, torch.ones(1, device="meta")[:1])
+
+
+def copies():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for dtype in [torch.float32, torch.bool, torch.complex64]:
+        for shape in [(0,), (size * 2, 3)]:
+            every = inputs(shape, dtype)
+            own, outputs = every[rank], [torch.empty_like(one) for one in every]
+            dist.all_gather(outputs, own)
+            check(outputs, every)
+            outputs = [torch.zeros_like(one) for one in every]
+            dist.gather(own, outputs if rank == 1 else None, 1)
+            check(outputs if rank == 1 else every, every)
+            dist.scatter(outputs[0], every[::-1] if rank == 1 else None, 1)
+            check(outputs[0], every[::-1][rank])
+            dist.broadcast(outputs[0].copy_(own), size - 1)
+            check(outputs[0], every[-1])
+            dist.all_to_all(outputs, [own] * size)
+            check(outputs, every)
+            dist.all_to_all_single(outputs[0], own)
+            check(outputs[0], torch.cat([one.tensor_split(size)[rank] for one in every]))
+            whole = torch.cat([own] * size)
+            dist.all_gather_into_tensor(whole, whole.tensor_split(size)[rank])
+            check(whole, torch.cat(every))
+    got, sizes = torch.empty(rank * size, dtype=torch.int64), list(range(size))
+    dist.all_to_all_single(got, torch.full((sum(sizes),), rank), [rank] * size, sizes)
+    check(got, torch.arange(size).repeat_interleave(rank))
+    objects, wanted = [None] * size, [{"rank": [index] * index} for index in range(size)]
+    dist.all_gather_object(objects, wanted[rank])
+    assert objects == wanted
+    objects = [None] * size
+    dist.gather_object(wanted[rank], objects if rank == 0 else None)
+    dist.broadcast_object_list(objects)
+    assert objects == wanted
+    dist.scatter_object_list(objects, wanted)
+    assert objects[0] == wanted[rank]
+    dist.barrier()
+
+
+def messages():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    after, before = (rank + 1) % size, (rank - 1) % size
+    every, tags = inputs((300, 1000), torch.float32), [5, 0, 5, 9]
+    got = [torch.empty_like(every[0]) for _ in tags]
+    works = [dist.isend(every[rank] + index, after, tag=tag) for index, tag in enumerate(tags)]
+    works += [dist.irecv(got[index], before, tag=tags[index]) for index in [3, 0, 1, 2]]
+    for work in reversed(works):
+        work.wait()
+    check(got, [every[before] + index for index in range(4)])
+    ops = [dist.P2POp(dist.irecv, got[0], after), dist.P2POp(dist.isend, every[rank], before)]
+    for work in dist.batch_isend_irecv(ops):
+        work.wait()
+    check(got[0], every[after])
+    objects = [None]
+    if rank == 0:
+        dist.send_object_list([{"a": 1}], size - 1)
+    elif rank == size - 1:
+        assert dist.recv_object_list(objects, 0) == 0 and objects == [{"a": 1}]
+
+
+def any_source():
+    if dist.get_rank():
+        return dist.send(torch.tensor([dist.get_rank()]), 0, tag=3)
+    got = torch.tensor([0])
+    sources = [(dist.recv(got, tag=3), int(got)) for _ in range(1, dist.get_world_size())]
+    assert sorted(sources) == [(rank, rank) for rank in range(1, dist.get_world_size())]
+
+
+def subgroups_and_async():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    ends, again = dist.new_group([0, size - 1]), dist.new_group()
+    first, second = torch.ones(3), torch.ones(3) * rank
+    # The ranks start these in different orders, so neither call may wait.
+    calls = [(first, None), (second, again)][:: 1 if rank else -1]
+    works = [dist.all_reduce(tensor, group=group, async_op=True) for tensor, group in calls]
+    check(works[0].get_future().wait(), [calls[0][0]])
+    dist.all_reduce(first)
+    works[1].wait()
+    check([first, second], [torch.ones(3) * size * size, torch.ones(3) * sum(range(size))])
+    if rank in (0, size - 1):
+        dist.broadcast(second.fill_(rank), size - 1, ends)
+        check(second, torch.ones(3) * (size - 1))
+    mesh = dist.init_device_mesh("cpu", (size, 1))
+    check(distribute_tensor(torch.arange(12.0), mesh).full_tensor(), torch.arange(12.0))
+
+
+def trained(group):
+    torch.manual_seed(dist.get_rank())
+    layers = torch.nn.EmbeddingBag(20, 8, sparse=True), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1)
+    model = DistributedDataParallel(torch.nn.Sequential(*layers), process_group=group)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    data = torch.utils.data.TensorDataset(torch.randint(20, (80, 3)), torch.randn(80, 1))
+    for ids, target in torch.utils.data.DataLoader(data, 8, num_workers=1, multiprocessing_context="fork"):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(ids), target).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def ddp():
+    torch.testing.assert_close(trained(None), trained(dist.new_group(backend="gloo")))
+
+
+def everything():
+    for part in [reductions, copies, messages, subgroups_and_async, ddp]:
+        part()
+    if "TWO_HOSTS" not in os.environ:
+        any_source()
+
+
+def twice():
+    if dist.get_rank() == 0:
+        time.sleep(0.2)
+    dist.destroy_process_group()
+    dist.init_process_group("ringshard")
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    assert total == dist.get_world_size()
+
+
+def death():
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    groups = [dist.new_group() for _ in range(3)]
+    model = DistributedDataParallel(torch.nn.Linear(2, 2))
+    dist.barrier()
+    if rank == last:
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    calls = [
+        lambda: dist.all_reduce(torch.ones(1), group=groups[0]),
+        lambda: dist.broadcast(torch.ones(1), last, groups[1], async_op=True).wait(),
+        lambda: dist.recv(torch.ones(1), last, groups[2]),
+    ]
+    for call in calls:
+        assert pytest.raises(ringshard.PeerDied, call).value.peer.rank == last
+    pytest.raises(RuntimeError, model(torch.ones(2)).sum().backward).match(rf"rank {last} \(pid \d+.*died")
+
+
+def main(rank, body, size=None, store=None):
+    where = {"init_method": store, "rank": rank, "world_size": size} if store else {}
+    if "TWO_HOSTS" in os.environ:
+        os.environ["RINGSHARD_DIR"] += f"/host-{rank // 2}"
+    torch.set_num_threads(1)
+    dist.init_process_group("ringshard", timeout=timedelta(seconds=60), **where)
+    globals()[body]()
+    dist.destroy_process_group()
+
+
+def launch(body, size, store, method):
+    """Unlike `torch.multiprocessing.spawn`, it lets the survivors of a death finish."""
+    context = torch.multiprocessing.get_context(method)
+    ranks = [context.Process(target=main, args=(rank, body, int(size), store)) for rank in range(int(size))]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    print(*(process.exitcode for process in ranks))
+
+
+if __name__ == "__main__":
+    launch(*sys.argv[1:]) if sys.argv[2:] else main(None, sys.argv[1])
