@@ -1,12 +1,13 @@
 //! Loom drives the shipped writer, readers, waiter and bell on rings of 256 bytes, a group's lockstep
-//! and accord, and a table's journal. A payload that is read or overwritten too early is a race that it
-//! reports, and a missed wake-up is a deadlock.
+//! and accord, a table's journal, and a spool's stamps and shelves. A payload that is read or overwritten
+//! too early is a race that it reports, and a missed wake-up is a deadlock.
 
 mod accord;
 mod broadcast;
 mod journal;
 mod lane;
 mod lockstep;
+mod stamps;
 mod work;
 
 use super::layout::lane::TRAILER_BYTES;
