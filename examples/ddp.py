@@ -6,11 +6,10 @@ Run it by itself, or under `torchrun --nproc-per-node 2` or `ringshard run -n 2 
 import os
 import tempfile
 
+import ringshard.torch  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-
-import ringshard.torch  # noqa: F401
 
 
 def train() -> None:

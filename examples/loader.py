@@ -7,7 +7,6 @@ from multiprocessing import Process
 
 import numpy as np
 from numpy.typing import NDArray
-
 from ringshard import Queue
 
 Batch = dict[str, NDArray[np.generic]]

@@ -4,7 +4,6 @@ import os
 from multiprocessing import Process
 
 import torch
-
 from ringshard import Optimizer, Table
 from ringshard.torch import Embedding, EmbeddingBag
 
@@ -31,7 +30,9 @@ def work(seed: int, users: Table, tags: Table) -> None:
 
 def served(name: str, rows: int) -> Table:
     optimizer = Optimizer.adagrad(0.1)
-    table = Table.create(f"{name}.{os.getpid()}", rows, WIDTH, optimizer=optimizer, init=("normal", 0, 0.1), seed=rows)
+    table = Table.create(
+        f"{name}.{os.getpid()}", rows, WIDTH, optimizer=optimizer, init=("normal", 0, 0.1), seed=rows
+    )
     table.serve()
     return table
 

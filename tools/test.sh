@@ -1,31 +1,35 @@
 #!/usr/bin/env bash
-# Runs every check: rustfmt, clippy, the tests, loom, and ruff and mypy on the Python code.
+# Runs every check: rustfmt, clippy, the tests and loom; then ruff, mypy and pytest. The tests of PyTorch need it in
+# python3, or in $PYTHON: try PYTHON=$(tools/torch.sh).
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 RINGSHARD_DIR=$(mktemp -d /dev/shm/ringshard-tests-XXXXXX)
-export RINGSHARD_DIR
+export RINGSHARD_DIR CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} PYO3_BUILD_EXTENSION_MODULE=1 PYO3_NO_PYTHON=1
 trap 'rm -rf -- "$RINGSHARD_DIR"' EXIT
 
 step() {
-    printf '\n== %s\n' "$*" >&2
+    printf '\n== %d:%02d %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*" >&2
     "$@"
 }
 
-step cargo fmt --check
-step cargo clippy --locked --all-targets --all-features -- --deny warnings
+everything=(--locked --workspace --all-features)
+step cargo fmt --all --check
+step cargo clippy "${everything[@]}" --all-targets -- --deny warnings
 step cargo clippy --locked --no-default-features -- --deny warnings
-step cargo test --locked --all-features
-RUSTFLAGS="--cfg loom" step cargo test --locked --release --lib --no-default-features --target-dir target/loom loom
+step cargo build "${everything[@]}" --lib --bins --tests --examples
+step cargo test "${everything[@]}"
+RUSTFLAGS="--cfg loom" step cargo test --locked --profile loom --lib --no-default-features loom
 
-venv=target/venv
-if [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"; then
-    step "$venv/bin/pip" install --quiet --disable-pip-version-check 'ruff==0.14.*' 'mypy==1.18.*' 'numpy==2.*'
-    step "$venv/bin/ruff" check
-    step "$venv/bin/ruff" format --check
-    step "$venv/bin/mypy"
-elif [[ -n ${CI:-} ]]; then
-    exit 1
-else
-    echo "skipped ruff and mypy: they need python3 with its venv module" >&2
-fi
+venv=$CARGO_TARGET_DIR/venv
+step tools/venv.sh "$venv" 'ruff==0.14.*' 'mypy==1.18.*' 'pytest==9.*' 'numpy==2.*'
+# The package with the extension that was just built. `tools/install-check.sh` tries the real wheel.
+package=$(echo "$venv"/lib/python*/site-packages)/ringshard
+rm -rf -- "$package"
+cp -r python/ringshard "$package"
+cp "$CARGO_TARGET_DIR/debug/lib_native.so" "$package/_native.abi3.so"
+step "$venv/bin/ruff" check
+step "$venv/bin/ruff" format --check
+step "$venv/bin/mypy"
+step "$venv/bin/python" -m mypy.stubtest --mypy-config-file pyproject.toml ringshard._native
+step "$venv/bin/pytest"

@@ -55,7 +55,11 @@ __all__ = [
     "word2vec",
 ]
 
-os.register_at_fork(before=_native.before_fork, after_in_parent=lambda: _native.after_fork(False), after_in_child=lambda: _native.after_fork(True))
+os.register_at_fork(
+    before=_native.before_fork,
+    after_in_parent=lambda: _native.after_fork(False),
+    after_in_child=lambda: _native.after_fork(True),
+)
 _native.set_program(sys.executable, ["-I", "-S", os.path.join(os.path.dirname(__file__), "_command.py")])
 
 # These are loaded on first use, so that the command starts without NumPy.

@@ -75,7 +75,7 @@ def _counts(counts: Sequence[int], receivers: int, array: Array) -> list[int]:
 
 def _row_elements(array: Array) -> int:
     """The engine's elements in one row."""
-    return math.prod(array.shape[1:]) * (array.itemsize if _element(array.dtype) == "bytes" else 1)
+    return int(math.prod(array.shape[1:])) * (array.itemsize if _element(array.dtype) == "bytes" else 1)
 
 
 def _split(received: tuple[Array, list[int]], like: Array) -> list[Array]:

@@ -45,7 +45,7 @@ def _reduce_array(array: Array) -> Any:
     if dtype.hasobject or not dtype.itemsize:
         return NotImplemented
     order: Any = "F" if array.flags.fnc else "C"
-    flat = array.ravel(order).view(np.uint8)
+    flat: Any = array.ravel(order).view(np.uint8)
     return _array, (
         pickle.PickleBuffer(flat),
         dtype.str if dtype.isbuiltin == 1 else dtype,
@@ -72,7 +72,7 @@ class Pickler(pickle.Pickler):
     """Appends each pickle's pieces to `chunks`, and its arrays to `buffers`."""
 
     # `multiprocessing` also knows how to send connections and sockets.
-    dispatch_table = ChainMap(ForkingPickler._extra_reducers, copyreg.dispatch_table)  # type: ignore[attr-defined]
+    dispatch_table = ChainMap(ForkingPickler._extra_reducers, copyreg.dispatch_table)  # type: ignore[attr-defined, arg-type]
 
     def __init__(self, chunks: list[object], buffers: list[object]) -> None:
         super().__init__(SimpleNamespace(write=chunks.append), 5, buffer_callback=buffers.append)

@@ -8,6 +8,7 @@ mod command;
 mod error;
 mod group;
 mod handle;
+mod item;
 mod memory;
 mod pages;
 mod process;

@@ -1,6 +1,5 @@
 //! `ringshard.Queue`: pickles on a spool.
 //!
-//! An item is the number of its buffers, the length of its pickle and of each buffer, all as `u64`, and then those.
 //! A thread that finds no idle sender or receiver attaches another, so no thread waits for one.
 
 use std::fs::File;
@@ -10,89 +9,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBytes, PyList};
 use ringshard::Error;
-use ringshard::binding::{Item, Spool, SpoolReceiver, SpoolSender};
-use zerocopy::IntoBytes;
+use ringshard::binding::{Spool, SpoolReceiver, SpoolSender};
 
 use crate::error::{Raise, closed, invalid};
-use crate::memory::{self, Memory};
+use crate::item::{Picklers, unpickle};
 use crate::process::{CLOSE_PATIENCE, Close, close_at_exit, forks, lock};
 use crate::wait::{AT_ONCE, Flags, LARGE_BYTES, blocking, patiently, seconds};
-
-/// A pickler that has made a longer pickle has a large memo, which is slow to clear.
-const REUSED_PICKLER_BYTES: usize = 4096;
-
-fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
-    py.import("ringshard._pickling")?.getattr(name)
-}
-
-struct Pickler {
-    dump: Py<PyAny>,
-    clear_memo: Py<PyAny>,
-    chunks: Py<PyList>,
-    buffers: Py<PyList>,
-}
-
-impl Pickler {
-    fn new(py: Python<'_>) -> PyResult<Self> {
-        let [chunks, buffers] = [(); 2].map(|()| PyList::empty(py));
-        let pickler = helper(py, "Pickler")?.call1((&chunks, &buffers))?;
-        let (dump, clear_memo) = (pickler.getattr("dump")?.unbind(), pickler.getattr("clear_memo")?.unbind());
-        Ok(Self { dump, clear_memo, chunks: chunks.unbind(), buffers: buffers.unbind() })
-    }
-
-    /// The item's lengths, and the parts that follow them.
-    fn pickle<'py>(&self, object: &Bound<'py, PyAny>) -> PyResult<(Vec<usize>, Vec<Memory<'py>>)> {
-        let py = object.py();
-        self.dump.call1(py, (object,))?;
-        self.clear_memo.call0(py)?;
-        let (chunks, buffers) = (self.chunks.bind(py), self.buffers.bind(py));
-        let parts = chunks
-            .iter()
-            .chain(buffers)
-            .map(|part| Memory::of_buffer(&part))
-            .collect::<PyResult<Vec<_>>>()?;
-        let (pickle, rest) = parts.split_at(chunks.len());
-        let first = [rest.len(), pickle.iter().map(|chunk| chunk.bytes().len()).sum()];
-        let lengths = first.into_iter().chain(rest.iter().map(|buffer| buffer.bytes().len())).collect();
-        [chunks, buffers].into_iter().try_for_each(|list| list.del_slice(0, list.len()))?;
-        Ok((lengths, parts))
-    }
-}
-
-fn unpickle<'py>(py: Python<'py>, mut item: Item<'_>) -> PyResult<Bound<'py, PyAny>> {
-    static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let mut first = [0_usize; 2];
-    item.read(first.as_mut_bytes()).or_raise()?;
-    let [count, pickle_bytes] = first;
-    let mut lengths = vec![0_usize; count.min(item.remaining() / 8 + 1)];
-    item.read(lengths.as_mut_bytes()).or_raise()?;
-    if lengths.iter().try_fold(pickle_bytes, |sum, len| sum.checked_add(*len)) != Some(item.remaining()) {
-        return Err(item.malformed()).or_raise();
-    }
-    let mut fill = |into: &mut [u8]| {
-        if into.len() < LARGE_BYTES { item.read(into) } else { py.detach(|| item.read(into)) }.or_raise()
-    };
-    let pickle = PyBytes::new_with(py, pickle_bytes, &mut fill)?;
-    let mut buffers = Vec::with_capacity(lengths.len());
-    for len in lengths {
-        let buffer = memory::empty(&numpy::dtype::<u8>(py), &[len])?;
-        fill(Memory::of_array(&buffer)?.values_mut()?)?;
-        buffers.push(buffer);
-    }
-    drop(item);
-    let loads = LOADS.import(py, "pickle", "loads")?;
-    if buffers.is_empty() {
-        return loads.call1((pickle,));
-    }
-    let keywords = pyo3::types::PyDict::new(py);
-    keywords.set_item(intern!(py, "buffers"), buffers)?;
-    loads.call((pickle,), Some(&keywords))
-}
 
 /// What one process has open. Its mutexes are only locked under the GIL.
 struct Attached {
@@ -101,7 +25,7 @@ struct Attached {
     senders: Mutex<Vec<Box<SpoolSender>>>,
     #[allow(clippy::vec_box)]
     receivers: Mutex<Vec<Box<SpoolReceiver>>>,
-    picklers: Mutex<Vec<Pickler>>,
+    picklers: Picklers,
     /// Of every receiver that this process has attached.
     slots: Mutex<Vec<usize>>,
     /// Ends `put` and `get`.
@@ -125,7 +49,7 @@ impl Shared {
             forks: forks(),
             senders: Mutex::default(),
             receivers: Mutex::default(),
-            picklers: Mutex::default(),
+            picklers: Picklers::default(),
             slots: Mutex::default(),
             flags: Arc::default(),
             spool,
@@ -238,20 +162,16 @@ impl Queue {
     ) -> PyResult<()> {
         let (py, timeout) = (obj.py(), if block { seconds(timeout)? } else { AT_ONCE });
         let attached = self.unclosed()?;
-        let pickler = lock(&attached.picklers).pop();
-        let pickler = pickler.map_or_else(|| Pickler::new(py), Ok)?;
-        let (lengths, parts) = pickler.pickle(obj)?;
-        if lengths[1] <= REUSED_PICKLER_BYTES {
-            lock(&attached.picklers).push(pickler);
-        }
-        let parts: Vec<_> = [lengths.as_bytes()].into_iter().chain(parts.iter().map(Memory::bytes)).collect();
-        let sender = lock(&attached.senders).pop();
-        let mut sender = sender.map_or_else(|| attached.spool.sender().map(Box::new), Ok).or_raise()?;
-        let is_quick = lengths.iter().sum::<usize>() < LARGE_BYTES;
-        let sent =
-            patiently(py, &attached.flags, false, is_quick, timeout, |timeout| sender.send(&parts, timeout));
-        lock(&attached.senders).push(sender);
-        sent.or_raise()
+        attached.picklers.pickle(obj, |parts| {
+            let sender = lock(&attached.senders).pop();
+            let mut sender = sender.map_or_else(|| attached.spool.sender().map(Box::new), Ok).or_raise()?;
+            let is_quick = parts.iter().map(|part| part.len()).sum::<usize>() < LARGE_BYTES;
+            let sent = patiently(py, &attached.flags, false, is_quick, timeout, |timeout| {
+                sender.send(parts, timeout)
+            });
+            lock(&attached.senders).push(sender);
+            sent.or_raise()
+        })
     }
 
     /// Takes the oldest item. Raises `queue.Empty` after `timeout` seconds, or at once unless `block`.

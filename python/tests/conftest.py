@@ -24,12 +24,17 @@ def segments(monkeypatch, tmp_path):
     monkeypatch.setenv("RINGSHARD_DIR", str(folder))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    marks = set(Path("/dev/shm").glob("__KMP_REGISTERED_LIB_*"))
     yield folder
     for child in multiprocessing.active_children():
         child.kill()
         child.join()
     gc.collect()
     shutil.rmtree(folder)
+    # OpenMP's runtime leaves one of these for each process of PyTorch's that is forked or killed.
+    for mark in set(Path("/dev/shm").glob("__KMP_REGISTERED_LIB_*")) - marks:
+        if not Path("/proc", mark.name.split("_")[5]).exists():
+            mark.unlink(missing_ok=True)
 
 
 def start(target, *args, method="fork"):

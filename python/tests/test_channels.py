@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -272,12 +273,12 @@ def test_threads_share_the_ends_and_close_ends_a_wait(ends):
 
 
 def test_python_and_rust_talk_in_structs():
-    command = ["cargo", "run", "--quiet", "--locked", "--all-features", "--example", "ticks"]
-    with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"TMPDIR": "/tmp"}) as rust:
+    example = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "debug/examples/ticks")
+    with subprocess.Popen(example) as rust:
         with channel.Queue("ticks", types={1: TICK}).sender() as sender:
             sender.send(np.array((1, 9.5), TICK))
             sender.send(np.array([(2, 10.0), (3, 0.5)], TICK))
-        assert rust.wait(10 * PATIENCE) == 0
+        assert rust.wait(PATIENCE) == 0
     with channel.Queue("best-ticks").receiver() as receiver:
         pytest.raises(TypeError, receiver.recv).match(r"price:f64.*\n.*types=\{1: dtype\}")
     with channel.Queue("best-ticks", types={1: [("price", "f8"), ("id", "u8")]}).receiver() as receiver:

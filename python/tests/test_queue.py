@@ -8,6 +8,7 @@ import resource
 import signal
 import threading
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -335,3 +336,20 @@ def test_a_subclass_keeps_its_bound_and_its_state():
     assert twin.full() and (twin.name, twin.get()) == ("mine", 1)
     pickled = pickle.dumps(Queue())
     pytest.raises(ValueError, pickle.loads(pickled).get).match("let go of it")
+
+
+def test_bursts_stay_in_memory_and_positions_wrap(segments, tmp_path):
+    q, sizes, waiting = Queue(), random.Random(1), deque()
+    # The first trail's head and tail, a few laps before 2 ** 64.
+    with open(next(segments.iterdir()), "r+b") as file:
+        for field in [128, 264]:
+            os.pwrite(file.fileno(), (2**64 - (5 << 27)).to_bytes(8, "little"), 204_800 + field)
+    for _ in range(400):
+        for _ in range(sizes.choice([1, 1, 3, 200])):
+            waiting.append(sizes.randbytes(8) * sizes.choice([1, 100, 5000]))
+            q.put(waiting[-1])
+        for _ in range(max(0, len(waiting) - sizes.choice([0, 0, 1, 50]))):
+            assert q.get_nowait() == waiting.popleft()
+    assert not spilled(tmp_path)
+    with open(next(segments.iterdir()), "rb") as file:
+        assert 0 < int.from_bytes(os.pread(file.fileno(), 8, 204_800 + 264), "little") < 2**63

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import need_torch, run
-
 import ringshard
+from conftest import need_torch, run
 
 torch = need_torch()
 RANKS = Path(__file__).with_name("torch_ranks.py")
@@ -39,7 +38,15 @@ def test_a_dead_rank_is_named(tmp_path, segments, monkeypatch, size, hosts):
 
 
 def test_p8_initialising_twice_under_torchrun():
-    run("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", RANKS, "twice")
+    run(
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        RANKS,
+        "twice",
+    )
 
 
 def test_under_the_command():

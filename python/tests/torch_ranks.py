@@ -8,13 +8,12 @@ import time
 from datetime import timedelta
 
 import pytest
+import ringshard
+import ringshard.torch
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
-
-import ringshard
-import ringshard.torch
 
 Op = dist.ReduceOp
 FOLDS = {Op.SUM: torch.add, Op.PRODUCT: torch.mul, Op.MIN: torch.minimum, Op.MAX: torch.maximum}
@@ -48,7 +47,9 @@ def reductions():
     whole = torch.arange(2.0 * size)
     dist.reduce_scatter_tensor(whole[2 * rank : 2 * rank + 2], whole)
     check(whole[2 * rank : 2 * rank + 2], size * (torch.arange(2.0) + 2 * rank))
-    every = [one * (torch.arange(5) <= index)[:, None] for index, one in enumerate(inputs((5, 2), torch.float32))]
+    every = [
+        one * (torch.arange(5) <= index)[:, None] for index, one in enumerate(inputs((5, 2), torch.float32))
+    ]
     for sparse in [every[rank].to_sparse(), every[rank].to_sparse(1)]:
         dist.all_reduce(sparse)
         check(sparse.to_dense(), sum(every))

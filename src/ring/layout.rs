@@ -276,7 +276,7 @@ pub(crate) mod stamps {
 
     /// Offsets in a receiver's hand.
     pub mod hand {
-        /// Zero, or the record that it reads: its position over 64, plus one, above the index of its trail.
+        /// Zero, or the record that it reads: its position over 64, above a set bit, above the index of its trail.
         pub const HELD: usize = 0;
         /// How many of the records that it took have not been declared done.
         pub const OWED: usize = 8;

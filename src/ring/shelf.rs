@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Stamped;
-use super::layout::MAX_POSITION;
 use crate::sys::Region;
 
 /// Its length is a power of two.
@@ -22,9 +21,7 @@ impl Shelf {
     /// The offset of a record's payload, if all of it lies within the lap.
     fn payload(&self, position: u64, bytes: u64) -> Option<usize> {
         let start = self.offset(position) + Stamped::BYTES;
-        let fits = position < MAX_POSITION
-            && position.is_multiple_of(Stamped::ALIGN)
-            && bytes <= self.capacity() - start;
+        let fits = position.is_multiple_of(Stamped::ALIGN) && bytes <= self.capacity() - start;
         fits.then_some(start as usize)
     }
 
@@ -40,11 +37,11 @@ impl Shelf {
         self.0.atomic(self.offset(position) as usize).store(stamp, Relaxed);
     }
 
-    /// Makes the rest of the lap one record of padding.
-    pub fn pad(&self, position: u64) {
-        let offset = self.offset(position);
+    /// Makes one record of padding up to `end`, which is within the lap or at its end.
+    pub fn pad(&self, position: u64, end: u64) {
         self.stamp(position, 0);
-        self.0.atomic(offset as usize + 8).store(self.capacity() - offset - Stamped::BYTES, Relaxed);
+        let bytes = end.wrapping_sub(position) - Stamped::BYTES;
+        self.0.atomic(self.offset(position) as usize + 8).store(bytes, Relaxed);
     }
 
     /// Writes all of a record but its stamp. The caller is the trail's sender, and has found the room [free](super::Stamps::free).

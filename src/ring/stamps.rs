@@ -3,6 +3,8 @@
 //! A sender commits a record by raising the count of those sent, whose new value is the record's stamp. A receiver
 //! takes it by raising the count of those taken to that stamp. Each is one compare-and-swap, and whatever follows
 //! it can be done by anyone, so a peer that is killed or stopped holds nobody up.
+//!
+//! Padding may skip most of a lap, so positions grow fast, and wrap.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
@@ -12,6 +14,9 @@ use crate::sys::Region;
 use crate::sys::sync::{AtomicU64, fence};
 
 const TRAIL_MASK: u64 = (1 << TRAIL_BITS) - 1;
+const HOLDING: u64 = 1 << TRAIL_BITS;
+/// Puts a position, which is a multiple of 64, just above `HOLDING`.
+const HELD_SHIFT: u32 = TRAIL_BITS + 1 - Stamped::ALIGN.ilog2();
 
 /// A record's header. Padding has the stamp 0.
 #[derive(Clone, Copy)]
@@ -148,9 +153,9 @@ impl Stamps {
         let head = self.word(index, trail::HEAD).load(Acquire);
         // Acquire: pairs with `release`, so that receiver's reads are over.
         let held = hands.map(|hand| self.hand_word(hand, hand::HELD).load(Acquire));
-        let here = held.filter(|held| *held != 0 && held & TRAIL_MASK == index as u64);
-        let free =
-            here.map(|held| (held >> TRAIL_BITS).saturating_sub(1) * Stamped::ALIGN).fold(head, u64::min);
+        let here = held.filter(|held| held & (HOLDING | TRAIL_MASK) == HOLDING | index as u64);
+        let behind = |held: u64| (head << HELD_SHIFT).wrapping_sub(held & !(HOLDING | TRAIL_MASK)) as i64;
+        let free = head.wrapping_sub(here.map(behind).fold(0, i64::max) as u64 >> HELD_SHIFT);
         // Pairs with the fence in `look`: whoever reads what is written next sees that the head has moved.
         fence(Release);
         free
@@ -171,9 +176,15 @@ impl Stamps {
         self.hand_word(index, hand::OWED)
     }
 
+    /// Whether this hand has an unfinished record, or may be taking one.
+    pub fn is_in_debt(&self, index: usize) -> bool {
+        // Acquire: these pair with `release` and `repay`.
+        self.hand_word(index, hand::HELD).load(Acquire) != 0 || self.owed(index).load(Acquire) > 0
+    }
+
     /// Lowers [`owed`](Self::owed), unless it is zero.
     pub fn repay(&self, index: usize) -> bool {
-        // Release: pairs with whoever finds that nothing is owed.
+        // Release: pairs with `is_in_debt`.
         self.owed(index).fetch_update(Release, Relaxed, |owed| owed.checked_sub(1)).is_ok()
     }
 
@@ -201,18 +212,18 @@ impl Stamps {
             let Some(found) = found else {
                 if self.taken() == taken { return Err(trails.missing(taken + 1)) } else { continue }
             };
-            let held = (found.position / Stamped::ALIGN + 1) << TRAIL_BITS | found.trail as u64;
-            // Release: as in `release`. The exchange below publishes both.
+            let held = found.position << HELD_SHIFT | HOLDING | found.trail as u64;
+            // Release: as in `release`. The exchange below publishes it.
             self.hand_word(hand.index, hand::HELD).store(held, Release);
-            self.owed(hand.index).fetch_add(1, Relaxed);
             // Release: pairs with `taken`.
             if self.control.atomic(TAKEN).compare_exchange(taken, taken + 1, AcqRel, Relaxed).is_ok() {
+                // Relaxed: `release` publishes it, and until then the hand shows the debt.
+                self.owed(hand.index).fetch_add(1, Relaxed);
                 hand.trail = found.trail;
                 self.pass(found.trail, found.position, found.bytes, trails);
                 return Ok(Some(found));
             }
             self.release(hand);
-            self.repay(hand.index);
         }
     }
 
@@ -245,7 +256,7 @@ impl Stamps {
     }
 
     fn pass(&self, index: usize, position: u64, bytes: u64, trails: &mut impl Trails) {
-        let end = position + Stamped::stride(bytes);
+        let end = position.wrapping_add(Stamped::stride(bytes));
         // Release: pairs with `free` and `look`.
         if self.word(index, trail::HEAD).compare_exchange(position, end, AcqRel, Acquire).is_ok() {
             trails.passed(index, position, end);

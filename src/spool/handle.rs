@@ -95,10 +95,7 @@ impl Spool {
     /// The receivers whose items can still be finished.
     fn debtors(&self) -> impl Iterator<Item = usize> {
         let has_died = |slot| matches!(self.segment.state(slot).status(), Status::Dead | Status::Buried);
-        // Acquire: pairs with `Stamps::repay`.
-        self.segment
-            .used(&RECEIVERS)
-            .filter(move |&slot| self.stamps.owed(slot).load(Acquire) > 0 && !has_died(slot))
+        self.segment.used(&RECEIVERS).filter(move |&slot| self.stamps.is_in_debt(slot) && !has_died(slot))
     }
 
     /// Waits until every item is done, or went to a receiver that has died. Returns how many of those it wrote off.

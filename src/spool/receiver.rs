@@ -81,7 +81,15 @@ impl SpoolReceiver {
         let (Self { spool, hand, store, waiter, taken, room, .. }, patience) =
             (&mut *self, Patience::from(timeout));
         waiter.admit(patience)?;
-        let mut take = |_| spool.stamps.take(hand, || 2 * spool.segment.used(&SENDERS).len(), store);
+        if taken.take().is_some() {
+            spool.stamps.release(hand);
+        }
+        let mut take = |_| {
+            let found = spool.stamps.take(hand, || 2 * spool.segment.used(&SENDERS).len(), store)?;
+            // A file that another receiver has finished with must not keep its space.
+            found.is_none().then(|| store.spill.close());
+            Ok(found)
+        };
         let found = match take(Look::Glance)? {
             None if patience != Patience::None => waiter.until(patience, take)?,
             found => found,

@@ -21,12 +21,14 @@ pub struct SpoolSender {
     spool: Spool,
     index: usize,
     shelf: Shelf,
-    /// How much of the shelf has pages. The tail's offset is below it, unless both are zero.
+    /// How much of the shelf is known to have pages.
     allocated: u64,
     /// Of the shelf's trail, and of the files'.
     tails: [u64; 2],
     /// On the shelf, nothing before this is needed. It may be stale, and so too low.
     free: u64,
+    /// The last lap had no record from this offset on.
+    clear_from: u64,
     spill: Spill,
     bell: Bell,
     waiter: Waiter,
@@ -41,20 +43,23 @@ impl Spool {
         };
         let (peer, index) = Peer::join(&self.segment, Role::Sender, SENDERS, prepare)?;
         let (tails, shelf) = ([0, 1].map(|kind| self.stamps.resume(2 * index + kind)), self.shelf(index));
-        if tails.iter().any(|tail| *tail >= MAX_POSITION || !tail.is_multiple_of(Stamped::ALIGN)) {
+        if tails[1] >= MAX_POSITION || tails.iter().any(|tail| !tail.is_multiple_of(Stamped::ALIGN)) {
             return Err(self.segment.corrupt("a trail ends at an impossible position"));
         }
         // A predecessor has allocated this much at least.
-        let allocated = if tails[0] == 0 { 0 } else { shelf.offset(tails[0]) + Stamped::ALIGN };
+        let allocated = Some(shelf.offset(tails[0]))
+            .filter(|offset| *offset > 0)
+            .map_or(0, |offset| (offset + 1).next_multiple_of(GROWTH_BYTES[0]));
         Ok(SpoolSender {
             waiter: self.waiter(ROOM_BELL).signing(peer.sign(), Awaited::Room as u64),
             _peer: peer,
             spool: self.clone(),
             index,
-            shelf,
             allocated,
+            free: tails[0].wrapping_sub(shelf.capacity()),
+            clear_from: shelf.capacity(),
+            shelf,
             tails,
-            free: 0,
             spill: Spill::default(),
             bell: self.bell(MESSAGE_BELL),
         })
@@ -72,7 +77,7 @@ impl SpoolSender {
         }
         let bytes = parts.iter().map(|part| part.len() as u64).sum();
         let (stride, place) = (Stamped::stride(bytes), self.place(Stamped::stride(bytes))?);
-        let Self { spool, index, shelf, tails, spill, bell, waiter, .. } = self;
+        let Self { spool, index, shelf, tails, clear_from, spill, bell, waiter, .. } = self;
         let (kind, start) = place.map_or((1, tails[1]), |start| (0, start));
         let (trail, mut written) = (2 * *index + kind, 0);
         if kind == 1 {
@@ -82,7 +87,7 @@ impl SpoolSender {
             spilled.map_err(|cause| spool.spill_error(cause))?;
         } else {
             if start != tails[0] {
-                shelf.pad(tails[0]);
+                shelf.pad(tails[0], start);
             }
             shelf.write(start, parts);
         }
@@ -95,11 +100,20 @@ impl SpoolSender {
             written = stamp;
             Ok(())
         };
-        let mut commit = |_| Ok(spool.stamps.commit(trail, start + stride, most, &mut stamp)?.then_some(()));
-        if commit(Look::Glance)?.is_none() {
-            waiter.until(patience, commit)?.ok_or(Error::Full { kept: 0 })?;
+        let end = start.wrapping_add(stride);
+        let mut commit = |_| Ok(spool.stamps.commit(trail, end, most, &mut stamp)?.then_some(()));
+        let committed = match commit(Look::Glance) {
+            Ok(None) => waiter.until(patience, commit),
+            committed => committed,
+        };
+        if kind == 1 && !matches!(committed, Ok(Some(()))) {
+            spill.abort(start);
         }
-        tails[kind] = start + stride;
+        committed?.ok_or(Error::Full { kept: 0 })?;
+        if kind == 0 && shelf.offset(start) < shelf.offset(tails[0]) {
+            *clear_from = shelf.offset(tails[0]) + Stamped::ALIGN;
+        }
+        tails[kind] = end;
         bell.ring();
         if kind == 1 {
             spill.close_after(start, bytes);
@@ -107,31 +121,37 @@ impl SpoolSender {
         Ok(())
     }
 
-    /// Where a record can start on the shelf. It goes back to the shelf's start while the backlog is small, so the
-    /// memory in use follows the backlog.
+    /// Whether a record may start here, in the tail's lap or at the start of the next. Room for the header of
+    /// padding is left after it.
+    fn is_free(&self, start: u64, stride: u64) -> bool {
+        start.wrapping_sub(self.free).saturating_add(stride) < self.shelf.capacity()
+            || self.shelf.offset(start) >= self.clear_from
+    }
+
+    /// Where a record can start on the shelf. It goes back to the shelf's start while the backlog is small, and skips
+    /// the last lap's records if it catches up with them. So the memory in use follows the backlog.
     fn place(&mut self, stride: u64) -> Result<Option<u64>> {
         let (tail, capacity) = (self.tails[0], self.shelf.capacity());
-        let end = self.shelf.offset(tail) + stride;
-        if end < self.allocated && tail + stride <= self.free + capacity {
+        let offset = self.shelf.offset(tail);
+        if offset + stride < self.allocated && self.is_free(tail, stride) {
             return Ok(Some(tail));
         }
         let Spool { segment, stamps, .. } = &self.spool;
         if self.waiter.next_look() == Look::Probe {
             segment.probe(&RECEIVERS)?;
         }
-        let hands = segment.used(&RECEIVERS).filter(|&slot| segment.state(slot).is_present());
-        self.free = stamps.free(2 * self.index, hands).min(tail);
-        let is_free = |start: u64| start + stride <= self.free + capacity;
-        let next_lap = tail - self.shelf.offset(tail) + capacity;
-        let (can_stay, can_wrap) = (is_free(tail), is_free(next_lap) && stride < self.allocated);
-        Ok(if end < self.allocated {
-            can_stay.then_some(tail)
-        } else if can_wrap && tail - self.free + stride <= self.allocated / 2 {
-            Some(next_lap)
-        } else if can_stay && self.grow(end + Stamped::ALIGN) {
-            Some(tail)
-        } else {
-            can_wrap.then_some(next_lap)
+        self.free = stamps.free(2 * self.index, RECEIVERS.filter(|&slot| segment.state(slot).is_present()));
+        let (lap, backlog) = (tail - offset, tail.wrapping_sub(self.free));
+        let mut onward =
+            [offset, self.clear_from].into_iter().filter(|start| (offset..capacity).contains(start));
+        let onward = onward.find(|start| self.is_free(lap + start, stride));
+        let next_lap = Some(lap.wrapping_add(capacity))
+            .filter(|start| stride < self.allocated && self.is_free(*start, stride));
+        Ok(match onward {
+            Some(start) if start + stride < self.allocated => Some(lap + start),
+            _ if next_lap.is_some() && backlog.saturating_add(stride) <= self.allocated / 2 => next_lap,
+            Some(start) if self.grow(start + stride + Stamped::ALIGN) => Some(lap + start),
+            _ => next_lap,
         })
     }
 

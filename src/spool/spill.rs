@@ -59,7 +59,16 @@ impl Spill {
         let written = [header.as_bytes()].iter().chain(parts).try_for_each(|part| out.write_all(part));
         let written = written.and_then(|()| out.flush());
         drop(out);
-        written.inspect_err(|_| drop(file.set_len(offset)))
+        written.inspect_err(|_| self.abort(position))
+    }
+
+    /// Frees the space of a record that was not committed.
+    pub fn abort(&self, position: u64) {
+        let _ = self.file().set_len(position % EXTENT_BYTES);
+    }
+
+    pub fn close(&mut self) {
+        self.open = None;
     }
 
     pub fn stamp(&self, position: u64, stamp: u64) -> io::Result<()> {

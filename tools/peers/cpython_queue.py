@@ -17,8 +17,8 @@ OTHER_REASONS = {
 
 
 class Ours(suite._TestQueue, suite.ProcessesMixin, unittest.TestCase):  # type: ignore[misc]
-    Queue = staticmethod(ringshard.Queue)
-    JoinableQueue = staticmethod(ringshard.JoinableQueue)
+    Queue: Any = staticmethod(ringshard.Queue)
+    JoinableQueue: Any = staticmethod(ringshard.JoinableQueue)
 
 
 def main() -> int:
@@ -29,10 +29,12 @@ def main() -> int:
     for method in multiprocessing.get_all_start_methods():
         multiprocessing.set_start_method(method, force=True)
         for name in unittest.TestLoader().getTestCaseNames(Ours):
-            result = Ours(name).run()
+            Ours(name).run(result := unittest.TestResult())
             faults = [text.splitlines()[-1] for _, text in result.errors + result.failures]
             skips = [f"skipped: {reason}" for _, reason in result.skipped]
-            verdict = f"fails: {OTHER_REASONS.get(name, faults[0])}" if faults else next(iter(skips), "passes")
+            verdict = (
+                f"fails: {OTHER_REASONS.get(name, faults[0])}" if faults else next(iter(skips), "passes")
+            )
             surprises += bool(faults) and name not in OTHER_REASONS
             print(f"{method:11}{name:42}{verdict}", flush=True)
     return bool(surprises)

@@ -8,8 +8,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 venv=$root/target/peers/python
 
-[[ -x $venv/bin/python ]] || "${PYTHON:-$("$root/tools/torch.sh")}" -m venv --system-site-packages "$venv"
-"$venv/bin/python" -m pip install --quiet --disable-pip-version-check 'iceoryx2==0.10.*' "$root" >&2
+PYTHON=${PYTHON:-$("$root/tools/torch.sh")} "$root/tools/venv.sh" "$venv" 'iceoryx2==0.10.*' "$root"
 
 RINGSHARD_DIR=$(mktemp -d /dev/shm/ringshard-peers-XXXXXX)
 export RINGSHARD_DIR GLOO_SOCKET_IFNAME=lo

@@ -1,4 +1,4 @@
-"""The Python package beside its peers: two processes, contestants interleaved, and the medians of the passes."""
+"""The Python package beside its peers: two processes, interleaved passes, and their medians."""
 
 import argparse
 import ctypes
@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 
 import iceoryx2
 import numpy as np
-import torch
-import torch.distributed as dist
-
 import ringshard
 import ringshard.torch
+import torch
+import torch.distributed as dist
 from ringshard import channel
 
 PASS_S = 0.4
@@ -43,12 +42,17 @@ def messages(rank: int, _queues: Any) -> Iterator[Case]:
 
     iceoryx2.set_log_level(iceoryx2.LogLevel.Error)
     node = iceoryx2.NodeBuilder.new().create(iceoryx2.ServiceType.Ipc)
-    builder = node.service_builder(iceoryx2.ServiceName.new(f"peers/{os.getppid()}")).publish_subscribe(Payload)
+    builder = node.service_builder(iceoryx2.ServiceName.new(f"peers/{os.getppid()}")).publish_subscribe(
+        Payload
+    )
     service = builder.enable_safe_overflow(False).subscriber_max_buffer_size(16_384).open_or_create()
     queue = channel.Queue("messages", spin=True)
     port = service.subscriber_builder().create() if rank else service.publisher_builder().create()
     end: Any = queue.receiver() if rank else queue.sender()
-    payloads, structs = [bytes([number]) * 64 for number in range(256)], [Payload(number) for number in range(256)]
+    payloads, structs = (
+        [bytes([number]) * 64 for number in range(256)],
+        [Payload(number) for number in range(256)],
+    )
 
     def ours(count: int) -> None:
         for index in range(count):
@@ -126,7 +130,9 @@ def ddp(_rank: int, _queues: Any) -> Iterator[Case]:
     def on(group: Any) -> Work:
         widths = [1024, 2048, 2048, 2048, 10]
         layers = [layer for pair in pairwise(widths) for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers[:-1]), process_group=group)
+        model = torch.nn.parallel.DistributedDataParallel(
+            torch.nn.Sequential(*layers[:-1]), process_group=group
+        )
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         inputs, labels = torch.randn(32, 1024), torch.randint(10, (32,))
 
@@ -172,7 +178,10 @@ def play(rank: int, store: str, pairs: Any, args: argparse.Namespace) -> None:
             ours, peer = (1e6 * statistics.median(times) for times in zip(*passes, strict=True))
             ratios.append(peer / ours)
             if rank == 0:
-                print(f"{case.name:38}{ours:12,.2f}{peer:12,.2f}{peer / ours:9.2f}x  {floor_ns()} ns", flush=True)
+                print(
+                    f"{case.name:38}{ours:12,.2f}{peer:12,.2f}{peer / ours:9.2f}x  {floor_ns()} ns",
+                    flush=True,
+                )
         if rank == 0 and name == "all_reduce":
             print(f"{'all_reduce, geometric mean':62}{statistics.geometric_mean(ratios):9.2f}x", flush=True)
     dist.destroy_process_group()

@@ -7,7 +7,6 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 venv=$root/target/peers/word2vec
 
-[[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
-"$venv/bin/pip" install --quiet --disable-pip-version-check 'gensim==4.4.*' psutil >&2
+"$root/tools/venv.sh" "$venv" 'gensim==4.4.*' psutil
 (cd "$root" && cargo build --release --target-dir target)
 exec "$venv/bin/python" "$root/tools/peers/word2vec.py" "$@"

@@ -14,10 +14,11 @@ from .._queue import Queue
 from ._hosts import Host, Hosts, meet
 from ._mail import Letter, Mail
 from ._tensors import as_bytes, check, fill, flat, from_bytes, in_place, is_flat
-from ._work import Distant, Done, Runner
+from ._work import DONE, Distant, Done, Runner
 
 _Op = dist.ReduceOp.RedOpType
 _OPS = {_Op.SUM: "sum", _Op.AVG: "mean", _Op.MIN: "min", _Op.MAX: "max", _Op.PRODUCT: "product"}
+_OP_VALUES = {op.value: name for op, name in _OPS.items()}
 _BITWISE = {_Op.BAND: torch.bitwise_and, _Op.BOR: torch.bitwise_or, _Op.BXOR: torch.bitwise_xor}
 _FLOATS = {torch.float32, torch.float64, torch.float16, torch.bfloat16}
 _NUMBERS = _FLOATS | {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -195,6 +196,18 @@ class ProcessGroup(dist.ProcessGroup):
         return self._run(opts, tensors, call)
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = None) -> Done:
+        # The usual call takes a short cut, which halves its time when the tensor is small.
+        if type(opts) is dist.AllreduceOptions and not opts.asyncOp and self._runner.last is None:
+            tensor, name = _one(tensors), _OP_VALUES.get(opts.reduceOp.op.value)
+            if name and tensor.dtype in _NUMBERS and is_flat(tensor):
+                try:
+                    self._all.reduce(None, tensor, name)
+                except RuntimeError as error:
+                    raise self._all.explain(error) from None
+                return DONE
+        return self.allreduce_coalesced(tensors, opts)
+
+    def allreduce_coalesced(self, tensors: list[Tensor] | Tensor, opts: Any = None) -> Done:
         tensors, op = [tensors] if isinstance(tensors, Tensor) else tensors, _op(opts)
 
         def call() -> None:
@@ -202,8 +215,6 @@ class ProcessGroup(dist.ProcessGroup):
                 self._reduce(None, tensor, op)
 
         return self._run(opts, tensors, call)
-
-    allreduce_coalesced = allreduce
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Done:
         tensor, root, op = _one(tensors), opts.rootRank, _op(opts)
@@ -301,7 +312,7 @@ class ProcessGroup(dist.ProcessGroup):
         def parts(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
             if not sizes and len(tensor) % self._size:
                 raise Invalid(f"{len(tensor)} rows cannot be cut into {self._size} equal parts")
-            return tensor.detach().split(sizes or [len(tensor) // self._size] * self._size)
+            return list(tensor.detach().split(sizes or [len(tensor) // self._size] * self._size))
 
         inputs, outputs = parts(input, input_sizes), parts(output, output_sizes)
         if input_sizes or output_sizes or input.dtype != output.dtype:

@@ -89,7 +89,7 @@ class Host:
     def exchange(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         """Gives each rank its part, and returns the bytes that came from each."""
         data, counts = self.group.all_to_all_uneven(join(parts), [part.nbytes for part in parts], "bytes")
-        return torch.from_numpy(data).split(counts)
+        return list(torch.from_numpy(data).split(counts))
 
     def close(self) -> None:
         self.group.close()

@@ -50,8 +50,8 @@ class Done(dist.Work):
         return future
 
 
-# Nobody asks a synchronous call for its result, and making a `Work` costs more than a small collective.
-_DONE = Done([])
+# For a call whose result nobody asks for. A new `Work` costs more than a small collective.
+DONE = Done([])
 
 
 class Pending(Done):
@@ -116,17 +116,17 @@ class Runner:
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], None], Pending] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._last: Pending | None = None
+        self.last: Pending | None = None
 
     def run(self, is_async: bool, result: list[torch.Tensor], call: Callable[[], None]) -> Done:
-        if not is_async and (self._last is None or self._last.is_completed()):
-            self._last = None
+        if not is_async and (self.last is None or self.last.is_completed()):
+            self.last = None
             call()
-            return _DONE
+            return Done(result)
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="ringshard-collectives", daemon=True)
             self._thread.start()
-        work = self._last = Pending(result)
+        work = self.last = Pending(result)
         self._calls.put((call, work))
         if not is_async:
             work.wait()

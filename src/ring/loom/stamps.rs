@@ -70,7 +70,7 @@ impl Sender {
         if start >= LAP && start + stride > stamps.free(self.index, 0..PEERS) + LAP {
             return false;
         } else if wraps {
-            shelf.pad(self.tail);
+            shelf.pad(self.tail, start);
         }
         shelf.write(start, &[&vec![number; bytes]]);
         let stamp = |stamp| {
