@@ -1,5 +1,6 @@
 //! What can go wrong, and the facts about a peer that errors carry.
 
+use std::time::Duration;
 use std::{fmt, io};
 
 /// The result of every fallible call in this crate.
@@ -69,27 +70,62 @@ pub enum Error {
         needed: usize,
     },
     /// The next message is not of the type asked for. It stays in the ring.
-    #[error("{0}")]
-    WrongType(String),
-    /// The segment exists with another kind, format version, option or message layout; or a group's ranks
+    #[error("{message}")]
+    #[non_exhaustive]
+    WrongType {
+        /// What happened, and what to do.
+        message: String,
+    },
+    /// The segment exists with another kind, option or message layout; or a group's ranks
     /// disagree.
-    #[error("{0}")]
-    Mismatch(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Mismatch {
+        /// What happened, and what to do.
+        message: String,
+    },
+    /// A file has a format version, or a kind, that this release does not know.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Unsupported {
+        /// What happened, and what to do.
+        message: String,
+    },
     /// Every place for this role is taken.
-    #[error("{0}")]
-    Busy(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Busy {
+        /// What happened, and what to do.
+        message: String,
+    },
     /// The filesystem cannot hold the segment.
-    #[error("{0}")]
-    NoSpace(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    NoSpace {
+        /// What happened, and what to do.
+        message: String,
+    },
     /// A file is not a segment.
-    #[error("{0}")]
-    Foreign(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Foreign {
+        /// What happened, and what to do.
+        message: String,
+    },
     /// A file is damaged.
-    #[error("{0}")]
-    Corrupt(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Corrupt {
+        /// What happened, and what to do.
+        message: String,
+    },
     /// The segment's file was deleted, so nobody else can reach it.
-    #[error("{0}")]
-    Removed(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Removed {
+        /// What happened, and what to do.
+        message: String,
+    },
     /// The handle was inherited through `fork`.
     #[error("this handle belongs to the parent process\n  open it again by name after fork")]
     Forked,
@@ -97,11 +133,19 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// A shard has cut this worker off, over a frame that it could not apply.
-    #[error("{0}")]
-    Refused(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Refused {
+        /// What happened, and what to do.
+        message: String,
+    },
     /// A process that this one started reported an error.
-    #[error("{0}")]
-    ProcessFailed(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    ProcessFailed {
+        /// What happened, and what to do.
+        message: String,
+    },
     /// The operating system refused.
     #[error("cannot {action}: {cause}")]
     #[non_exhaustive]
@@ -113,7 +157,51 @@ pub enum Error {
     },
 }
 
+macro_rules! constructors {
+    ($($name:ident $variant:ident),*) => {$(
+        #[cfg_attr(not(feature = "shard"), allow(dead_code))]
+        pub(crate) fn $name(message: String) -> Self {
+            Self::$variant { message }
+        }
+    )*};
+}
+
 impl Error {
+    constructors!(wrong_type WrongType, mismatch Mismatch, busy Busy, no_space NoSpace, foreign Foreign, corrupt Corrupt, removed Removed, refused Refused, process_failed ProcessFailed);
+
+    /// The error for a file that has the version `found`, where this release reads `known`.
+    pub(crate) fn unsupported(
+        file: impl fmt::Display,
+        found: impl fmt::Debug,
+        known: impl fmt::Display,
+    ) -> Self {
+        let message = format!(
+            "{file} has format version {found:?}, and this program reads version {known}\n  upgrade ringshard"
+        );
+        Self::Unsupported { message }
+    }
+
+    /// The error for a wait on `place` that ran out.
+    pub(crate) fn waited(
+        timeout: Duration,
+        awaited: &str,
+        place: impl fmt::Display,
+        cause: &str,
+        peer: Option<PeerInfo>,
+    ) -> Self {
+        let message = format!("timed out after {timeout:?} waiting for {awaited} on {place}: {cause}");
+        Self::TimedOut { message, peer: peer.map(Box::new) }
+    }
+
+    /// The process that died, left or held things up, if one is known.
+    pub fn peer(&self) -> Option<&PeerInfo> {
+        match self {
+            Self::PeerDied(peer) | Self::PeerLeft { peer, .. } => Some(peer),
+            Self::TimedOut { peer, .. } => peer.as_deref(),
+            _ => None,
+        }
+    }
+
     /// An [`Error::Io`] that reads "cannot `action`: `cause`".
     pub fn io(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
         Self::Io { action: action.into(), cause: cause.into() }

@@ -12,12 +12,15 @@ mod error;
 mod ring;
 mod segment;
 #[cfg(any(feature = "binding", feature = "inspect"))]
+#[allow(missing_debug_implementations)]
 mod spool;
 mod sys;
 
 #[cfg(feature = "binding")]
 #[doc(hidden)]
 pub mod binding;
+#[cfg(feature = "shard")]
+pub mod files;
 pub mod group;
 #[cfg(feature = "inspect")]
 pub mod inspect;
@@ -39,6 +42,8 @@ pub use channel::{
 pub use error::{Error, PeerInfo, PeerState, Result};
 pub use message::{Frame, Framer, Message, Untyped};
 pub use ring::{Canceller, Wait};
+/// The version whose traits a [`Message`] needs. To derive them, depend on `zerocopy@0.8` with its feature `derive`.
+pub use zerocopy;
 
 /// Runs the examples in the documents as tests.
 #[cfg(doctest)]

@@ -64,7 +64,7 @@ fn impossible_headers_are_corruption() {
             let (mut receiver, _sender) = (kind.receiver(folder).unwrap(), kind.sender(folder).unwrap());
             let data = if kind.max_senders() == 1 { BROADCAST_DATA } else { FIRST_LANE };
             overwrite(folder, data, &header(length, type_id));
-            assert!(matches!(receiver.try_recv(), Err(Error::Corrupt(_))), "{kind:?}");
+            assert!(matches!(receiver.try_recv(), Err(Error::Corrupt { .. })), "{kind:?}");
         });
     }
 }
@@ -76,7 +76,7 @@ fn a_ring_of_nothing_but_padding_ends_a_search() {
             let (mut receiver, _sender) = (kind.receiver(folder).unwrap(), kind.sender(folder).unwrap());
             let data = if kind.max_senders() == 1 { BROADCAST_DATA } else { FIRST_LANE };
             overwrite(folder, data, &header(8, -1).repeat(CAPACITY / 8));
-            assert!(matches!(receiver.try_recv(), Err(Error::Corrupt(_) | Error::Empty)), "{kind:?}");
+            assert!(matches!(receiver.try_recv(), Err(Error::Corrupt { .. } | Error::Empty)), "{kind:?}");
         });
     }
 }

@@ -154,6 +154,6 @@ fn a_frame_that_is_cut_short_runs_its_whole_entries_and_fails() {
     let (buffer, bytes) = frame.finish();
     let mut lengths = Vec::new();
     let cut = Frame::<Step>::ref_from_bytes(&buffer[..bytes - 1]).unwrap();
-    assert!(matches!(cut.process(|step| lengths.push(step.length)), Err(Error::Corrupt(_))));
+    assert!(matches!(cut.process(|step| lengths.push(step.length)), Err(Error::Corrupt { .. })));
     assert_eq!(lengths, [1]);
 }

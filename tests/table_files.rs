@@ -44,7 +44,7 @@ fn load_path(path: &Path, tensor: Option<&str>) -> Result<(usize, Vec<f32>)> {
     let loaded = tensor.into_iter().fold(builder, |builder, name| builder.tensor(name)).load(path);
     assert_eq!(common::files_in(folder.path()), usize::from(loaded.is_ok()));
     let table = loaded?;
-    Ok((table.columns(), table.racy_view()?.iter().map(|cell| cell.get()).collect()))
+    Ok((table.columns(), (0..table.rows() as u32).flat_map(|row| table.racy_view(row).unwrap()).collect()))
 }
 
 fn load(file: &[u8], tensor: Option<&str>) -> Result<(usize, Vec<f32>)> {
@@ -185,7 +185,7 @@ fn a_pipe_is_refused_without_waiting_for_a_writer() {
 #[test]
 fn a_checkpoint_of_a_newer_version_is_refused() {
     let file = replaced(&checkpoint(), r#""ringshard.checkpoint":"1""#, r#""ringshard.checkpoint":"2""#);
-    assert!(matches!(load(&file, None), Err(Error::Mismatch(_))));
+    assert!(matches!(load(&file, None), Err(Error::Unsupported { .. })));
     assert_refused(&file, None, r#"version "2", and this program reads version 1"#);
 }
 

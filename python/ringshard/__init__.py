@@ -25,6 +25,7 @@ from ._errors import (
     PeerDied,
     PeerLeft,
     TimedOut,
+    Unsupported,
     WrongType,
 )
 from ._native import Optimizer
@@ -47,9 +48,10 @@ __all__ = [
     "PeerLeft",
     "Queue",
     "Regrouped",
-    "Shards",
+    "Supervisor",
     "Table",
     "TimedOut",
+    "Unsupported",
     "WrongType",
     "channel",
     "word2vec",
@@ -68,7 +70,7 @@ _HOMES = {
     "Regrouped": "_group",
     "Queue": "_queue",
     "JoinableQueue": "_queue",
-    "Shards": "_table",
+    "Supervisor": "_table",
     "Table": "_table",
 }
 
@@ -76,7 +78,7 @@ if TYPE_CHECKING:
     from . import channel, word2vec
     from ._group import Group, Regrouped
     from ._queue import JoinableQueue, Queue
-    from ._table import Shards, Table
+    from ._table import Supervisor, Table
 else:
 
     def __getattr__(name: str) -> object:

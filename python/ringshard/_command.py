@@ -1,4 +1,4 @@
-"""The `ringshard` command. Shards and workers run this file by itself, so that they start quickly."""
+"""The `ringshard` command. Supervisor and workers run this file by itself, so that they start quickly."""
 
 import importlib
 import signal

@@ -1,10 +1,11 @@
 """The exceptions. A refusal by the operating system is a plain `OSError`."""
 
 import queue
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Peer(NamedTuple):
+@dataclass(frozen=True)
+class Peer:
     """A process at the other end. `state` is `running`, `sleeping`, `stopped`, `dead` or the like."""
 
     role: str
@@ -54,6 +55,10 @@ class WrongType(Error, TypeError):
 
 class Mismatch(Error, ValueError):
     """The name exists with other options or message fields, or a group's ranks disagree."""
+
+
+class Unsupported(Error):
+    """A file has a format version that this release does not know."""
 
 
 class Busy(Error):

@@ -17,6 +17,7 @@ from ._errors import Invalid, Mismatch
 
 Array = np.ndarray[Any, Any]
 Op = Literal["sum", "mean", "min", "max", "product"]
+Wait = Literal["adaptive", "spin"]
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -87,7 +88,7 @@ def _split(received: tuple[Array, list[int]], like: Array) -> list[Array]:
     return np.split(rows, np.cumsum(counts[:-1], dtype=int) // width)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Regrouped:
     """What the survivors agreed on in `Group.regroup`."""
 
@@ -96,7 +97,7 @@ class Regrouped:
     previous_ranks: list[int]
     """The rank that each survivor had before, by its new rank."""
     completed: int
-    """The number of collectives that all have completed. A `scatter` counts as two."""
+    """How many of the engine's collectives all have completed. A call here may be several."""
 
 
 class Group:
@@ -106,7 +107,7 @@ class Group:
     others get `PeerDied`, and can `regroup`. After Ctrl-C or a timeout, only `regroup` goes on too.
 
     `rank` is by default the lowest that is free, and `id` the rank as text. `timeout` bounds each wait, in
-    seconds. `spin` never gives up the core while waiting.
+    seconds. `wait="spin"` never gives up the core.
     """
 
     rank: int
@@ -124,17 +125,19 @@ class Group:
         rank: int | None = None,
         id: str | None = None,
         timeout: float | None = None,
-        spin: bool = False,
+        wait: Wait = "adaptive",
         dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._native = _native.Group((name, size), rank, id, dir, timeout, spin)
+        self._native = _native.Group((name, size), rank, id, dir, timeout, wait)
         self._call_roll()
 
     @classmethod
-    def from_env(cls, *, id: str | None = None, timeout: float | None = None, spin: bool = False) -> Self:
+    def from_env(
+        cls, *, id: str | None = None, timeout: float | None = None, wait: Wait = "adaptive"
+    ) -> Self:
         """Joins the group `$RINGSHARD_GROUP` as rank `$RANK` of `$WORLD_SIZE`, which `ringshard run` sets."""
         group = cls.__new__(cls)
-        group._native = _native.Group(None, None, id, None, timeout, spin)
+        group._native = _native.Group(None, None, id, None, timeout, wait)
         group._call_roll()
         return group
 
@@ -228,7 +231,8 @@ class Group:
         The receivers are all but the root, by their ids as text; or the ids in `order`; or with
         `order="rank"` every rank in turn, as in MPI. Without `counts` the split is even, and the first
         receivers get the remainder. If the root's arguments do not fit, it gets `ValueError`, and the others
-        go on waiting for its next scatter.
+        go on waiting for its next scatter. Every rank must be in Python,
+        since the dtype and the shape travel too.
         """
         if self.rank != root:
             flat, heading = (self._native.scatter(root, _NOTHING, [], None, False) for _ in range(2))
@@ -274,9 +278,9 @@ class Group:
 
     def regroup(self) -> Regrouped:
         """Forms a new group of the ranks that are alive, in their old order. Each of them must call it."""
-        agreed = Regrouped(*self._native.regroup())
+        lost, previous_ranks, completed = self._native.regroup()
         self._call_roll()
-        return agreed
+        return Regrouped(lost=lost, previous_ranks=previous_ranks, completed=completed)
 
     def set_timeout(self, timeout: float | None) -> None:
         """Bounds each later wait, in seconds."""

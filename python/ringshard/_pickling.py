@@ -1,4 +1,7 @@
-"""Pickles whose arrays and CPU tensors travel out of band."""
+"""Pickles whose arrays and CPU tensors travel out of band.
+
+Pickles name the functions here that rebuild objects, so those keep their names and their arguments.
+"""
 
 import copyreg
 import pickle

@@ -20,11 +20,10 @@ def _integers(values: ArrayLike) -> NDArray[np.int64]:
     return array.astype(np.int64, copy=not array.flags.aligned)
 
 
-class Shards:
-    """A table's shard processes. Any that dies is restarted. They stop with this object, or this process."""
+class Supervisor:
+    """The shard processes from `Table.serve`. Any that dies is restarted. They end with this process."""
 
-    def __init__(self, native: _native.Shards) -> None:
-        self._native = native
+    _native: _native.Supervisor
 
     def stop(self) -> None:
         """Lets the shards apply all that has been pushed, and waits until they have ended."""
@@ -50,7 +49,7 @@ class Table:
     def _open(self, name: str, timeout: float | None, dir: _Path | None, **recipe: object) -> Self:
         self._place = {"name": name, "timeout": timeout, "dir": _native.segment_dir(dir)}
         self._native = _native.Table(self._place | recipe)
-        self._shards: list[Shards] = []
+        self._shards: list[Supervisor] = []
         return self
 
     @classmethod
@@ -118,10 +117,12 @@ class Table:
         """The optimizer, with the learning rate that is in force."""
         return self._native.optimizer()
 
-    def serve(self) -> Shards:
+    def serve(self) -> Supervisor:
         """Starts the shard processes. They run until they are stopped, or this table is closed."""
-        self._shards.append(Shards(self._native.serve()))
-        return self._shards[-1]
+        supervisor = Supervisor()
+        supervisor._native = self._native.serve()
+        self._shards.append(supervisor)
+        return supervisor
 
     def pull(self, ids: ArrayLike) -> NDArray[np.float32]:
         """Returns a copy of a row for each id. It needs no shard, and may miss pushes before a `flush`."""
@@ -183,4 +184,4 @@ class Table:
         return f"<Table {self._place['name']!r} of {self.shape[0]} by {self.shape[1]}>"
 
 
-Table.__module__ = Shards.__module__ = "ringshard"
+Table.__module__ = Supervisor.__module__ = "ringshard"

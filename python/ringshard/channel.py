@@ -14,7 +14,7 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -57,8 +57,8 @@ class _Channel:
     """For those of `types` that Rust declares with `#[repr(align(N))]`, that `N`."""
     align: int | None = None
     """Aligns each message that is sent to a power of two up to 64. The default is 8."""
-    spin: bool = False
-    """Never give up the core while waiting."""
+    wait: Literal["adaptive", "spin"] = "adaptive"
+    """`"spin"` never gives up the core while it waits."""
     keep_open: bool = False
     """When nobody is left at the other end, wait for a newcomer instead of raising `Closed`."""
     group_access: bool = False

@@ -37,16 +37,15 @@ class Vectors:
     counts: list[int]
     """After training, how often each trained word occurs in the corpus."""
 
-    def __init__(
-        self, native: _native.Vectors, loss: Sequence[float] = (), counts: Sequence[int] = ()
-    ) -> None:
+    def _hold(self, native: _native.Vectors, loss: Sequence[float] = (), counts: Sequence[int] = ()) -> Self:
         self._native, self.array, self.loss, self.counts = native, native.array(), list(loss), list(counts)
         self.words = [word.decode(errors="surrogateescape") for word in native.words()]
+        return self
 
     @classmethod
     def load(cls, path: _Path) -> Self:
         """Reads word2vec text or binary, GloVe text, or ringshard's safetensors, compressed or not."""
-        return cls(_native.Vectors(path))
+        return cls()._hold(_native.Vectors(path))
 
     def save(self, path: _Path, format: Literal["text", "binary", "safetensors"] | None = None) -> None:
         """Replaces the file in one step. Without `format`, `.bin` and `.safetensors` choose theirs."""
@@ -60,7 +59,7 @@ class Vectors:
         """The `k` other words nearest to the sum of `words` less those in `minus`, with their cosines."""
         minus = [minus] if isinstance(minus, str) else minus
         added, subtracted = ([self._indices[word] for word in some] for some in (words, minus))
-        return [(self.words[index], cosine) for index, cosine in self._native.analogy(added, subtracted, k)]
+        return [(self.words[index], cosine) for index, cosine in self._native.similar(added, subtracted, k)]
 
     def __getitem__(self, word: str) -> NDArray[np.float32]:
         row: NDArray[np.float32] = self.array[self._indices[word]]
@@ -161,4 +160,4 @@ def train(
         native, loss, counts, troubles = _native.train(paths, request)
     for trouble in troubles:
         warnings.warn(trouble, RuntimeWarning, stacklevel=2)
-    return Vectors(native, loss, counts)
+    return Vectors()._hold(native, loss, counts)

@@ -38,7 +38,8 @@ pub struct Settings {
     dir: PathBuf,
     capacity: Option<usize>,
     align: Option<usize>,
-    spin: bool,
+    #[pyo3(from_py_with = crate::wait::mode)]
+    wait: Wait,
     keep_open: bool,
     group_access: bool,
     max_senders: Option<usize>,
@@ -62,8 +63,7 @@ impl Options {
 /// A builder of `$kind` with the options that all kinds have, and then each `$method` whose value was given.
 macro_rules! builder {
     ($settings:ident, $kind:ident $(, $method:ident($field:ident))*) => {{
-        let wait = if $settings.spin { Wait::Spin } else { Wait::Adaptive };
-        let builder = $kind::named(&$settings.name).dir(&$settings.dir).wait(wait);
+        let builder = $kind::named(&$settings.name).dir(&$settings.dir).wait($settings.wait);
         let builder = builder.keep_open($settings.keep_open).group_access($settings.group_access);
         let builder = $settings.capacity.into_iter().fold(builder, $kind::capacity);
         $(let builder = $settings.$field.into_iter().fold(builder, $kind::$method);)*

@@ -13,11 +13,11 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyMemoryView};
 use ringshard::group::f16;
 use ringshard::message::MessageType;
-use ringshard::{Error, Message, Result, Sender};
+use ringshard::{Message, Result, Sender};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::channel::Settings;
-use crate::error::{Raise, invalid};
+use crate::error::{Raise, invalid, raise};
 use crate::memory::{self, Array, Dtype, Memory};
 use crate::wait::LARGE_BYTES;
 
@@ -153,7 +153,7 @@ impl<'py> Form<'py> {
             let remedy = format!("open the channel with types={{{id}: dtype}}");
             let message =
                 format!("the next message has the type {id} ({})\n  {remedy}", name().escape_debug());
-            return Err(Error::WrongType(message)).or_raise();
+            return Err(raise(py, "WrongType", &message, None));
         };
         let shape = vec![payload.len() / dtype.itemsize()];
         Ok(Self::checked(dtype, shape, 0, payload.len(), 1))
@@ -168,7 +168,7 @@ impl<'py> Form<'py> {
             let start = (8 + shape.len() + text.len()).next_multiple_of(HEADING_ALIGN);
             Some((shape.as_chunks().0.iter().map(|len| usize::from_le_bytes(*len)).collect(), text, start))
         };
-        let (shape, text, start) = parse().ok_or_else(malformed).or_raise()?;
+        let (shape, text, start) = parse().ok_or_else(malformed)?;
         Self::checked(helper(py, "parse")?.call1((text,))?.cast_into()?, shape, start, payload.len(), 4)
     }
 
@@ -181,7 +181,7 @@ impl<'py> Form<'py> {
     ) -> PyResult<Self> {
         let bytes =
             memory::array_bytes(&dtype, &shape).filter(|bytes| start + bytes.next_multiple_of(unit) == end);
-        let bytes = bytes.ok_or_else(malformed).or_raise()?;
+        let bytes = bytes.ok_or_else(malformed)?;
         Ok(Self { array: Some((dtype, shape)), values: start..start + bytes })
     }
 
@@ -194,7 +194,7 @@ impl<'py> Form<'py> {
         let mut target = Memory::of_array(&array)?;
         let target = target.values_mut::<u8>()?;
         if target.len() != values.len() {
-            return Err(malformed()).or_raise();
+            return Err(malformed());
         }
         let mut copy = || target.copy_from_slice(values);
         if values.len() < LARGE_BYTES {
@@ -220,8 +220,9 @@ impl<'py> Form<'py> {
     }
 }
 
-fn malformed() -> Error {
-    Error::Corrupt("a message's length does not fit its dtype and shape, so it was dropped".into())
+fn malformed() -> PyErr {
+    let message = "a message's length does not fit its dtype and shape, so it was dropped";
+    Python::attach(|py| raise(py, "Corrupt", message, None))
 }
 
 /// The dtype, the shape and the size of an array that the user asks for.

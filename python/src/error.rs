@@ -35,9 +35,17 @@ pub fn closed() -> PyErr {
     exception(Error::Invalid("this handle is closed".into()))
 }
 
+/// An exception of one of our classes.
+pub fn raise(py: Python<'_>, class: &str, message: &str, culprit: Option<&PeerInfo>) -> PyErr {
+    let made = make(py, class, (message,)).and_then(|made| {
+        culprit.map_or(Ok(()), |culprit| made.setattr("peer", peer(py, culprit)?)).map(|()| made)
+    });
+    made.map_or_else(|failure| failure, PyErr::from_value)
+}
+
 fn exception(error: Error) -> PyErr {
     Python::attach(|py| {
-        let (message, mut culprit) = (error.to_string(), None);
+        let message = error.to_string();
         let class = match &error {
             // A signal handler has raised, or another thread has closed the handle.
             Error::Cancelled => return PyErr::take(py).unwrap_or_else(closed),
@@ -51,33 +59,22 @@ fn exception(error: Error) -> PyErr {
                 };
                 return PyOSError::new_err((cause.raw_os_error().unwrap_or_else(by_kind), message));
             }
-            Error::NoSpace(_) => return PyOSError::new_err((libc::ENOSPC, message)),
+            Error::NoSpace { .. } => return PyOSError::new_err((libc::ENOSPC, message)),
             Error::Full { .. } => "Full",
             Error::Empty => "Empty",
             Error::Closed => "Closed",
-            Error::TimedOut { peer, .. } => {
-                culprit = peer.as_deref();
-                "TimedOut"
-            }
-            Error::PeerDied(peer) => {
-                culprit = Some(peer);
-                "PeerDied"
-            }
-            Error::PeerLeft { peer, .. } => {
-                culprit = Some(peer);
-                "PeerLeft"
-            }
+            Error::TimedOut { .. } => "TimedOut",
+            Error::PeerDied(_) => "PeerDied",
+            Error::PeerLeft { .. } => "PeerLeft",
+            Error::Unsupported { .. } => "Unsupported",
             Error::TooLarge { .. } | Error::Invalid(_) => "Invalid",
-            Error::WrongType(_) => "WrongType",
-            Error::Mismatch(_) => "Mismatch",
-            Error::Busy(_) => "Busy",
-            Error::Foreign(_) | Error::Corrupt(_) => "Corrupt",
+            Error::WrongType { .. } => "WrongType",
+            Error::Mismatch { .. } => "Mismatch",
+            Error::Busy { .. } => "Busy",
+            Error::Foreign { .. } | Error::Corrupt { .. } => "Corrupt",
             _ => "Error",
         };
-        let made = make(py, class, (message,)).and_then(|made| {
-            culprit.map_or(Ok(()), |culprit| made.setattr("peer", peer(py, culprit)?)).map(|()| made)
-        });
-        made.map_or_else(|failure| failure, PyErr::from_value)
+        raise(py, class, &message, error.peer())
     })
 }
 

@@ -102,7 +102,7 @@ impl Group {
         id: Option<String>,
         dir: Option<PathBuf>,
         timeout: Option<f64>,
-        spin: bool,
+        #[pyo3(from_py_with = crate::wait::mode)] wait: Wait,
     ) -> PyResult<Self> {
         let named = place.map(|(name, size)| Ok((ringshard::group::Group::named(name), size)));
         let (builder, size) = named.unwrap_or_else(GroupBuilder::from_env).or_raise()?;
@@ -110,7 +110,7 @@ impl Group {
         let builder = id.into_iter().fold(builder, GroupBuilder::id);
         let builder = dir.into_iter().fold(builder, GroupBuilder::dir);
         let builder = seconds(timeout)?.into_iter().fold(builder, GroupBuilder::timeout);
-        let builder = builder.wait(if spin { Wait::Spin } else { Wait::Adaptive });
+        let builder = builder.wait(wait);
         let group = blocking(py, &Default::default(), false, || builder.join(size)).or_raise()?;
         Ok(Self(Handle::with(group, forked)))
     }

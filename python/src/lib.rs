@@ -1,5 +1,7 @@
 //! The native half of the Python package `ringshard`. `ringshard/_native.pyi` has its types.
 
+#![allow(missing_debug_implementations, reason = "no Rust program uses this crate")]
+
 mod alias;
 mod channel;
 mod codec;
@@ -88,7 +90,7 @@ mod _native {
         sender::{Claim, Sender},
         service::{Caller, Client, Server},
         set_program,
-        table::{Optimizer, Shards, Table},
+        table::{Optimizer, Supervisor, Table},
         words::{Vectors, train},
     };
 

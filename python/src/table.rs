@@ -6,7 +6,7 @@ use std::time::Duration;
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use ringshard::group::Reduction;
-use ringshard::shard::{self, Init, Supervisor, TableBuilder, Update, Worker};
+use ringshard::shard::{self, Init, TableBuilder, Update, Worker};
 use ringshard::{Error, Result};
 
 use crate::error::{Raise, choose};
@@ -42,21 +42,21 @@ impl Optimizer {
     #[staticmethod]
     #[pyo3(signature = (lr, *, eps = 1e-10))]
     fn adagrad(lr: f64, eps: f64) -> PyResult<Self> {
-        checked(shard::Optimizer::adagrad(lr).epsilon(eps))
+        checked(shard::Optimizer::adagrad(lr).eps(eps))
     }
 
     /// Adagrad with one `s` for each row, which grows by the mean of `g * g`.
     #[staticmethod]
     #[pyo3(signature = (lr, *, eps = 1e-10))]
     fn row_adagrad(lr: f64, eps: f64) -> PyResult<Self> {
-        checked(shard::Optimizer::row_adagrad(lr).epsilon(eps))
+        checked(shard::Optimizer::row_adagrad(lr).eps(eps))
     }
 
     /// PyTorch's `SparseAdam`. Each push of gradients is one step of the whole table.
     #[staticmethod]
     #[pyo3(signature = (lr, *, betas = (0.9, 0.999), eps = 1e-8))]
     fn adam(lr: f64, betas: (f64, f64), eps: f64) -> PyResult<Self> {
-        checked(shard::Optimizer::adam(lr).betas(betas.0, betas.1).epsilon(eps))
+        checked(shard::Optimizer::adam(lr).betas(betas.0, betas.1).eps(eps))
     }
 
     fn __repr__(&self) -> String {
@@ -120,7 +120,7 @@ impl Recipe {
 
 impl Shared for shard::Table {}
 impl Shared for Pusher {}
-impl Shared for Option<Supervisor> {}
+impl Shared for Option<shard::Supervisor> {}
 
 /// A worker connects at the first call that needs one.
 struct Pusher {
@@ -242,11 +242,11 @@ impl Table {
         self.table.call(py, |table| table.save(path))
     }
 
-    fn serve(&self, py: Python<'_>) -> PyResult<Shards> {
+    fn serve(&self, py: Python<'_>) -> PyResult<Supervisor> {
         let shards = self
             .table
-            .call(py, |table| Supervisor::builder().command(|_| crate::own_command()).start(table))?;
-        Ok(Shards(Handle::with(Some(shards), || Ok::<_, Error>(None))))
+            .call(py, |table| shard::Supervisor::builder().command(|_| crate::own_command()).start(table))?;
+        Ok(Supervisor(Handle::with(Some(shards), || Ok::<_, Error>(None))))
     }
 
     fn close(&self, py: Python<'_>) {
@@ -256,11 +256,11 @@ impl Table {
 }
 
 #[pyclass(frozen, module = "ringshard._native")]
-pub struct Shards(Handle<Option<Supervisor>>);
+pub struct Supervisor(Handle<Option<shard::Supervisor>>);
 
 #[pymethods]
-impl Shards {
+impl Supervisor {
     fn stop(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.call(py, |shards| shards.take().map_or(Ok(()), Supervisor::stop))
+        self.0.call(py, |shards| shards.take().map_or(Ok(()), shard::Supervisor::stop))
     }
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use nix::unistd::{getpid, gettid};
 use pyo3::prelude::*;
 use ringshard::binding::interruptible;
-use ringshard::{Error, Result};
+use ringshard::{Error, Result, Wait};
 
-use crate::error::invalid;
+use crate::error::{choose, invalid};
 
 /// Work on fewer bytes takes less time than handing the GIL to another thread.
 pub const LARGE_BYTES: usize = 64 << 10;
@@ -23,6 +23,10 @@ pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
         Some(seconds) if seconds.is_nan() => invalid("a timeout cannot be NaN"),
         timeout => Ok(timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok())),
     }
+}
+
+pub fn mode(name: &Bound<'_, PyAny>) -> PyResult<Wait> {
+    choose("wait", name.extract()?, &[("adaptive", Wait::Adaptive), ("spin", Wait::Spin)])
 }
 
 pub fn is_main_thread() -> bool {

@@ -95,14 +95,14 @@ impl Vectors {
         memory::lend(&numpy::dtype::<f32>(py), &shape, self.0.clone(), |vectors| vectors.values().as_bytes())
     }
 
-    fn analogy(
+    fn similar(
         &self,
         py: Python<'_>,
         added: Vec<usize>,
         subtracted: Vec<usize>,
         k: usize,
     ) -> PyResult<Vec<(usize, f32)>> {
-        py.detach(|| self.0.analogy(&added, &subtracted, k)).or_raise()
+        py.detach(|| self.0.similar(&added, &subtracted, k)).or_raise()
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf, format: Option<&str>) -> PyResult<()> {

@@ -132,7 +132,8 @@ def test_a_dead_rank_is_named_and_the_rest_regroup():
     group = Group("g", 2, rank=1)
     finish(start(lambda: pytest.raises(ValueError, group.barrier).match("forked child")))
     kill(child)
-    assert pytest.raises(ringshard.PeerDied, group.barrier).value.peer[:2] == ('rank 0 "doomed"', child.pid)
+    peer = pytest.raises(ringshard.PeerDied, group.barrier).value.peer
+    assert (peer.role, peer.pid) == ('rank 0 "doomed"', child.pid)
     assert group.regroup().lost == ["doomed"] and (group.rank, group.size) == (0, 1)
     group.barrier()
 

@@ -36,9 +36,9 @@ def test_queue():
     assert q.get() == 1 and q.empty()
 
 
-@pytest.mark.parametrize("spin", [False, True])
-def test_channels(spin):
-    queue = channel.Queue("q", capacity=4096, spin=spin)
+@pytest.mark.parametrize("wait", ["adaptive", "spin"])
+def test_channels(wait):
+    queue = channel.Queue("q", capacity=4096, wait=wait)
     sender, receiver = queue.sender(), queue.receiver()
     interrupt(receiver.recv)
     sender.send(bytes(3000))

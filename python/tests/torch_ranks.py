@@ -141,6 +141,33 @@ def subgroups_and_async():
     check(distribute_tensor(torch.arange(12.0), mesh).full_tensor(), torch.arange(12.0))
 
 
+def callbacks():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    first, second = torch.ones(1), torch.ones(1)
+    again = lambda _: dist.all_reduce(first, async_op=True).get_future().wait()  # noqa: E731
+    future = dist.all_reduce(first, async_op=True).get_future().then(again)
+    dist.all_reduce(second.repeat(2))
+    assert future.wait() == [size * size]
+    before, after = (rank - 1) % size, (rank + 1) % size
+    future = dist.irecv(first, before).get_future().then(lambda _: dist.recv(second, before))
+    for value in [3.0, 4.0]:
+        dist.send(torch.tensor([value]), after)
+    future.wait()
+    assert (first, second) == (3, 4)
+
+
+def lateness():
+    group, store = dist.new_group(), dist.distributed_c10d._get_default_store()
+    if dist.get_rank() == dist.get_world_size() - 1:
+        store.wait(["gave up"])
+        pytest.raises(ringshard.PeerLeft, dist.monitored_barrier, group)
+    else:
+        errors = ringshard.TimedOut, ringshard.PeerLeft
+        pytest.raises(errors, dist.monitored_barrier, group, timedelta(seconds=0.2))
+        store.set("gave up", "")
+    dist.barrier()
+
+
 def trained(group):
     torch.manual_seed(dist.get_rank())
     layers = torch.nn.EmbeddingBag(20, 8, sparse=True), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1)
@@ -159,10 +186,12 @@ def ddp():
 
 
 def everything():
-    for part in [reductions, copies, messages, subgroups_and_async, ddp]:
+    for part in [reductions, copies, messages, subgroups_and_async, callbacks, ddp]:
         part()
     if "TWO_HOSTS" not in os.environ:
         any_source()
+    if torch.__version__ >= (2, 16):
+        lateness()
 
 
 def twice():

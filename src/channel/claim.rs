@@ -107,3 +107,15 @@ impl<M: Message + ?Sized> FrameBuilder<'_, M, FrameClaim<'_>> {
         claim.0.commit(bytes);
     }
 }
+
+impl<T: ?Sized> std::fmt::Debug for Claim<'_, T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Claim").finish_non_exhaustive()
+    }
+}
+
+impl std::fmt::Debug for FrameClaim<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("FrameClaim").finish_non_exhaustive()
+    }
+}

@@ -11,12 +11,12 @@ use crate::ring::layout::lane::ROOM;
 /// [`offset`](Self::offset) of [`path`](Self::path).
 ///
 /// It holds no lock and rings no bell. So its death goes unnoticed, and a sleeping ringshard peer sees
-/// its progress only after up to 16 ms. The place, and the queue, stay until [`release`](Self::release).
+/// its progress only after up to 16 ms. The place, and the queue, stay until [`close`](Self::close).
 ///
 /// ```
 /// let lane = ringshard::Queue::named("doc-external").capacity(1 << 16).external_sender()?;
 /// assert_eq!(lane.bytes(), (1 << 16) + 768);
-/// lane.release();
+/// lane.close();
 /// # Ok::<(), ringshard::Error>(())
 /// ```
 pub struct ExternalLane {
@@ -38,7 +38,7 @@ impl ExternalLane {
         &self.path
     }
 
-    /// Where the lane starts in the file: a multiple of 4,096.
+    /// Where the lane starts in the file: a multiple of 4,096. Where pages are larger, map from the page before.
     pub fn offset(&self) -> u64 {
         self.offset
     }
@@ -49,7 +49,7 @@ impl ExternalLane {
     }
 
     /// Closes the place. The other program must have finished with the lane.
-    pub fn release(self) {
+    pub fn close(self) {
         self.member.peer.take_back();
     }
 }

@@ -15,6 +15,7 @@ use crate::{Error, Result};
 const GLANCES: usize = 256;
 
 /// What every receiving handle has.
+#[allow(missing_debug_implementations, reason = "it cannot be named")]
 pub struct Parts<'a> {
     pub(super) waiter: &'a mut Waiter,
     pub(super) member: &'a Member,
@@ -121,8 +122,5 @@ pub fn select(handles: &mut [&mut dyn Selectable], timeout: Option<Duration>) ->
     }
     let name = |handle: &mut &mut dyn Selectable| handle.parts().member.channel.segment.place().to_string();
     let names = handles.iter_mut().map(name).collect::<Vec<_>>().join(" or ");
-    Err(Error::TimedOut {
-        message: format!("timed out after {timeout:?} waiting for a message on {names}"),
-        peer: None,
-    })
+    Err(Error::waited(timeout, "a message", names, "nothing is unread", None))
 }

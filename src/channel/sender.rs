@@ -187,7 +187,7 @@ impl Sender {
         arrived.ok_or_else(|| {
             let (awaited, cause) =
                 (format!("{count} receiver(s)"), format!("{} are attached", watch.present()));
-            stall::timed_out(channel, timeout.unwrap_or_default(), &awaited, &cause, None)
+            Error::waited(timeout.unwrap_or_default(), &awaited, channel.segment.place(), &cause, None)
         })
     }
 

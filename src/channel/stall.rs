@@ -1,26 +1,12 @@
 //! The errors of a call that gave up waiting. They name whoever held it up.
 
-use std::time::Duration;
-
 use bytesize::ByteSize;
 
-use super::member::{Channel, Member};
+use super::member::Member;
 use crate::error::Keeping;
 use crate::ring::{Patience, Writer};
 use crate::segment::{Kind, Role, Watch};
 use crate::{Error, PeerInfo, PeerState};
-
-pub(super) fn timed_out(
-    channel: &Channel,
-    timeout: Duration,
-    awaited: &str,
-    cause: &str,
-    peer: Option<PeerInfo>,
-) -> Error {
-    let message =
-        format!("timed out after {timeout:?} waiting for {awaited} on {}: {cause}", channel.segment.place());
-    Error::TimedOut { message, peer: peer.map(Box::new) }
-}
 
 /// The likeliest culprit among the watched peers, and a clause about it.
 fn suspect(watch: &Watch, role: Role) -> (Option<PeerInfo>, String) {
@@ -37,10 +23,10 @@ pub(super) fn no_message(member: &Member, senders: &Watch, kept: u64, patience: 
     let Patience::For(timeout) = patience else { return Error::Empty };
     let (peer, clause) = suspect(senders, member.other_role());
     let channel = &member.channel;
-    timed_out(
-        channel,
+    Error::waited(
         timeout,
         "a message",
+        channel.segment.place(),
         &format!("nothing is unread, and {clause}{}", Keeping(kept)),
         peer,
     )
@@ -70,5 +56,11 @@ pub(super) fn no_room(
         None => suspect(receivers, member.other_role()),
     };
     let lag = ByteSize(writer.position().saturating_sub(writer.head()));
-    timed_out(channel, timeout, "room", &format!("{clause}, with {lag} unreleased{}", Keeping(kept)), peer)
+    Error::waited(
+        timeout,
+        "room",
+        channel.segment.place(),
+        &format!("{clause}, with {lag} unreleased{}", Keeping(kept)),
+        peer,
+    )
 }

@@ -142,7 +142,7 @@ impl Group {
         self.meet()?;
         let segment = segment?;
         if let Some(rank) = (0..self.size()).find(|rank| self.steps.read::<u8>(*rank, BODY, 1) != [1]) {
-            return Err(Error::NoSpace(format!(
+            return Err(Error::no_space(format!(
                 "rank {rank} cannot map {} buffers of {bytes} bytes",
                 self.size()
             )));

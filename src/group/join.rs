@@ -228,11 +228,11 @@ impl GroupBuilder {
                 ))),
                 1 => {
                     let (rank, pid) = (wanted.start, segment.describe(wanted.start).pid);
-                    Err(Error::Busy(format!(
+                    Err(Error::busy(format!(
                         "{place} already has a rank {rank} (pid {pid})\n  use another rank or name"
                     )))
                 }
-                size => Err(Error::Busy(format!("{place} already has its {size} ranks\n  use another name"))),
+                size => Err(Error::busy(format!("{place} already has its {size} ranks\n  use another name"))),
             };
         };
         segment.allocate(0, found.lane(0))?;
@@ -243,11 +243,11 @@ impl GroupBuilder {
                 Roll::sign(&segment, &found, slot, &id);
                 Ok(())
             }
-            _ => Err(Error::Busy(String::new())),
+            _ => Err(Error::busy(String::new())),
         };
         match Peer::join(&segment, Role::Rank, slot..slot + 1, sign) {
             // Another process was quicker.
-            Err(Error::Busy(_)) => Ok(None),
+            Err(Error::Busy { .. }) => Ok(None),
             joined => Ok(Some(Roll::new(segment.clone(), found, joined?.0))),
         }
     }

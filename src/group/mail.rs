@@ -135,7 +135,7 @@ impl<T: Message> Incoming<'_, T> {
                 if element == T::TYPE.key()
                     && T::extend_vec_zeroed(vec, count.saturating_sub(vec.len())).is_err()
                 {
-                    return Err(Error::NoSpace(format!(
+                    return Err(Error::no_space(format!(
                         "this process has no memory for {bytes} bytes from rank {from}"
                     )));
                 }
@@ -143,7 +143,7 @@ impl<T: Message> Incoming<'_, T> {
             }
         };
         if (element, bytes) != (T::TYPE.key(), size_of_val(target) as u64) {
-            return Err(Error::WrongType(format!(
+            return Err(Error::wrong_type(format!(
                 "rank {from} of {} sent {bytes} bytes of {}, and rank {} asked for {} bytes of {}",
                 roll.segment.place(),
                 types.text(element).escape_debug(),

@@ -303,7 +303,7 @@ impl Group {
         let [first, second] =
             sides.map(|(rank, heading)| format!("rank {rank} called {}", self.describe(heading)));
         let (place, done) = (self.roll.segment.place(), self.completed);
-        Error::Mismatch(format!(
+        Error::mismatch(format!(
             "the ranks of {place} disagree, after {done} collective(s): {first}, and {second}"
         ))
     }

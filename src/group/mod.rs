@@ -15,6 +15,7 @@ mod scatter;
 mod transfer;
 
 pub use buffer::Buffer;
+/// From the crate `half`, version 2.
 pub use half::{bf16, f16};
 pub use join::GroupBuilder;
 pub use meeting::Group;

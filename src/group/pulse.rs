@@ -9,6 +9,7 @@ use crate::segment::layout::Status;
 use crate::{Error, PeerInfo, Result};
 
 /// Tells whether the ranks of a group, as they were when this was made, are still there.
+#[allow(missing_debug_implementations)]
 pub struct Pulse {
     segment: Arc<Segment>,
     /// Each rank's slot and id.

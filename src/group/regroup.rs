@@ -42,6 +42,8 @@ impl Group {
     /// ```
     pub fn regroup(&mut self) -> Result<Regrouped> {
         self.admit_any()?;
+        // Whoever has died already must not be taken in, and another rank may decide as soon as this one declares.
+        self.roll.survey(Look::Probe)?;
         let (epoch, slot, (offset, bytes)) =
             (self.roll.epoch + 1, self.roll.peer.slot(), self.roll.geometry.accord());
         let accord = Accord::new(self.roll.segment.region().part(offset, bytes), slot);
@@ -50,11 +52,8 @@ impl Group {
 
         let Self { roll, waiter, .. } = self;
         roll.show_errand(Some((Operation::Regroup, roll.rank)));
-        // Whoever has died already must not be taken in.
-        let verdict = roll.survey(Look::Probe).and_then(|()| {
-            waiter.yield_until(self.patience, |look| {
-                roll.survey(look).map(|()| accord.decide(epoch, &roll.slots, |slot| roll.is_gone(slot)))
-            })
+        let verdict = waiter.yield_until(self.patience, |look| {
+            roll.survey(look).map(|()| accord.decide(epoch, &roll.slots, |slot| roll.is_gone(slot)))
         });
         roll.show_errand(None);
         let Some(verdict) = verdict? else {

@@ -243,7 +243,7 @@ impl Group {
         output.truncate(len);
         T::extend_vec_zeroed(output, len - output.len()).map_err(|_| {
             self.give_up(Vec::new());
-            crate::Error::NoSpace(format!(
+            crate::Error::no_space(format!(
                 "this process has no memory for the {len} elements that other ranks send"
             ))
         })

@@ -114,17 +114,21 @@ impl Folder {
             let (cause, remedy) = refusal.split_once("\n  ").unwrap_or((&refusal, ""));
             found("permissions", cause.to_owned(), remedy);
         }
-        let Ok(space) = file::space(existing) else { return findings };
+        let Ok(space) = std::fs::File::open(existing).and_then(|folder| file::space(&folder)) else {
+            return findings;
+        };
         if !space.is_memory {
             let cause =
                 format!("{path:?} is not in memory, so messages are written to disk and senders can stall");
             found("not-in-memory", cause, "set RINGSHARD_DIR to a folder on tmpfs, such as one in /dev/shm");
         }
-        if space.free_bytes < (space.total_bytes / 10).min(1 << 30) {
+        if let Some((free, total)) = space.free_bytes.zip(space.total_bytes)
+            && free < (total / 10).min(1 << 30)
+        {
             let cause = format!(
                 "the filesystem of {path:?} is nearly full: {} of {} is free",
-                ByteSize(space.free_bytes),
-                ByteSize(space.total_bytes)
+                ByteSize(free),
+                ByteSize(total)
             );
             found(
                 "nearly-full",
@@ -149,11 +153,11 @@ impl Folder {
             {
                 return None;
             }
-            Error::Foreign(_) => ("foreign", "move it away, or its name cannot be used"),
-            Error::Corrupt(_) => {
+            Error::Foreign { .. } => ("foreign", "move it away, or its name cannot be used"),
+            Error::Corrupt { .. } => {
                 ("corrupt", "stop its users, and remove it with `ringshard gc --force NAME`")
             }
-            Error::Mismatch(_) => ("newer-version", "upgrade ringshard"),
+            Error::Unsupported { .. } => ("newer-version", "upgrade ringshard"),
             _ => ("unreadable", "check the path and its permissions"),
         };
         Some(Finding::new(code, Some(&name), error.to_string(), remedy))

@@ -25,10 +25,18 @@ pub enum Verdict {
     Removed,
     /// A live process holds it.
     Live,
-    /// Only force removes it, for this reason.
-    Kept(String),
-    /// Nothing removes it, for this reason.
-    NotOurs(String),
+    /// Only force removes it.
+    #[non_exhaustive]
+    Kept {
+        /// What it holds.
+        reason: String,
+    },
+    /// Nothing removes it.
+    #[non_exhaustive]
+    NotOurs {
+        /// What it is instead.
+        reason: String,
+    },
 }
 
 fn is_missing(error: &Error) -> bool {
@@ -90,9 +98,14 @@ impl Folder {
             std::path::absolute(self.locate(name)).map_err(|cause| Error::io("find a segment", cause))?;
         let Some(place) = path.file_name().and_then(|name| Place::new(path.parent(), name.to_str()?).ok())
         else {
-            return Ok(Verdict::NotOurs("no segment has such a name".into()));
+            return Ok(Verdict::NotOurs { reason: "no segment has such a name".into() });
         };
-        let judge = || (!force).then(|| value(&path)).flatten().map_or(Verdict::Removed, Verdict::Kept);
+        let judge = || {
+            (!force)
+                .then(|| value(&path))
+                .flatten()
+                .map_or(Verdict::Removed, |reason| Verdict::Kept { reason })
+        };
         // The lock keeps newcomers waiting, so it is not taken for a segment that stays.
         if !path.is_symlink()
             && let Ok(file) = Inspector::open(&path)
@@ -108,16 +121,16 @@ impl Folder {
             verdict = judge();
             dry_run || verdict != Verdict::Removed
         })?;
-        Ok(judged.map_or_else(|fault: Fault| Verdict::NotOurs(fault.to_string()), |()| verdict))
+        Ok(judged.map_or_else(|fault: Fault| Verdict::NotOurs { reason: fault.to_string() }, |()| verdict))
     }
 
     /// Removes the FIFOs and spilled items of segments that were deleted by hand.
-    pub fn collect_doorbells(&self) -> Result<()> {
+    pub fn collect_leftovers(&self) -> Result<()> {
         // Listed first: a segment is older than its doorbells, so the second listing has it.
         let hidden = self.entries()?;
         let ids = self.names()?.into_iter().map(|name| match Inspector::open(self.0.join(name)) {
             Ok(file) => Some(format!(".{:016x}", file.header.id)),
-            Err(Error::Foreign(_)) => Some(String::new()),
+            Err(Error::Foreign { .. }) => Some(String::new()),
             Err(_) => None,
         });
         // A segment that cannot be read might own any of them.

@@ -27,11 +27,11 @@ pub struct Inspector {
 
 impl Inspector {
     /// Opens a segment or a copy of one. Fails with [`Error::Foreign`], [`Error::Corrupt`] or, for a
-    /// newer format, [`Error::Mismatch`].
+    /// newer format, [`Error::Unsupported`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let failed = |cause| Error::io(format!("read {path:?}"), cause);
-        let foreign = || Error::Foreign(format!("{path:?} is not a ringshard segment"));
+        let foreign = || Error::foreign(format!("{path:?} is not a ringshard segment"));
         // Opening a FIFO or a device would disturb its users.
         if !path.metadata().map_err(failed)?.is_file() {
             return Err(foreign());
@@ -39,7 +39,7 @@ impl Inspector {
         let file = sys::file::open_to_read(path).map_err(failed)?;
         let header = Header::read(&file).map_err(failed)?.map_err(|fault| match fault {
             Fault::Foreign => foreign(),
-            Fault::Version(_) => Error::Mismatch(format!("cannot read {path:?}: {fault}")),
+            Fault::Version(found) => Error::unsupported(format_args!("{path:?}"), found, layout::VERSION),
             Fault::Length { .. } | Fault::Slots(_) => corrupt(path, fault),
         })?;
         Ok(Self { path: path.to_owned(), file, header })
@@ -82,8 +82,8 @@ impl Inspector {
     pub fn snapshot(&self) -> Result<Snapshot> {
         let (header, metadata) = (&self.header, self.file.metadata().map_err(|cause| self.failed(cause))?);
         let kind = Kind::from_code(header.kind);
-        let kind = kind.ok_or_else(|| {
-            Error::Mismatch(format!("cannot read {:?}: it is of an unknown kind, {}", self.path, header.kind))
+        let kind = kind.ok_or_else(|| Error::Unsupported {
+            message: format!("cannot read {:?}: it is of an unknown kind, {}", self.path, header.kind),
         })?;
         let used = (self.read::<u64>(layout::SLOTS_USED)? as usize).min(header.slots());
         let (mut peers, mut taken) = (Vec::new(), Vec::new());
@@ -190,7 +190,7 @@ impl Inspector {
 }
 
 fn corrupt(path: &Path, what: impl std::fmt::Display) -> Error {
-    Error::Corrupt(format!("{path:?} is corrupt: {what}"))
+    Error::corrupt(format!("{path:?} is corrupt: {what}"))
 }
 
 impl std::fmt::Debug for Inspector {

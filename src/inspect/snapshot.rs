@@ -155,7 +155,7 @@ pub struct Ring {
 
 impl Ring {
     /// The cursor that holds the writer back.
-    pub fn slowest(&self) -> Option<&Cursor> {
+    pub(super) fn slowest(&self) -> Option<&Cursor> {
         self.cursors.iter().filter(|cursor| cursor.is_lossless).max_by_key(|cursor| cursor.lag_bytes)
     }
 

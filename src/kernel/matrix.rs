@@ -2,8 +2,6 @@
 
 use std::{cell::Cell, fmt};
 
-use crate::sys::cache::prefetch;
-
 /// Floats in a cache line, and in the widest vector.
 pub(super) const LINE_FLOATS: usize = 16;
 
@@ -76,23 +74,22 @@ impl<'a> Matrix<'a> {
         &self.cells[id as usize * self.stride..][..self.columns]
     }
 
-    /// Starts to bring a row into the cache. Any id is harmless.
-    #[inline(always)]
-    pub fn prefetch(&self, id: u32) {
-        let row = self.address(id);
-        let mut column = 0;
-        while column < self.stride {
-            prefetch(row.wrapping_add(column));
-            column += LINE_FLOATS;
-        }
-    }
-
     /// Panics if there is no such row.
     #[inline(always)]
     pub(super) fn check(&self, id: u32) {
         if id as usize >= self.rows {
             no_such_row(id, self.rows);
         }
+    }
+
+    /// The [`address`](Self::address) of a row, or a panic. The id is loaded once, since it may lie in a message that a
+    /// hostile peer is changing.
+    #[inline(always)]
+    pub(super) fn checked(&self, id: &u32) -> *mut f32 {
+        // SAFETY: it is a reference.
+        let id = unsafe { std::ptr::from_ref(id).read_volatile() };
+        self.check(id);
+        self.address(id)
     }
 
     /// Where a row starts. If `id` passes [`check`](Self::check), the pointer is valid for reading and

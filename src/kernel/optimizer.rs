@@ -81,7 +81,7 @@ impl Optimizer {
     }
 
     /// For Adagrad and Adam: above 0.
-    pub const fn epsilon(self, epsilon: f64) -> Self {
+    pub const fn eps(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
 
@@ -213,7 +213,8 @@ impl Kernels {
     }
 
     /// The greatest `|x[i]|`, or NaN if any is.
-    pub fn max_abs(self, x: &[f32]) -> f32 {
+    #[cfg(feature = "shard")]
+    pub(crate) fn max_abs(self, x: &[f32]) -> f32 {
         // Without their signs, floats are ordered as their bits are, and NaN comes last.
         f32::from_bits(self.vectorize(
             #[inline(always)]

@@ -126,11 +126,11 @@ impl<'a> Bag<'a> {
         let step = mean.wrapping_add(stride);
         in_blocks!(matrix, |column, N| {
             let mut sums = [V::splat(simd, 0.0); N];
-            for &id in inputs {
-                matrix.check(id);
+            for id in inputs {
+                let row = matrix.checked(id);
                 for (index, sum) in sums.iter_mut().enumerate() {
                     // SAFETY: the id is checked, and the vector starts in the row.
-                    *sum += unsafe { V::read(simd, matrix.address(id).add(column + index * V::LEN)) };
+                    *sum += unsafe { V::read(simd, row.add(column + index * V::LEN)) };
                 }
             }
             for (index, sum) in sums.into_iter().enumerate() {
@@ -147,11 +147,7 @@ impl<'a> Bag<'a> {
     /// Output 0 stands in for the missing ones, with a gradient of zero.
     #[inline(always)]
     fn outputs(&self, tile: &Tile<'_>) -> [*mut f32; OUTPUTS] {
-        std::array::from_fn(|j| {
-            let id = *tile.outputs.get(j).unwrap_or(&tile.outputs[0]);
-            self.matrix.check(id);
-            self.matrix.address(id)
-        })
+        std::array::from_fn(|j| self.matrix.checked(tile.outputs.get(j).unwrap_or(&tile.outputs[0])))
     }
 
     #[inline(always)]
@@ -212,15 +208,16 @@ impl<'a> Bag<'a> {
     #[inline(always)]
     fn scatter<S: Simd, V: Vector<S>>(&self, simd: S) {
         in_blocks!(self.matrix, |column, N| {
-            // SAFETY: `new` checked the ids, and each vector starts in the row.
+            // SAFETY: the rows are checked, and each vector starts in the row.
             unsafe {
                 let mut steps = [V::splat(simd, 0.0); N];
                 for (index, step) in steps.iter_mut().enumerate() {
                     *step = V::read(simd, self.step.add(column + index * V::LEN));
                 }
-                for &id in self.inputs {
+                for id in self.inputs {
+                    let row = self.matrix.checked(id);
                     for (index, step) in steps.into_iter().enumerate() {
-                        let place = self.matrix.address(id).add(column + index * V::LEN);
+                        let place = row.add(column + index * V::LEN);
                         (V::read(simd, place) + step).write(place);
                     }
                 }

@@ -59,6 +59,7 @@ pub trait Reducible: Sized {
 
 /// One or more slices.
 #[derive(Clone, Copy)]
+#[allow(missing_debug_implementations, reason = "it cannot be named")]
 pub struct Inputs<'f, 'a, T> {
     pub(crate) count: usize,
     /// Nothing stands for what the output holds to begin with.

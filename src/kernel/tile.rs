@@ -46,7 +46,7 @@ impl<'a> Tile<'a> {
 
     /// Output `j` has label 1 if bit `j` of `positives` is set, and otherwise 0.
     ///
-    /// A tile of more than 64 inputs makes the kernels allocate.
+    /// A tile of more than 16 inputs makes the kernels allocate.
     ///
     /// # Panics
     ///

@@ -124,14 +124,13 @@ struct Rows<'a> {
 impl<'a> Rows<'a> {
     #[inline(always)]
     fn new(matrix: &Matrix<'a>, tile: &'a Tile<'a>) -> Self {
+        // So that a bad id changes nothing. Each is checked again where it is used.
         for &id in tile.inputs {
             matrix.check(id);
         }
         let mut outputs = [std::ptr::null_mut(); OUTPUTS];
         for (j, output) in outputs.iter_mut().enumerate() {
-            let id = *tile.outputs.get(j).unwrap_or(&tile.outputs[0]);
-            matrix.check(id);
-            *output = matrix.address(id);
+            *output = matrix.checked(tile.outputs.get(j).unwrap_or(&tile.outputs[0]));
         }
         Self { matrix: *matrix, tile, outputs }
     }
@@ -142,34 +141,38 @@ impl<'a> Rows<'a> {
     #[inline(always)]
     unsafe fn score<S: Simd, V: Vector<S>>(&self, simd: S, out: *mut Lanes) {
         let (pairs, odd) = self.tile.inputs.as_chunks::<2>();
-        // SAFETY: the ids are the tile's, and each goes to its own place among the inputs.
+        // SAFETY: the rows are checked, and each goes to its own place among the inputs.
         unsafe {
-            for (index, &pair) in pairs.iter().enumerate() {
-                self.score_block::<S, V, 2>(simd, pair, out.add(2 * index));
+            for (index, [a, b]) in pairs.iter().enumerate() {
+                self.score_block::<S, V, 2>(
+                    simd,
+                    [self.matrix.checked(a), self.matrix.checked(b)],
+                    out.add(2 * index),
+                );
             }
-            if let &[id] = odd {
-                self.score_block::<S, V, 1>(simd, [id], out.add(2 * pairs.len()));
+            if let [id] = odd {
+                self.score_block::<S, V, 1>(simd, [self.matrix.checked(id)], out.add(2 * pairs.len()));
             }
         }
     }
 
     /// # Safety
     ///
-    /// `ids` are among the tile's inputs, and `out` is valid for writing `N` [`Lanes`].
+    /// `rows` are rows of the matrix, and `out` is valid for writing `N` [`Lanes`].
     #[inline(always)]
     unsafe fn score_block<S: Simd, V: Vector<S>, const N: usize>(
         &self,
         simd: S,
-        ids: [u32; N],
+        rows: [*mut f32; N],
         out: *mut Lanes,
     ) {
         let mut sums = [[V::splat(simd, 0.0); OUTPUTS]; N];
         let mut column = 0;
         while column < self.matrix.columns() {
             let mut inputs = [V::splat(simd, 0.0); N];
-            for (input, id) in inputs.iter_mut().zip(ids) {
-                // SAFETY: the id is checked, and a vector that starts in a row ends within its padding.
-                *input = unsafe { V::read(simd, self.matrix.address(id).add(column)) };
+            for (input, row) in inputs.iter_mut().zip(rows) {
+                // SAFETY: a vector that starts in a row ends within its padding.
+                *input = unsafe { V::read(simd, row.add(column)) };
             }
             for j in 0..OUTPUTS {
                 // SAFETY: as for the inputs.
@@ -195,39 +198,51 @@ impl<'a> Rows<'a> {
     unsafe fn apply<S: Simd, V: Vector<S>>(&self, simd: S, gradients: *const Lanes) {
         // Hiding where the gradients live keeps the compiler from copying each into a vector on the stack.
         let gradients = std::hint::black_box(gradients);
-        // SAFETY: every arm passes the tile's inputs, and the caller vouches for `gradients`.
+        let row = |id| self.matrix.checked(id);
+        // SAFETY: every arm passes a checked row for each input, and the caller vouches for `gradients`.
         unsafe {
-            // With a known count the inner loop unrolls, and the rows' addresses are computed once.
-            match *self.tile.inputs {
-                [a] => self.apply_to::<S, V>(simd, &[a], gradients),
-                [a, b] => self.apply_to::<S, V>(simd, &[a, b], gradients),
-                [a, b, c] => self.apply_to::<S, V>(simd, &[a, b, c], gradients),
-                [a, b, c, d] => self.apply_to::<S, V>(simd, &[a, b, c, d], gradients),
-                [a, b, c, d, e] => self.apply_to::<S, V>(simd, &[a, b, c, d, e], gradients),
-                [a, b, c, d, e, f] => self.apply_to::<S, V>(simd, &[a, b, c, d, e, f], gradients),
-                _ => self.apply_to::<S, V>(simd, self.tile.inputs, gradients),
+            // With a known count the inner loop unrolls.
+            match self.tile.inputs {
+                [a] => self.apply_to::<S, V>(simd, &[row(a)], gradients),
+                [a, b] => self.apply_to::<S, V>(simd, &[a, b].map(row), gradients),
+                [a, b, c] => self.apply_to::<S, V>(simd, &[a, b, c].map(row), gradients),
+                [a, b, c, d] => self.apply_to::<S, V>(simd, &[a, b, c, d].map(row), gradients),
+                [a, b, c, d, e] => self.apply_to::<S, V>(simd, &[a, b, c, d, e].map(row), gradients),
+                [a, b, c, d, e, f] => self.apply_to::<S, V>(simd, &[a, b, c, d, e, f].map(row), gradients),
+                inputs => {
+                    let (mut stack, heap);
+                    let rows = if inputs.len() <= 16 {
+                        stack = [std::ptr::null_mut(); 16];
+                        stack.iter_mut().zip(inputs).for_each(|(place, id)| *place = row(id));
+                        &stack[..inputs.len()]
+                    } else {
+                        heap = Vec::from_iter(inputs.iter().map(row));
+                        &heap[..]
+                    };
+                    self.apply_to::<S, V>(simd, rows, gradients);
+                }
             }
         }
     }
 
     /// # Safety
     ///
-    /// `inputs` equals the tile's inputs, and `gradients` is valid for reading one [`Lanes`] for each.
+    /// `inputs` are rows of the matrix, and `gradients` is valid for reading one [`Lanes`] for each.
     #[inline(always)]
-    unsafe fn apply_to<S: Simd, V: Vector<S>>(&self, simd: S, inputs: &[u32], gradients: *const Lanes) {
+    unsafe fn apply_to<S: Simd, V: Vector<S>>(&self, simd: S, inputs: &[*mut f32], gradients: *const Lanes) {
         let (mut column, upcoming) = (0, self.tile.upcoming.map(|id| self.matrix.address(id)));
         while column < self.matrix.columns() {
             prefetch_share(&upcoming, column, V::LEN);
             let mut outputs = [V::splat(simd, 0.0); OUTPUTS];
             let mut deltas = outputs;
-            // SAFETY: every id is checked, a vector that starts in a row ends within its padding, and the
+            // SAFETY: every row is checked, a vector that starts in a row ends within its padding, and the
             // caller vouches for each input's gradients.
             unsafe {
                 for (output, row) in outputs.iter_mut().zip(self.outputs) {
                     *output = V::read(simd, row.add(column));
                 }
-                for (index, &id) in inputs.iter().enumerate() {
-                    let place = self.matrix.address(id).add(column);
+                for (index, row) in inputs.iter().enumerate() {
+                    let place = row.add(column);
                     let before = V::read(simd, place);
                     let mut after = before;
                     for j in 0..OUTPUTS {

@@ -48,9 +48,9 @@ impl Exit {
                 rank: None,
             }))),
             None if last_words.is_empty() => {
-                Err(Error::ProcessFailed(format!("{role} (pid {pid}) failed with {status}")))
+                Err(Error::process_failed(format!("{role} (pid {pid}) failed with {status}")))
             }
-            None => Err(Error::ProcessFailed(format!("{role} (pid {pid}) failed: {last_words}"))),
+            None => Err(Error::process_failed(format!("{role} (pid {pid}) failed: {last_words}"))),
         }
     }
 }

@@ -106,7 +106,7 @@ impl Job {
             Ledger::open(Some(self.scope.dir())).and_then(|ledger| ledger.lease(&"cpus:1".parse()?, &role))
         };
         let lease = match self.ledger_fault.is_none().then(take) {
-            Some(Err(error)) if !matches!(error, Error::Busy(_)) => {
+            Some(Err(error)) if !matches!(error, Error::Busy { .. }) => {
                 self.ledger_fault = Some(error);
                 None
             }

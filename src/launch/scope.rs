@@ -41,6 +41,18 @@ fn parse(name: &str) -> Option<(&str, u32)> {
     (random.len() == 8 && random.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some((kind, pid))
 }
 
+/// Whether the process `pid` ends within `timeout`. If that cannot be told, as for want of descriptors, it has not.
+fn has_ended(pid: u32, timeout: Duration) -> bool {
+    match exit_descriptor(pid).and_then(|process| wait_readable([&process].into_iter(), timeout)) {
+        Ok(has_ended) => has_ended,
+        Err(cause) if matches!(cause.raw_os_error(), Some(libc::ESRCH | libc::EINVAL | libc::ENOENT)) => true,
+        Err(_) => {
+            thread::sleep(timeout.min(Duration::from_millis(100)));
+            false
+        }
+    }
+}
+
 impl Scope {
     /// Also removes what was left by jobs of this kind whose processes were all killed at once.
     pub(super) fn new(kind: &str, folder: Option<&Path>) -> Result<Self> {
@@ -51,7 +63,7 @@ impl Scope {
         let scope = Self { place: Place::new(folder, &prefix)? };
         for name in scope.place.neighbours() {
             // A live owner may have a queue that nobody holds just now.
-            if parse(&name).is_some_and(|(found, pid)| found == kind && exit_descriptor(pid).is_err()) {
+            if parse(&name).is_some_and(|(found, pid)| found == kind && has_ended(pid, Duration::ZERO)) {
                 let _ = Place::new(Some(scope.dir()), &name)
                     .and_then(|place| Segment::remove_unless(&place, || false));
             }
@@ -113,8 +125,7 @@ impl Scope {
     }
 
     fn owner_ends_within(&self, timeout: Duration) -> bool {
-        let owner = parse(self.place.name()).and_then(|(_, pid)| exit_descriptor(pid).ok());
-        owner.is_none_or(|owner| wait_readable([&owner].into_iter(), timeout).unwrap_or(true))
+        parse(self.place.name()).is_none_or(|(_, pid)| has_ended(pid, timeout))
     }
 
     pub(super) fn clear(&self) {

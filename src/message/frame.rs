@@ -187,5 +187,21 @@ impl<'a, M: Message + ?Sized> Iterator for Entries<'a, M> {
 
 #[cold]
 fn malformed(message: &MessageType, offset: usize, bytes: usize) -> Error {
-    Error::Corrupt(format!("a frame of {bytes} bytes has no whole {message} at offset {offset}"))
+    Error::corrupt(format!("a frame of {bytes} bytes has no whole {message} at offset {offset}"))
+}
+
+impl<M: Message + ?Sized> std::fmt::Debug for Frame<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Frame")
+            .field("originator", &self.originator())
+            .field("sequence", &self.sequence())
+            .field("len", &self.len())
+            .finish()
+    }
+}
+
+impl<M: ?Sized> std::fmt::Debug for Entries<'_, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Entries").finish_non_exhaustive()
+    }
 }

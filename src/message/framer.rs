@@ -96,7 +96,7 @@ impl<M: Message + ?Sized> Framer<M> {
 ///
 /// let mut framer = Framer::<[u16]>::new(0);
 /// let mut builder = framer.begin(vec![0; 256])?;
-/// builder.stack_with(3, |numbers| numbers.fill(9))?;
+/// builder.stack_slice_with(3, |numbers| numbers.fill(9))?;
 /// let (buffer, bytes) = builder.finish();
 /// assert_eq!(Frame::<[u16]>::ref_from_bytes(&buffer[..bytes]).unwrap().len(), 1);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -134,7 +134,7 @@ impl<M: Message + ?Sized, B: DerefMut<Target = [u8]>> FrameBuilder<'_, M, B> {
     /// Adds a message whose trailing slice has `len` elements. `fill` writes it in place, over
     /// whatever the buffer held.
     #[inline]
-    pub fn stack_with(&mut self, len: usize, fill: impl FnOnce(&mut M)) -> Result<(), FrameFull>
+    pub fn stack_slice_with(&mut self, len: usize, fill: impl FnOnce(&mut M)) -> Result<(), FrameFull>
     where
         M: KnownLayout<PointerMetadata = usize>,
     {
@@ -143,7 +143,7 @@ impl<M: Message + ?Sized, B: DerefMut<Target = [u8]>> FrameBuilder<'_, M, B> {
 
     /// Adds a message of a fixed size. `fill` writes it in place, over whatever the buffer held.
     #[inline]
-    pub fn stack_in_place(&mut self, fill: impl FnOnce(&mut M)) -> Result<(), FrameFull>
+    pub fn stack_with(&mut self, fill: impl FnOnce(&mut M)) -> Result<(), FrameFull>
     where
         M: Sized,
     {
@@ -216,5 +216,17 @@ impl<M: ?Sized> Framer<M> {
         };
         header.counter.set(counter);
         true
+    }
+}
+
+impl<M: ?Sized> std::fmt::Debug for Framer<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Framer").finish_non_exhaustive()
+    }
+}
+
+impl<M: ?Sized, B> std::fmt::Debug for FrameBuilder<'_, M, B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("FrameBuilder").finish_non_exhaustive()
     }
 }

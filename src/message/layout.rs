@@ -141,3 +141,9 @@ impl<T: Field, const N: usize> Field for [T; N] {
 impl<T: Field> Field for [T] {
     const FIELDS: Layout = Layout::around("[", &T::FIELDS, "]", 0);
 }
+
+impl std::fmt::Debug for Layout {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.as_str())
+    }
+}

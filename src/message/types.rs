@@ -43,7 +43,7 @@ pub struct MessageType {
 }
 
 impl MessageType {
-    /// The ids of ringshard's own types start here.
+    /// The 65,536 ids from here on are kept for ringshard's own types, also those of later releases.
     pub const FIRST_BUILT_IN_ID: i32 = 0x7253_0000;
 
     #[doc(hidden)]
@@ -87,6 +87,12 @@ impl MessageType {
 impl fmt::Display for MessageType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.name, self.layout.as_str())
+    }
+}
+
+impl fmt::Debug for MessageType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} (type {})", self.id)
     }
 }
 

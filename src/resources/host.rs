@@ -10,7 +10,8 @@ use crate::sys::{limits, process};
 use crate::{Error, Result};
 
 const FILE: &str = ".resources";
-const FIRST_LINE: &str = "# ringshard resources 1";
+const FIRST_WORDS: &str = "# ringshard resources ";
+const VERSION: &str = "1";
 /// Cores have ids below this.
 pub(super) const MAX_CORES: u64 = 1024;
 
@@ -30,12 +31,15 @@ fn amendments(folder: &Path) -> Result<Resources> {
         text => text.map_err(|cause| Error::io(format!("read {path:?}"), cause))?,
     };
     let fault = |what: String| {
-        Error::Corrupt(format!("{path:?} {what}\n  write it again with `ringshard resources set`"))
+        Error::corrupt(format!("{path:?} {what}\n  write it again with `ringshard resources set`"))
     };
-    let (_, rest) = text
-        .split_once('\n')
-        .filter(|parts| parts.0 == FIRST_LINE)
-        .ok_or_else(|| fault(format!("does not start with {FIRST_LINE:?}")))?;
+    let (version, rest) = text
+        .strip_prefix(FIRST_WORDS)
+        .and_then(|text| text.split_once('\n'))
+        .ok_or_else(|| fault(format!("does not start with {FIRST_WORDS:?} and a version")))?;
+    if version != VERSION {
+        return Err(Error::unsupported(format_args!("{path:?}"), version, VERSION));
+    }
     rest.parse().map_err(|error| fault(format!("is damaged: {error}")))
 }
 
@@ -45,7 +49,7 @@ pub(super) fn amend(folder: &Path, amendments: &Resources) -> Result<()> {
     let written = match amendments.is_empty() {
         true => fs::remove_file(&path)
             .or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) }),
-        false => fs::write(&fresh, format!("{FIRST_LINE}\n{amendments}\n"))
+        false => fs::write(&fresh, format!("{FIRST_WORDS}{VERSION}\n{amendments}\n"))
             .and_then(|()| fs::rename(&fresh, &path)),
     };
     written.map_err(|cause| Error::io(format!("write {path:?}"), cause))
@@ -71,12 +75,10 @@ fn amended(folder: &Path, amendments: &Resources) -> Result<Resources> {
         }
     }
     let failed = |cause| Error::io("measure this host", cause);
-    let space = nix::sys::statvfs::statvfs(folder).map_err(|cause| failed(cause.into()))?;
+    let space = fs::File::open(folder).and_then(|folder| crate::sys::file::space(&folder)).map_err(failed)?;
     let megabytes = |name, bytes: u64| Resources::of(Key::plain(name), Value::Scalar((bytes >> 20) * 1000));
     let memory = limits::total_memory();
-    let shared = Some(space.blocks().saturating_mul(space.fragment_size()))
-        .filter(|bytes| *bytes > 0)
-        .unwrap_or(memory);
+    let shared = space.total_bytes.unwrap_or(memory);
     let detected = megabytes("mem", memory)
         + megabytes("shm", shared.min(memory))
         + Resources::of(Key::plain("cores"), core_ranges(process::allowed_cores().map_err(failed)?));

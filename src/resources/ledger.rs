@@ -199,7 +199,7 @@ impl Ledger {
                 format!("\n  that is more than the whole host has: {total}")
             };
             let refusal =
-                Error::Busy(format!("cannot lease {asked}\n  free: {}{holders}{beyond}", pool.free));
+                Error::busy(format!("cannot lease {asked}\n  free: {}{holders}{beyond}", pool.free));
             let Some(waiting) = waiting.as_mut().filter(|_| is_possible) else { return Err(refusal) };
             if place.is_none() {
                 let ticket = records.iter().map(|record| record.ticket).max().unwrap_or(0).saturating_add(1);
@@ -226,7 +226,7 @@ impl Ledger {
         let mut since = (self.segment.state(0).generation(), Instant::now());
         loop {
             match Peer::join(&self.segment, Role::Keeper, 0..1, |_| Ok(())) {
-                Err(Error::Busy(_)) => std::thread::sleep(Duration::from_micros(500)),
+                Err(Error::Busy { .. }) => std::thread::sleep(Duration::from_micros(500)),
                 Ok(_) if self.segment.is_unlinked() => return Err(self.segment.removed()),
                 joined => return joined.map(|(peer, ())| peer),
             }
@@ -282,6 +282,7 @@ impl Ledger {
         let first = (1..SLOTS).find(|slot| !self.segment.state(*slot).is_present()).unwrap_or(1);
         let prepare = |slot| {
             self.segment.allocate(record_offset(slot), 8 + text.len())?;
+            // Pairs with the fence in `records`.
             fence(std::sync::atomic::Ordering::Release);
             self.segment.region().atomic(record_offset(slot)).store(text.len() as u64, Relaxed);
             self.segment.region().store(record_offset(slot) + 8, text.as_bytes());

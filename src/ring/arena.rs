@@ -89,7 +89,8 @@ impl Part {
     #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the whole region. Others reach it only while the holder of this borrow lends it, and
-        // then each byte belongs to one rank.
+        // then each byte belongs to one rank. The lender does not touch the others' bytes until the step that ends the
+        // loan, so the compiler has no copy of them that could be stale.
         unsafe { self.region.for_writing(0, self.region.len()).as_mut() }
     }
 }

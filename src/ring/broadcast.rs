@@ -190,8 +190,8 @@ impl BroadcastGate {
             self.horizon = free_until;
             self.control.atomic(SENT).store(self.sent, Relaxed);
             self.control.atomic(HORIZON).store(free_until, Relaxed);
-            // Pairs with the acquire in `BroadcastRing::mark`: whoever sees a later mark, or an
-            // overwritten byte, also sees this horizon.
+            // Pairs with the acquire in `BroadcastRing::mark`, and the fence in `is_lapped`: whoever sees a later
+            // mark, or an overwritten byte, also sees this horizon.
             fence(Release);
         }
         free_until

@@ -195,7 +195,7 @@ impl Waiter {
 
     /// Keeps `error` for the next call, unless that would find it out by itself.
     pub fn defer(&mut self, error: Error) {
-        if !matches!(error, Error::Empty | Error::WrongType(_)) {
+        if !matches!(error, Error::Empty | Error::WrongType { .. }) {
             self.deferred = Some(Box::new(error));
         }
     }

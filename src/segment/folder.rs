@@ -92,15 +92,20 @@ impl Place {
     }
 
     pub fn io(&self, verb: &str, cause: io::Error) -> Error {
-        Error::io(format!("{verb} {self}"), cause)
+        let remedy = "the filesystem needs O_TMPFILE and fallocate; set RINGSHARD_DIR to a folder on tmpfs";
+        let is_unfit = cause.raw_os_error() == Some(libc::EOPNOTSUPP);
+        Error::io(
+            format!("{verb} {self}"),
+            if is_unfit { io::Error::new(cause.kind(), format!("{cause}\n  {remedy}")) } else { cause },
+        )
     }
 
     pub fn corrupt(&self, what: impl fmt::Display) -> Error {
-        Error::Corrupt(format!("{self} is corrupt: {what}\n  {}", self.how_to_reset()))
+        Error::corrupt(format!("{self} is corrupt: {what}\n  {}", self.how_to_reset()))
     }
 
     pub fn mismatch(&self, what: impl fmt::Display) -> Error {
-        Error::Mismatch(format!("{self} {what}\n  {}", self.how_to_reset()))
+        Error::mismatch(format!("{self} {what}\n  {}", self.how_to_reset()))
     }
 
     fn how_to_reset(&self) -> String {

@@ -71,7 +71,7 @@ impl Segment {
                 }
                 None => {
                     let remedy = "continue or end the process that is stopped there";
-                    return Err(Error::Busy(format!(
+                    return Err(Error::busy(format!(
                         "{place} is being opened or removed, for too long\n  {remedy}"
                     )));
                 }
@@ -287,11 +287,9 @@ fn read_header(place: &Place, file: &File) -> Result<Header> {
     }
     Header::read(file).map_err(failed)?.map_err(|fault| match fault {
         Fault::Foreign => {
-            Error::Foreign(format!("cannot open {place}: {fault}\n  use another name or folder"))
+            Error::foreign(format!("cannot open {place}: {fault}\n  use another name or folder"))
         }
-        Fault::Version(_) => {
-            Error::Mismatch(format!("cannot open {place}: {fault}\n  upgrade ringshard, or use another name"))
-        }
+        Fault::Version(found) => Error::unsupported(place, found, VERSION),
         Fault::Length { .. } | Fault::Slots(_) => place.corrupt(fault),
     })
 }

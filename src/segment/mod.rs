@@ -32,6 +32,7 @@ pub(crate) use peer::Peer;
 pub(crate) use types::Types;
 pub(crate) use watch::{Since, Watch};
 
+use crate::sys::file::Space;
 use crate::sys::lock::Held;
 use crate::sys::{self, Origin, Region};
 use crate::{Error, Result};
@@ -81,7 +82,7 @@ impl Segment {
     /// Whether the filesystem would still have most of its free space after `bytes` more.
     #[cfg(feature = "binding")]
     pub fn can_spare(&self, bytes: u64) -> bool {
-        sys::file::free_bytes(&self.file).is_ok_and(|free| free.is_none_or(|free| bytes <= free / 4))
+        sys::file::space(&self.file).is_ok_and(|space| space.free_bytes.is_none_or(|free| bytes <= free / 4))
     }
 
     /// An error for bytes that no correct peer would have written.
@@ -96,7 +97,7 @@ impl Segment {
 
     /// An error for a file that has lost its name.
     pub fn removed(&self) -> Error {
-        Error::Removed(format!(
+        Error::removed(format!(
             "{} was deleted while in use, so no new peer can reach this one\n  \
              open the name again; under systemd, RemoveIPC=no keeps the file at logout",
             self.place
@@ -107,9 +108,10 @@ impl Segment {
 /// Allocates each (offset, bytes), or says how much is needed and how much there is.
 fn allocate(file: &File, place: &Place, verb: &str, ranges: &[(usize, usize)]) -> Result<()> {
     let needed: u64 = ranges.iter().map(|range| range.1 as u64).sum();
-    let free = sys::file::free_bytes(file).map_err(|cause| place.io(verb, cause))?;
+    let Space { free_bytes: free, is_memory, .. } =
+        sys::file::space(file).map_err(|cause| place.io(verb, cause))?;
     let no_space = || {
-        Error::NoSpace(format!(
+        Error::no_space(format!(
             "cannot {verb} {:?}: it needs {} and {:?} has {} free\n  \
              set RINGSHARD_DIR to another filesystem, or start the container with a larger --shm-size",
             place.name(),
@@ -125,10 +127,10 @@ fn allocate(file: &File, place: &Place, verb: &str, ranges: &[(usize, usize)]) -
         return Err(no_space());
     }
     // Past the memory's limit there is no error, and the kernel kills something instead.
-    if needed.saturating_sub(owned) > 16 << 20 && sys::file::is_in_memory(file) {
+    if needed.saturating_sub(owned) > 16 << 20 && is_memory {
         let available = sys::limits::available_memory();
         if needed - owned > available {
-            return Err(Error::NoSpace(format!(
+            return Err(Error::no_space(format!(
                 "cannot {verb} {:?}: it needs {} of memory, and the host and this process's cgroup leave {}\n  \
                  make it smaller, or raise the memory limit",
                 place.name(),

@@ -43,7 +43,7 @@ impl Peer {
                 .try_lock_range(SIGNED_LOCK, std::process::id().into(), Mode::Exclusive)
                 .map_err(failed)?
         {
-            return Err(Error::Busy(format!("{} is locked", segment.place)));
+            return Err(Error::busy(format!("{} is locked", segment.place)));
         }
         for slot in slots.clone() {
             let is_ours = || segment.state(slot).status() != Status::External;
@@ -66,7 +66,7 @@ impl Peer {
             }
         }
         let place = &segment.place;
-        Err(Error::Busy(match slots.len() {
+        Err(Error::busy(match slots.len() {
             1 => format!(
                 "{place} already has its one {}\n  end that process first",
                 segment.describe(slots.start)

@@ -94,19 +94,23 @@ impl Types {
         description
     }
 
+    /// The description of the type with this id, if `is_wanted` accepts its key.
+    fn find(&self, id: i32, is_wanted: impl Fn(u64) -> bool) -> Option<String> {
+        let index =
+            search(id).find(|index| is_wanted(self.region.atomic(TYPE_KEYS + 8 * index).load(Relaxed)));
+        index.map(|index| layout::text(&self.description(index).text))
+    }
+
     /// The type with this key, for an error.
     pub fn text(&self, key: u64) -> String {
         let id = (key >> 32) as i32;
-        let index = search(id).find(|index| self.region.atomic(TYPE_KEYS + 8 * index).load(Relaxed) == key);
         let unknown = || format!("type {id} with other fields (fingerprint {:08x})", key as u32);
-        index.map_or_else(unknown, |index| layout::text(&self.description(index).text))
+        self.find(id, |found| found == key).unwrap_or_else(unknown)
     }
 
     /// The type that has this id, for an error.
     pub fn text_of_id(&self, id: i32) -> String {
-        let index = search(id)
-            .find(|index| self.region.atomic(TYPE_KEYS + 8 * index).load(Relaxed) >> 32 == id as u64);
-        index.map_or("unregistered".to_owned(), |index| layout::text(&self.description(index).text))
+        self.find(id, |found| found >> 32 == id as u64).unwrap_or("unregistered".into())
     }
 
     /// The error for a message of type `id` and this size, where `wanted` was asked for.
@@ -114,7 +118,7 @@ impl Types {
     pub fn wrong_type(&self, wanted: &MessageType, id: i32, bytes: usize) -> Error {
         let found = self.text_of_id(id);
         let cause = if id == wanted.id { "its size or alignment does not fit" } else { "it is not" };
-        Error::WrongType(format!(
+        Error::wrong_type(format!(
             "a message on {:?} has type {id} ({}) and {bytes} bytes: {cause} the {wanted} (type {}) that was asked for\n  \
              receive it as its own type, or as `Untyped`",
             self.place.name(),

@@ -8,14 +8,13 @@ use zerocopy::transmute;
 use super::layout::{Progress, Shape};
 use super::source::Source;
 use super::{Init, Split, Table};
+use crate::files::batches;
 use crate::kernel::Optimizer;
 use crate::segment::{Blueprint, Initialise, Kind, Place, Segment};
 use crate::{Error, Result};
 
 const DEFAULT_OPTIMIZER: Optimizer = Optimizer::sgd(0.01);
 const DEFAULT_WORKERS: usize = 128;
-/// The floats that are filled or copied at a time.
-pub(super) const BATCH_FLOATS: usize = 1 << 16;
 
 /// Creates or opens a [`Table`].
 ///
@@ -136,12 +135,11 @@ impl TableBuilder {
         self.init.check()?;
         let asked = self.shape(rows, columns, DEFAULT_OPTIMIZER)?;
         let (table, _) = self.make(asked, 0, |table| {
-            let (mut fill, step) = (self.init.filler(self.seed), BATCH_FLOATS.div_ceil(columns));
-            let mut batch = Vec::new();
-            (0..rows).step_by(step).filter(|_| self.init != Init::Zeros).try_for_each(|first| {
-                batch.resize(step.min(rows - first) * columns, 0.0);
+            let (mut fill, mut batch) = (self.init.filler(self.seed), Vec::new());
+            batches(rows, columns).filter(|_| self.init != Init::Zeros).try_for_each(|rows| {
+                batch.resize(rows.len() * columns, 0.0);
                 fill(&mut batch);
-                table.write_rows(first as u32, &batch)
+                table.write_rows(rows.start as u32, &batch)
             })
         })?;
         self.check(&table, Shape { rows, columns, split: self.split, ..table.shape }).map(|()| table)

@@ -8,21 +8,20 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::time::{Duration, Instant};
 
 use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
 use zerocopy::IntoBytes;
 
-use super::builder::BATCH_FLOATS;
+use super::Table;
 use super::connection::wait;
 use super::hub::Hub;
 use super::layout::card;
-use super::{Destination, Table};
+use crate::files::{Destination, batches, tensors};
 use crate::kernel::Optimizer;
 use crate::ring::{Look, Patience, Wait, Waiter};
 use crate::segment::{Awaited, Peer, Role};
 use crate::sys::sync::fence;
 use crate::{Error, Result};
 
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: &str = "1";
 pub(super) const VERSION_KEY: &str = "ringshard.checkpoint";
 pub(super) const VALUES: &str = "weight";
 pub(super) const STATE: &str = "optimizer.state";
@@ -30,19 +29,14 @@ const SETTINGS: [&str; 6] = ["learning_rate", "momentum", "weight_decay", "beta1
 /// For a push in progress to end, and for the shards to catch up. Workers wait meanwhile.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-fn describe(optimizer: Optimizer, step: u64) -> HashMap<String, String> {
+fn describe(optimizer: Optimizer, step: u64) -> Vec<(&'static str, String)> {
     let values = optimizer.to_words().map(|word| format!("{:?}", f64::from_bits(word)));
     let own = [
         (VERSION_KEY, VERSION.to_string()),
         ("optimizer", optimizer.name().into()),
         ("step", step.to_string()),
     ];
-    SETTINGS
-        .into_iter()
-        .zip(values.into_iter().skip(1))
-        .chain(own)
-        .map(|(key, value)| (key.into(), value))
-        .collect()
+    SETTINGS.into_iter().zip(values.into_iter().skip(1)).chain(own).collect()
 }
 
 /// The optimizer and the step that [`describe`] wrote.
@@ -88,7 +82,7 @@ impl Table {
         let started = Instant::now();
         let gate = loop {
             match hub.join(Role::Saver, hub.layout.saver_slot()) {
-                Err(Error::Busy(_)) if started.elapsed() < PATIENCE => {
+                Err(Error::Busy { .. }) if started.elapsed() < PATIENCE => {
                     std::thread::sleep(Duration::from_millis(5))
                 }
                 peer => break Gate(hub, peer?),
@@ -129,42 +123,22 @@ impl Table {
         // A worker that died in the middle of a push may have left the shards one step apart.
         let step =
             self.hub.iter().flat_map(|hub| (0..hub.shards()).map(|shard| hub.progress(shard).step)).max();
-        let tensors =
-            [(VALUES, 0, columns), (STATE, columns, state_columns)].into_iter().filter(|tensor| tensor.2 > 0);
-        let info = |(name, before, width): (&str, usize, usize)| {
-            (
-                name.into(),
-                TensorInfo {
-                    dtype: Dtype::F32,
-                    shape: vec![rows, width],
-                    data_offsets: (4 * rows * before, 4 * rows * (before + width)),
-                },
-            )
-        };
-        let header =
-            Metadata::new(Some(describe(self.optimizer(), step.unwrap_or(0))), tensors.map(info).collect());
-        // By way of a value, whose keys are sorted, so that equal tables give equal files.
-        let mut header = serde_json::to_value(header.map_err(io::Error::other)?)?.to_string().into_bytes();
-        header.resize(header.len().next_multiple_of(8), b' ');
-        file.write_all(&[&header.len().to_le_bytes(), &header[..]].concat())?;
+        let shapes = [(VALUES, [rows, columns]), (STATE, [rows, state_columns])];
+        let present = shapes.iter().filter(|(_, shape)| shape[1] > 0);
+        let present = Vec::from_iter(present.map(|(name, shape)| (*name, Dtype::F32, &shape[..])));
+        tensors::write_header(file, &describe(self.optimizer(), step.unwrap_or(0)), &present)?;
 
-        let (mut batch, mut ids, step) = (Vec::new(), Vec::new(), BATCH_FLOATS.div_ceil(columns));
-        for first in (0..rows).step_by(step) {
-            ids.clear();
-            ids.extend(first as u32..rows.min(first + step) as u32);
-            batch.resize(ids.len() * columns, 0.0);
-            self.pull(&ids, &mut batch).map_err(io::Error::other)?;
+        let mut batch = Vec::new();
+        for rows in batches(rows, columns) {
+            batch.resize(rows.len() * columns, 0.0);
+            self.pull(&Vec::from_iter(rows.map(|row| row as u32)), &mut batch).map_err(io::Error::other)?;
             file.write_all(batch.as_bytes())?;
         }
-        for (hub, start) in self
-            .hub
-            .iter()
-            .flat_map(|hub| (0..rows * state_columns).step_by(BATCH_FLOATS).map(move |start| (hub, start)))
-        {
-            batch.resize(BATCH_FLOATS.min(rows * state_columns - start), 0.0);
-            hub.store.arrays()[1].load(start, &mut batch);
-            file.write_all(batch.as_bytes())?;
-        }
-        Ok(())
+        let Some(hub) = &self.hub else { return Ok(()) };
+        batches(rows * state_columns, 1).try_for_each(|floats| {
+            batch.resize(floats.len(), 0.0);
+            hub.store.arrays()[1].load(floats.start, &mut batch);
+            file.write_all(batch.as_bytes())
+        })
     }
 }

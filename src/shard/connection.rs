@@ -54,9 +54,7 @@ pub(super) fn wait(
     let cause = peer
         .as_ref()
         .map_or(format!("shard {slot} is not running"), |peer| format!("{peer} is {}", peer.state));
-    let message =
-        format!("timed out after {timeout:?} waiting for {awaited} on {}: {cause}", hub.segment.place());
-    Err(Error::TimedOut { message, peer: peer.map(Box::new) })
+    Err(Error::waited(timeout, awaited, hub.segment.place(), &cause, peer))
 }
 
 /// Fails if the lane from `slot` to `shard` is cut off, or on a closer look if the shard is gone for good.
@@ -64,7 +62,7 @@ pub(super) fn wait(
 fn check_lane(hub: &Hub, slot: usize, shard: usize, look: Look) -> Result<()> {
     if let Some(reason) = hub.refusal(slot, shard) {
         let (place, reason) = (hub.segment.place(), reason.replace(char::is_control, " "));
-        return Err(Error::Refused(format!(
+        return Err(Error::refused(format!(
             "shard {shard} of {place} has cut this worker off: {reason}\n  what it sent there since is dropped; connect a new worker"
         )));
     }
@@ -83,7 +81,7 @@ fn check_visible(
     if *end == HIDDEN || look == Look::Probe && !hub.lane(slot, shard).has_unread() && writer.head() < *end {
         *end = HIDDEN;
         let place = hub.segment.place();
-        return Err(Error::Refused(format!(
+        return Err(Error::refused(format!(
             "damage to its lane to shard {shard} of {place} has cut this worker off\n  connect a new worker"
         )));
     }
@@ -97,7 +95,7 @@ impl Connection {
         let clock = slowest(hub).map_or(0, |worker| worker.1);
         for slot in hub.layout.worker_slots().filter(|slot| !hub.is_present(*slot)) {
             match Peer::join(&hub.segment, Role::Worker, slot..slot + 1, |slot| prepare(hub, slot, clock)) {
-                Err(Error::Busy(_)) => {}
+                Err(Error::Busy { .. }) => {}
                 joined => {
                     let (peer, writers) = joined?;
                     let waiter = Waiter::new(hub.bell.clone(), Wait::Adaptive, hub.segment.origin())
@@ -119,7 +117,7 @@ impl Connection {
             }
         }
         let (place, most) = (hub.segment.place(), hub.layout.worker_slots().len());
-        Err(Error::Busy(format!(
+        Err(Error::busy(format!(
             "{place} already has {most} workers, the most that it was created for\n  one that has left counts until its pushes are applied"
         )))
     }
@@ -221,7 +219,7 @@ impl Connection {
 fn prepare(hub: &Hub, slot: usize, clock: u64) -> Result<Vec<Writer>> {
     let (shards, is_used) = (0..hub.shards(), hub.segment.state(slot).status() != Status::Unused);
     if is_used && shards.clone().any(|shard| hub.has_backlog(slot, shard)) {
-        return Err(Error::Busy(String::new()));
+        return Err(Error::busy(String::new()));
     }
     hub.segment.allocate(hub.layout.lane(slot, 0), hub.shards() * hub.layout.lane_bytes())?;
     hub.card(slot, card::PUSHING).store(0, Relaxed);

@@ -87,7 +87,7 @@ impl Exchange {
             let part = received.as_deref().unwrap_or(&self.spare);
             if part.len() != self.spare.len() {
                 let (theirs, ours) = (part.len(), self.spare.len());
-                return Err(Error::Mismatch(format!(
+                return Err(Error::mismatch(format!(
                     "shard {shard} posted {theirs} floats, and this one {ours}"
                 )));
             }

@@ -5,7 +5,6 @@
 mod builder;
 mod checkpoint;
 mod connection;
-mod destination;
 mod exchange;
 mod hub;
 mod inbox;
@@ -20,7 +19,6 @@ mod table;
 mod worker;
 
 pub use builder::TableBuilder;
-pub use destination::Destination;
 pub use exchange::Exchange;
 pub use init::Init;
 pub use layout::Split;

@@ -55,7 +55,7 @@ impl Handler for Pushes {
     fn apply_frame(&mut self, rows: &mut Rows<'_>, frame: &Frame<Push>) -> Result<()> {
         match frame.entries().next().transpose()? {
             Some((push, 1)) if frame.len() == 1 => self.apply(rows, push),
-            _ => Err(Error::Corrupt("a push must have its frame to itself".into())),
+            _ => Err(Error::corrupt("a push must have its frame to itself".into())),
         }
     }
 
@@ -65,7 +65,7 @@ impl Handler for Pushes {
         };
         let (shape, count, action) = (*staging.journal.store().shape(), push.rows as usize, push.action);
         let malformed = || {
-            Error::Corrupt(format!(
+            Error::corrupt(format!(
                 "a push with action {action}, {count} rows and {} words is malformed",
                 push.words.len()
             ))

@@ -78,7 +78,7 @@ impl<'a> Handlers<'a> {
 
     fn apply(&mut self, rows: &mut Rows<'_>, types: &Types, id: i32, payload: &[u8]) -> Result<()> {
         let unknown = || {
-            Error::WrongType(format!(
+            Error::wrong_type(format!(
                 "the shard has no handler for type {id} ({})",
                 types.text_of_id(id).escape_debug()
             ))
@@ -134,7 +134,7 @@ impl Inputs for Inbox {
             let outcome = catch_unwind(apply).unwrap_or_else(|panic| {
                 let text =
                     panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-                Err(Error::ProcessFailed(format!("its handler panicked: {}", text.unwrap_or("no message"))))
+                Err(Error::process_failed(format!("its handler panicked: {}", text.unwrap_or("no message"))))
             });
             if let (Err(_), Access::Staged(staging)) = (&outcome, &mut rows.0) {
                 staging.abort(shard);

@@ -9,17 +9,16 @@ use std::path::{Path, PathBuf};
 use half::{bf16, f16};
 use npyz::{DType, NpyHeader, Order};
 use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::TensorInfo;
 use zerocopy::IntoBytes;
 
 use super::Table;
-use super::builder::BATCH_FLOATS;
 use super::checkpoint::{self, STATE, VALUES, VERSION, VERSION_KEY};
+use crate::files::batches;
+use crate::files::tensors::{self, MAX_HEADER_BYTES};
 use crate::kernel::Optimizer;
 use crate::{Error, Result};
 
-/// The limit that the format sets.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// NumPy writes about 120 for an array of floats.
 const MAX_NPY_HEADER_BYTES: u64 = 4096;
 
@@ -80,7 +79,7 @@ impl Source {
     }
 
     fn corrupt(&self, what: impl Display) -> Error {
-        Error::Corrupt(format!(
+        Error::corrupt(format!(
             "{:?} is damaged: {}",
             self.path,
             what.to_string().replace(char::is_control, " ")
@@ -179,18 +178,10 @@ impl Source {
                 self.corrupt(format_args!("its header claims {length} bytes, and the file has {bytes}"))
             );
         }
-        let mut text = vec![0; length as usize];
-        self.file.read_exact_at(&mut text, 8).map_err(|cause| self.corrupt(cause))?;
-        let header: Metadata = serde_json::from_slice(&text).map_err(|cause| self.corrupt(cause))?;
-        let notes = header.metadata().as_ref().filter(|notes| notes.contains_key(VERSION_KEY));
-        if let Some(version) =
-            notes.map(|notes| &notes[VERSION_KEY]).filter(|version| **version != VERSION.to_string())
-        {
-            let path = &self.path;
-            return Err(Error::Mismatch(format!(
-                "{path:?} is a checkpoint of version {version:?}, and this program reads version {VERSION}\n  upgrade ringshard"
-            )));
-        }
+        let header = self.file.rewind().and_then(|()| tensors::read_header(&self.file));
+        let header = header.map_err(|cause| self.corrupt(cause))?;
+        let is_checkpoint = tensors::has_version(&header, VERSION_KEY, VERSION, &self.path)?;
+        let notes = header.metadata().as_ref().filter(|_| is_checkpoint);
 
         let mut names = header.offset_keys();
         names.sort_unstable();
@@ -258,10 +249,10 @@ impl Source {
 
     pub fn fill(&self, table: &mut Table, with_state: bool) -> Result<()> {
         let [rows, columns] = self.dimensions;
-        let step = BATCH_FLOATS.div_ceil(columns).max(if self.values.is_by_columns { 256 } else { 1 });
         let (mut batch, mut column) = (Vec::new(), Vec::new());
-        for first in (0..rows).step_by(step) {
-            let count = step.min(rows - first);
+        // A file in column order takes a read for each column of a batch, so those are 256 rows at least.
+        for run in batches(rows, if self.values.is_by_columns { columns.min(256) } else { columns }) {
+            let (first, count) = (run.start, run.len());
             batch.resize(count * columns, 0.0);
             if self.values.is_by_columns {
                 column.resize(count, 0.0);
@@ -286,11 +277,10 @@ impl Source {
             table.write_rows(first as u32, &batch)?;
         }
         if let (Some(state), Some(hub)) = (self.state.filter(|_| with_state), &mut table.hub) {
-            let floats = rows * hub.layout.store.state_columns;
-            for start in (0..floats).step_by(BATCH_FLOATS) {
-                batch.resize(BATCH_FLOATS.min(floats - start), 0.0);
-                self.read(&state, start, &mut batch)?;
-                hub.store.initialise(1, start, &batch);
+            for floats in batches(rows * hub.layout.store.state_columns, 1) {
+                batch.resize(floats.len(), 0.0);
+                self.read(&state, floats.start, &mut batch)?;
+                hub.store.initialise(1, floats.start, &batch);
             }
         }
         Ok(())

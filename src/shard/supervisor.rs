@@ -170,7 +170,9 @@ impl Supervisor {
             std::mem::forget(thread);
             return Err(Error::Forked);
         }
-        thread.join().unwrap_or_else(|_| Err(Error::ProcessFailed("the supervisor's thread panicked".into())))
+        thread
+            .join()
+            .unwrap_or_else(|_| Err(Error::process_failed("the supervisor's thread panicked".into())))
     }
 }
 
@@ -209,7 +211,7 @@ impl Watcher {
             if started.elapsed() > PREDECESSOR_PATIENCE {
                 let (place, peer) =
                     (self.hub.segment.place(), self.hub.name_shard(shard, self.hub.segment.describe(shard)));
-                return Err(Error::Busy(format!("{place} already has its {peer}\n  end that process first")));
+                return Err(Error::busy(format!("{place} already has its {peer}\n  end that process first")));
             }
             std::thread::sleep(Duration::from_millis(2));
         }
@@ -273,7 +275,7 @@ impl Watcher {
             Ok(()) if is_stopping => return Ok(()),
             Ok(()) => {
                 let remedy = "its program must call `ringshard::shard::serve_if_child`";
-                return Err(Error::ProcessFailed(format!(
+                return Err(Error::process_failed(format!(
                     "{} (pid {}) ended by itself\n  {remedy}",
                     exit.role, exit.pid
                 )));

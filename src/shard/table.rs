@@ -1,8 +1,10 @@
 //! A named table of rows by columns, and reading it.
 
-use std::cell::Cell;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Split;
 use super::hub::Hub;
@@ -98,24 +100,21 @@ impl Table {
     }
 
     pub(super) fn part(&self, index: usize) -> Matrix<'_> {
-        Matrix::new(self.cells_of(&self.parts[index]), self.parts[index].columns.len())
+        Matrix::new(&self.cells.get()[floats(&self.parts[index])], self.parts[index].columns.len())
     }
 
-    fn cells_of(&self, part: &Extent) -> &[Cell<f32>] {
-        &self.cells.get()[part.offset / size_of::<f32>()..][..part.bytes / size_of::<f32>()]
-    }
-
-    /// Each part's columns, with its cells of one row.
-    pub(super) fn row_cells(&self, row: u32) -> impl Iterator<Item = (std::ops::Range<usize>, &[Cell<f32>])> {
-        let cells =
-            move |part: &Extent| &self.cells_of(part)[row as usize * part.stride..][..part.columns.len()];
+    /// Each part's columns, with its cells of one row. They order nothing, so all accesses are relaxed.
+    fn row_cells(&self, row: u32) -> impl Iterator<Item = (Range<usize>, &[AtomicU32])> {
+        let cells = move |part: &Extent| {
+            &self.cells.atomics()[floats(part)][row as usize * part.stride..][..part.columns.len()]
+        };
         self.parts.iter().map(move |part| (part.columns.clone(), cells(part)))
     }
 
-    /// All the values of a served table, row after row, with no copy. A row may change while it is read. They are for
-    /// reading: a shard may overwrite what is written here.
-    pub fn racy_view(&self) -> Result<&[Cell<f32>]> {
-        self.hub().map(|_| self.cells_of(&self.parts[0]))
+    /// One row's values, read where they lie as the iterator advances. It may mix old and new values, even in a served table.
+    pub fn racy_view(&self, row: u32) -> Result<impl Iterator<Item = f32>> {
+        check_ids(&self.shape, &[row])?;
+        Ok(self.row_cells(row).flat_map(|(_, cells)| cells).map(|cell| f32::from_bits(cell.load(Relaxed))))
     }
 
     /// Copies these rows to `out`, one after another. This needs no shard, and never waits. Each row of a served table
@@ -169,7 +168,10 @@ impl Table {
     fn read(&self, ids: &[u32], index: usize, into: &mut [f32]) {
         let Some(Hub { store, .. }) = &self.hub else {
             for (columns, cells) in self.row_cells(ids[index]) {
-                into[columns].iter_mut().zip(cells).for_each(|(value, cell)| *value = cell.get());
+                into[columns]
+                    .iter_mut()
+                    .zip(cells)
+                    .for_each(|(value, cell)| *value = f32::from_bits(cell.load(Relaxed)));
             }
             return;
         };
@@ -183,26 +185,29 @@ impl Table {
         store.read(ids[index], into);
     }
 
-    /// Overwrites whole rows from `first` on, with no shard's knowledge. A served table refuses while a shard runs.
+    /// Overwrites whole rows from `first` on, with no shard's knowledge, and a pull meanwhile may mix old and new values.
+    /// A served table refuses once it has had a shard, whose log could undo it.
     pub fn write_rows(&self, first: u32, values: &[f32]) -> Result<()> {
-        if let Some(hub) = &self.hub {
-            hub.probe()?;
-            if (0..hub.shards()).any(|shard| hub.is_present(shard)) {
-                return Err(Error::Busy(format!(
-                    "{} is being served\n  push `Update::Assign` instead",
-                    self.segment.place()
-                )));
-            }
+        if self.hub.is_some() && (0..self.shards()).any(|shard| self.segment.state(shard).generation() > 0) {
+            let place = self.segment.place();
+            return Err(Error::busy(format!("{place} has been served\n  push `Update::Assign` instead")));
         }
         for (row, values) in
             check_dense(&self.shape, first, values.len())?.zip(values.chunks_exact(self.columns()))
         {
             for (columns, cells) in self.row_cells(row) {
-                values[columns].iter().zip(cells).for_each(|(value, cell)| cell.set(*value));
+                values[columns]
+                    .iter()
+                    .zip(cells)
+                    .for_each(|(value, cell)| cell.store(value.to_bits(), Relaxed));
             }
         }
         Ok(())
     }
+}
+
+fn floats(part: &Extent) -> Range<usize> {
+    part.offset / size_of::<f32>()..(part.offset + part.bytes) / size_of::<f32>()
 }
 
 #[inline]
@@ -230,7 +235,7 @@ pub(super) fn check_width(shape: &Shape, rows: usize, values: usize) -> Result<(
 }
 
 /// The rows that this many values fill, from `first` on.
-pub(super) fn check_dense(shape: &Shape, first: u32, values: usize) -> Result<std::ops::Range<u32>> {
+pub(super) fn check_dense(shape: &Shape, first: u32, values: usize) -> Result<Range<u32>> {
     let rows = values.div_ceil(shape.columns);
     check_width(shape, rows, values)?;
     match first as usize + rows {

@@ -197,7 +197,7 @@ impl Worker {
                             combine(*kernels, update, values, &routes.next, row[1], sum);
                         }
                     };
-                    frame.stack_with(words, fill).expect("the frame is sized to fit");
+                    frame.stack_slice_with(words, fill).expect("the frame is sized to fit");
                 })?;
             }
             Ok(())
@@ -214,7 +214,7 @@ impl Worker {
         self.connection.pushing(|connection| {
             (0..self.shape.shards).try_for_each(|shard| {
                 connection.send(shard, &mut self.framer, OVERHEAD_BYTES, |frame| {
-                    frame.stack_with(2, fill).expect("it is that small")
+                    frame.stack_slice_with(2, fill).expect("it is that small")
                 })
             })
         })

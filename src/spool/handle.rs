@@ -136,7 +136,7 @@ impl Spool {
             (self.segment.place(), self.segment.spill_folder().unwrap_or(std::env::temp_dir()));
         let remedy = "get items sooner, give the queue a maxsize, or set TMPDIR to a folder with more room";
         match cause.kind() {
-            std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded => Error::NoSpace(format!(
+            std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded => Error::no_space(format!(
                 "an item of {place} fits neither in memory nor in {folder:?}\n  {remedy}"
             )),
             _ => Error::io(format!("keep an item of {place} in {folder:?}"), cause),

@@ -68,18 +68,6 @@ pub(crate) fn allocate(file: &File, offset: usize, bytes: usize) -> io::Result<(
     Ok(())
 }
 
-/// The bytes that an ordinary user can still allocate beside `file`, if the filesystem has a limit.
-pub(crate) fn free_bytes(file: &File) -> io::Result<Option<u64>> {
-    let stats = nix::sys::statvfs::fstatvfs(file)?;
-    Ok((stats.blocks() > 0).then(|| stats.blocks_available() * stats.fragment_size()))
-}
-
-/// Whether the file's pages count as memory that cannot be given back.
-pub(crate) fn is_in_memory(file: &File) -> bool {
-    nix::sys::statfs::fstatfs(file)
-        .is_ok_and(|stats| stats.filesystem_type() == nix::sys::statfs::TMPFS_MAGIC)
-}
-
 /// Opens an existing file for reading alone. A FIFO does not block.
 #[cfg(feature = "inspect")]
 pub(crate) fn open_to_read(path: &Path) -> io::Result<File> {
@@ -92,22 +80,23 @@ pub(crate) fn can_use(path: &Path) -> bool {
     nix::unistd::access(path, nix::unistd::AccessFlags::R_OK | nix::unistd::AccessFlags::W_OK).is_ok()
 }
 
-/// A filesystem. One with no limit has a total of zero.
-#[cfg(feature = "inspect")]
+/// A filesystem.
 pub(crate) struct Space {
+    /// Whether its pages count as memory that cannot be given back.
     pub is_memory: bool,
-    pub total_bytes: u64,
-    pub free_bytes: u64,
+    /// Its size, and what an ordinary user can still allocate, if it has a limit.
+    pub total_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
 }
 
-#[cfg(feature = "inspect")]
-pub(crate) fn space(path: &Path) -> io::Result<Space> {
-    use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, statfs};
-    let stats = statfs(path)?;
-    let block = stats.block_size() as u64;
+/// The filesystem of an open file or folder.
+pub(crate) fn space(file: &File) -> io::Result<Space> {
+    use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
+    let stats = fstatfs(file)?;
+    let bytes = |blocks: u64| (stats.blocks() > 0).then(|| blocks.saturating_mul(stats.block_size() as u64));
     Ok(Space {
         is_memory: [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&stats.filesystem_type()),
-        total_bytes: stats.blocks() * block,
-        free_bytes: stats.blocks_available() * block,
+        total_bytes: bytes(stats.blocks()),
+        free_bytes: bytes(stats.blocks_available()),
     })
 }

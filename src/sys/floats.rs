@@ -47,7 +47,8 @@ impl Floats {
 
     #[inline(always)]
     pub fn load(&self, start: usize, into: &mut [f32]) {
-        // SAFETY: `pointer` checked the range, any bits are a float, and `into` is exclusive.
+        // SAFETY: `pointer` checked the range, any bits are a float, and `into` is exclusive. A shard may be
+        // writing: as with any seqlock, the caller then finds its stripe changed, and discards the copy unread.
         unsafe { self.pointer(start, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
     }
 

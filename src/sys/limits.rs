@@ -40,8 +40,10 @@ pub(crate) fn available_memory() -> u64 {
         .map_or(u64::MAX, |free| (free + kilobytes("SwapFree:").unwrap_or(0)) << 10);
     let left = |group: &PathBuf| {
         // The page cache can be given back.
-        let used =
-            ["anon", "shmem", "total_rss"].map(|key| number(group.join("memory.stat"), key).unwrap_or(0));
+        let stat = |key| number(group.join("memory.stat"), key);
+        // Version 1 has the names with `total_` for a group together with its descendants.
+        let used = [("total_rss", "anon"), ("total_shmem", "shmem")]
+            .map(|keys| stat(keys.0).or(stat(keys.1)).unwrap_or(0));
         Some(memory_limit(group)?.saturating_sub(used.iter().sum()))
     };
     groups("memory").iter().filter_map(left).fold(host, u64::min)

@@ -126,7 +126,7 @@ impl Region {
     /// The bytes of a payload that the caller is about to read.
     ///
     /// # Safety
-    /// The range is in bounds.
+    /// The range starts at a multiple of 8, is in bounds.
     #[inline(always)]
     pub unsafe fn for_reading(&self, offset: usize, len: usize) -> NonNull<[u8]> {
         debug_assert!(self.holds(offset, len));
@@ -140,7 +140,7 @@ impl Region {
     /// The bytes of a payload that the caller is about to write.
     ///
     /// # Safety
-    /// The range is in bounds.
+    /// The range starts at a multiple of 8, is in bounds.
     #[inline(always)]
     pub unsafe fn for_writing(&self, offset: usize, len: usize) -> NonNull<[u8]> {
         debug_assert!(self.holds(offset, len));
@@ -154,7 +154,7 @@ impl Region {
     /// Copies in a payload.
     ///
     /// # Safety
-    /// The range is in bounds, and no reference into it is alive.
+    /// The range starts at a multiple of 8, is in bounds, and no reference into it is alive.
     #[inline(always)]
     pub unsafe fn write(&self, offset: usize, from: &[u8]) {
         // SAFETY: the caller's promise. It also keeps `from`, a reference, out of the range.

@@ -11,15 +11,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zerocopy::IntoBytes;
 
+use super::Settings;
 use super::monitor::Tally;
-use super::{Settings, tensors};
-use crate::shard::{Destination, Table};
+use crate::files::{Destination, batches, tensors};
+use crate::shard::Table;
 use crate::{Error, Result};
 
 const FILE: &str = "checkpoint.safetensors";
 const VERSION_KEY: &str = "ringshard.training";
 const VERSION: &str = "1";
-const BATCH_FLOATS: usize = 1 << 16;
 
 /// What decides a run's result, besides the instruction set.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -73,7 +73,7 @@ impl Checkpoints {
         let lock = fs::create_dir_all(folder).and_then(|()| File::open(folder)).map_err(failed)?;
         // Some network filesystems have no locks.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(Error::Busy(format!(
+            return Err(Error::busy(format!(
                 "another run keeps its checkpoints in {folder:?}\n  end it, or use another folder"
             )));
         }
@@ -121,7 +121,7 @@ impl Checkpoints {
 
     fn damaged(&self, what: impl std::fmt::Display) -> Error {
         let what = what.to_string().replace(char::is_control, " ");
-        Error::Corrupt(format!(
+        Error::corrupt(format!(
             "cannot read the checkpoint {:?}: {what}\n  remove it to start from the beginning",
             self.path
         ))
@@ -135,15 +135,8 @@ impl Checkpoints {
             file => BufReader::new(file.map_err(|cause| Error::io(format!("read {:?}", self.path), cause))?),
         };
         let header = tensors::read_header(&mut file).map_err(|cause| self.damaged(cause))?;
-        match tensors::note(&header, VERSION_KEY) {
-            Some(VERSION) => {}
-            None => return Err(self.damaged("it is not from `ringshard train`")),
-            Some(other) => {
-                let path = &self.path;
-                return Err(Error::Mismatch(format!(
-                    "{path:?} has version {other:?}, and this program reads version {VERSION}\n  upgrade ringshard"
-                )));
-            }
+        if !tensors::has_version(&header, VERSION_KEY, VERSION, &self.path)? {
+            return Err(self.damaged("it is not from `ringshard train`"));
         }
         let state: State = serde_json::from_str(tensors::note(&header, "state").unwrap_or_default())
             .map_err(|cause| self.damaged(cause))?;
@@ -202,7 +195,7 @@ impl Checkpoints {
             return Ok(());
         }
         let (path, differences) = (&self.path, differences.join("; "));
-        Err(Error::Mismatch(format!(
+        Err(Error::mismatch(format!(
             "{path:?} is from another run: {differences}\n  repeat that run's command, or use another folder"
         )))
     }
@@ -216,10 +209,9 @@ impl Drop for Checkpoints {
 
 /// Visits all rows in order: some ids at a time, with room for their values.
 fn in_batches(table: &Table, mut visit: impl FnMut(&[u32], &mut [f32]) -> io::Result<()>) -> io::Result<()> {
-    let step = BATCH_FLOATS.div_ceil(table.columns());
-    let mut values = vec![0.0; step * table.columns()];
-    (0..table.rows()).step_by(step).try_for_each(|first| {
-        let ids = Vec::from_iter(first as u32..table.rows().min(first + step) as u32);
-        visit(&ids, &mut values[..ids.len() * table.columns()])
+    let mut values = Vec::new();
+    batches(table.rows(), table.columns()).try_for_each(|rows| {
+        values.resize(rows.len() * table.columns(), 0.0);
+        visit(&Vec::from_iter(rows.map(|row| row as u32)), &mut values)
     })
 }

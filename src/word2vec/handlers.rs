@@ -62,7 +62,7 @@ impl Handler for Halts {
 impl Windows<'_> {
     fn apply_all(&mut self, part: Matrix<'_>, windows: &[&Window]) -> Result<()> {
         if !windows.iter().all(|window| window.is_whole()) {
-            return Err(Error::Corrupt("a window names more rows than it holds".into()));
+            return Err(Error::corrupt("a window names more rows than it holds".into()));
         }
         let model = self.plan.settings.model;
         let Self { kernels, loss, sums, .. } = self;

@@ -102,7 +102,7 @@ impl Leg<'_, '_> {
                 }
                 Some(exit) if exit.status.success() && is_shard(&exit) => {
                     let (role, pid, remedy) = (exit.role, exit.pid, "its program must call `serve_if_child`");
-                    return Err(Error::ProcessFailed(format!(
+                    return Err(Error::process_failed(format!(
                         "{role} (pid {pid}) ended before its work was done\n  {remedy}"
                     )));
                 }
@@ -136,7 +136,7 @@ impl Leg<'_, '_> {
                 Some(exit) if exit.status.signal().is_some() => return Ok(Ending::ShardKilled(exit)),
                 Some(exit) => exit.check().map(|()| running -= 1)?,
                 None if started.elapsed() > HALT_PATIENCE => {
-                    return Err(Error::ProcessFailed(format!(
+                    return Err(Error::process_failed(format!(
                         "the shards did not halt within {HALT_PATIENCE:?}; one may be stopped"
                     )));
                 }

@@ -1,6 +1,6 @@
 //! Word vectors: training them in worker and shard processes, and saving, loading, searching and scoring them.
 //!
-//! This module uses the engine through its public API alone.
+//! This module uses the engine through its public API alone. It shares only the plumbing in `files`.
 
 mod analogies;
 mod checkpoint;
@@ -24,7 +24,6 @@ mod settings;
 mod spill;
 mod split;
 mod start;
-mod tensors;
 mod tokens;
 mod trainer;
 mod vector_file;

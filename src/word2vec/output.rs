@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use safetensors::Dtype;
 use zerocopy::IntoBytes;
 
+use super::Vectors;
 use super::vector_file::{VERSION, VERSION_KEY};
-use super::{Vectors, tensors};
-use crate::shard::Destination;
+use crate::files::{Destination, tensors};
 use crate::{Error, Result};
 
 /// How vectors are written.
@@ -124,6 +124,13 @@ impl Output {
     }
 }
 
+impl Vectors {
+    /// Writes them in the [format](Format::for_path) that the file's name suggests. [`Output`] has more choices.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        Output::create(&path, Format::for_path(&path))?.write(self)
+    }
+}
+
 #[cfg(all(test, not(loom)))]
 mod tests {
     use std::fs;
@@ -172,7 +179,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let link = folder.path().join("link");
         symlink("real", &link).unwrap();
-        Output::create(&link, Format::Text).unwrap().write(&vectors()).unwrap();
+        vectors().save(&link).unwrap();
         assert!(link.is_symlink());
         assert_eq!(Vectors::load(folder.path().join("real")).unwrap(), vectors());
     }

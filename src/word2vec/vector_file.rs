@@ -16,9 +16,9 @@ use super::{
     Vectors,
     files::{self, read_error},
     split::{WORD_BYTES_MAX, is_space},
-    tensors,
     vocabulary::Words,
 };
+use crate::files::tensors;
 use crate::{Error, Result};
 
 pub(super) const VERSION_KEY: &str = "ringshard.vectors";
@@ -59,17 +59,13 @@ pub(super) fn read(path: &Path) -> Result<Vectors> {
 
 fn read_tensors(path: &Path, mut input: impl Read) -> Result<Vectors> {
     let damaged = |what: &dyn std::fmt::Display| {
-        Error::Corrupt(format!(
+        Error::corrupt(format!(
             "cannot load vectors from {path:?}: {}",
             what.to_string().replace(char::is_control, " ")
         ))
     };
     let header = tensors::read_header(&mut input).map_err(|cause| damaged(&cause))?;
-    if let Some(other) = tensors::note(&header, VERSION_KEY).filter(|version| *version != VERSION) {
-        return Err(Error::Mismatch(format!(
-            "{path:?} has version {other:?}, and this program reads version {VERSION}\n  upgrade ringshard"
-        )));
-    }
+    tensors::has_version(&header, VERSION_KEY, VERSION, path)?;
     let vectors = header
         .info("vectors")
         .filter(|info| info.dtype == Dtype::F32 && info.shape.len() == 2 && !info.shape.contains(&0));
@@ -222,7 +218,7 @@ fn excerpt(bytes: &[u8]) -> &BStr {
 }
 
 fn corrupt(path: &Path, what: &str) -> Error {
-    Error::Corrupt(format!(
+    Error::corrupt(format!(
         "cannot load vectors from {path:?}: {what}\n  \
          give a whole file in word2vec's text or binary format, or in GloVe's: a word and its numbers per row"
     ))

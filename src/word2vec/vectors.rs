@@ -15,7 +15,7 @@ use crate::{Error, Result, kernel::Kernels};
 /// std::fs::write(&path, "3 2\nking 1 0.1\napple 0 1\nqueen 1 0.2\n")?;
 /// let vectors = Vectors::load(&path)?;
 /// let king = vectors.find(b"king").unwrap();
-/// let (nearest, _cosine) = vectors.nearest(king, 1)?[0];
+/// let (nearest, _cosine) = vectors.similar(&[king], &[], 1)?[0];
 /// assert_eq!(vectors.word(nearest), b"queen");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
@@ -74,15 +74,9 @@ impl Vectors {
         (0..self.len()).find(|&index| self.word(index) == word)
     }
 
-    /// The `k` other words nearest to the one at `index`, as indices with their cosines, best first.
-    /// The cosine with a zero vector counts as 0.
-    pub fn nearest(&self, index: usize, k: usize) -> Result<Vec<(usize, f32)>> {
-        self.analogy(&[index], &[], k)
-    }
-
-    /// As [`nearest`](Self::nearest), to the sum of some words' unit vectors less those of others, and without those
-    /// words. For king - man + woman, king and woman are `added`.
-    pub fn analogy(&self, added: &[usize], subtracted: &[usize], k: usize) -> Result<Vec<(usize, f32)>> {
+    /// The `k` other words nearest to the sum of some words' unit vectors less those of others, as indices with their
+    /// cosines, best first. For king - man + woman, king and woman are `added`. The cosine with a zero vector counts as 0.
+    pub fn similar(&self, added: &[usize], subtracted: &[usize], k: usize) -> Result<Vec<(usize, f32)>> {
         let (kernels, len, mut query) = (Kernels::new()?, self.len(), vec![0.0; self.dim]);
         for (&index, sign) in
             added.iter().map(|index| (index, 1.0)).chain(subtracted.iter().map(|index| (index, -1.0)))
@@ -137,9 +131,12 @@ mod tests {
     fn ranks_the_other_words_by_cosine() {
         let values = vec![-1.0, 0.0, 2.0, 0.0, 0.0, 0.0, 30.0, 40.0, 0.5, 0.0];
         let vectors = Vectors::new(["a", "b", "c", "d", "e"].iter().collect(), 2, values);
-        assert_eq!(vectors.nearest(1, usize::MAX).unwrap(), [(4, 1.0), (3, 0.6), (2, 0.0), (0, -1.0)]);
-        assert_eq!(vectors.nearest(1, 2).unwrap(), [(4, 1.0), (3, 0.6)]);
-        assert_eq!(vectors.nearest(2, 1).unwrap(), [(0, 0.0)]);
-        assert!(vectors.nearest(5, 1).is_err());
+        assert_eq!(
+            vectors.similar(&[1], &[], usize::MAX).unwrap(),
+            [(4, 1.0), (3, 0.6), (2, 0.0), (0, -1.0)]
+        );
+        assert_eq!(vectors.similar(&[1], &[], 2).unwrap(), [(4, 1.0), (3, 0.6)]);
+        assert_eq!(vectors.similar(&[2], &[], 1).unwrap(), [(0, 0.0)]);
+        assert!(vectors.similar(&[5], &[], 1).is_err());
     }
 }

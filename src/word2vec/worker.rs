@@ -183,7 +183,7 @@ impl<'a> Worker<'a> {
         let mut first = span.start;
         while first < span.end - 1 {
             let inputs = (span.end - 1 - first).min(Window::MAX_INPUTS);
-            frame.stack_with(LEN, |window| {
+            frame.stack_slice_with(LEN, |window| {
                 let ([ahead, rows @ ..], mut outputs): (&mut [u32; LEN], _) =
                     (window.rows.first_chunk_mut().expect("it is that long"), 1);
                 (*ahead, rows[0]) = (self.entering(centre), words + word);
@@ -224,7 +224,7 @@ impl<'a> Worker<'a> {
             }
             let last = outputs.len().saturating_sub(1) / Tile::MAX_OUTPUTS;
             for (index, outputs) in outputs.chunks(Tile::MAX_OUTPUTS).enumerate() {
-                frame.stack_with(Window::len(room), |window| {
+                frame.stack_slice_with(Window::len(room), |window| {
                     let (named, contexts) = window.rows.split_at_mut(1 + outputs.len());
                     named[0] = self.entering(centre);
                     named[1..].iter_mut().zip(outputs).for_each(|(row, output)| *row = output.0);

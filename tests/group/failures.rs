@@ -96,7 +96,9 @@ fn g2_every_rank_sees_both_sides_of_a_disagreement() {
             for dissenter in [0, 3] {
                 let completed = group.completed();
                 let outcome = if group.rank() == dissenter { one.0(group) } else { most.0(group) };
-                let Err(Error::Mismatch(text)) = outcome else { panic!("{outcome:?} for {}", one.1) };
+                let Err(Error::Mismatch { message: text, .. }) = outcome else {
+                    panic!("{outcome:?} for {}", one.1)
+                };
                 assert_mentions(&text, &[most.1, one.1, &format!("rank {dissenter} called")]);
                 assert_eq!(group.completed(), completed);
                 assert_usable(group);

@@ -60,10 +60,10 @@ fn options_that_cannot_work_are_refused() {
     assert_eq!(files_in(folder.path()), 0);
 
     let members = Puppet::group::<2>(folder.path());
-    assert!(matches!(named().join(2), Err(Error::Busy(_))));
-    assert!(matches!(named().rank(1).join(2), Err(Error::Busy(_))));
-    assert!(matches!(named().rank(2).join(3), Err(Error::Mismatch(_))));
-    assert!(matches!(named().capacity(4096).join(2), Err(Error::Mismatch(_))));
+    assert!(matches!(named().join(2), Err(Error::Busy { .. })));
+    assert!(matches!(named().rank(1).join(2), Err(Error::Busy { .. })));
+    assert!(matches!(named().rank(2).join(3), Err(Error::Mismatch { .. })));
+    assert!(matches!(named().capacity(4096).join(2), Err(Error::Mismatch { .. })));
     all_call(&members.each_ref(), "sum", "all 3");
 }
 

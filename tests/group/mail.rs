@@ -58,10 +58,10 @@ fn a_message_outlasts_collectives_wrong_guesses_and_its_sender() {
         }
         assert_usable(group);
         for outcome in [group.recv(0, &mut [0_f32; 2]), group.recv(0, &mut [0_i32; 3])] {
-            let Err(Error::WrongType(text)) = outcome else { panic!("{outcome:?}") };
+            let Err(Error::WrongType { message: text, .. }) = outcome else { panic!("{outcome:?}") };
             assert_mentions(&text, &["rank 0", "8 bytes of i32"]);
         }
-        assert!(matches!(group.recv_vec::<u8>(0), Err(Error::WrongType(_))));
+        assert!(matches!(group.recv_vec::<u8>(0), Err(Error::WrongType { .. })));
         assert_eq!(group.recv_vec::<i32>(0).unwrap(), [1, 2]);
         assert!(
             matches!(group.recv_vec::<i32>(0), Err(Error::PeerLeft { peer, .. }) if peer.rank == Some(0))

@@ -65,7 +65,7 @@ pub fn churn(args: &[String]) {
                     std::fs::write(format!("{}/twice", args[1]), "a core was leased twice").unwrap();
                 }
             }
-            Err(Error::Busy(_) | Error::TimedOut { .. }) => sleep(1),
+            Err(Error::Busy { .. } | Error::TimedOut { .. }) => sleep(1),
             Err(error) => std::fs::write(format!("{}/twice", args[1]), error.to_string()).unwrap(),
         }
     }

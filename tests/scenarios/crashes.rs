@@ -147,7 +147,7 @@ fn m3_a_sender_is_stopped_mid_claim(kind: Kind) {
         expect(&mut receiver, 0..1000);
         other.finish();
     } else {
-        assert_fails!(channel.sender(), Error::Busy(_), &stopped.pid().to_string());
+        assert_fails!(channel.sender(), Error::Busy { .. }, &stopped.pid().to_string());
     }
     // Long enough for many probes.
     assert_fails!(receiver.recv_timeout::<[u64]>(Duration::from_millis(200)), Error::TimedOut { .. });

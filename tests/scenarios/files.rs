@@ -80,13 +80,13 @@ fn m11_a_file_that_does_not_fit_is_named_for_what_it_is(kind: Kind) {
     let owner = channel.puppet(&["sender"]);
     for other in Kind::ALL.into_iter().filter(|&other| other.name() != kind.name()) {
         let [found, asked] = [kind, other].map(|kind| format!("a {}", kind.name()));
-        assert_fails!(channel.with_kind(other).receiver(), Error::Mismatch(_), &found, &asked);
+        assert_fails!(channel.with_kind(other).receiver(), Error::Mismatch { .. }, &found, &asked);
     }
     let sound = fs::read(channel.path()).unwrap();
     overwrite(&channel, 48, &12345_u64.to_le_bytes());
-    assert_fails!(channel.receiver(), Error::Corrupt(_), "parameters");
+    assert_fails!(channel.receiver(), Error::Corrupt { .. }, "parameters");
     overwrite(&channel, 8, &99_u32.to_le_bytes());
-    assert_fails!(channel.receiver(), Error::Mismatch(_), "version 99");
+    assert_fails!(channel.receiver(), Error::Unsupported { .. }, "version 99");
     owner.kill();
 
     for (bytes, phrase) in [
@@ -97,9 +97,9 @@ fn m11_a_file_that_does_not_fit_is_named_for_what_it_is(kind: Kind) {
     ] {
         fs::write(channel.path(), bytes).unwrap();
         if bytes.starts_with(b"RINGSHRD") {
-            assert_fails!(channel.receiver(), Error::Corrupt(_), phrase);
+            assert_fails!(channel.receiver(), Error::Corrupt { .. }, phrase);
         } else {
-            assert_fails!(channel.receiver(), Error::Foreign(_), phrase);
+            assert_fails!(channel.receiver(), Error::Foreign { .. }, phrase);
         }
         assert_eq!(fs::read(channel.path()).unwrap(), bytes);
     }
@@ -113,7 +113,11 @@ fn m11_a_damaged_record_is_an_error(kind: Kind) {
         let file = fs::read(channel.path()).unwrap();
         let payload = file.windows(40).position(|bytes| bytes == numbered(5).as_bytes()).unwrap();
         overwrite(&channel, payload - 8, [length, type_id].as_bytes());
-        assert_fails!(recv(&mut receiver), Error::Corrupt(_), &format!("length {length} and type {type_id}"));
+        assert_fails!(
+            recv(&mut receiver),
+            Error::Corrupt { .. },
+            &format!("length {length} and type {type_id}")
+        );
     }
 }
 
@@ -166,10 +170,10 @@ fn m12_the_file_is_deleted_and_made_again(kind: Kind) {
     let (mut sender, mut receiver) = (channel.sender().unwrap(), channel.receiver().unwrap());
     fs::remove_file(channel.path()).unwrap();
     let newcomer = channel.puppet(&["receiver"]);
-    assert_fails!(recv(&mut receiver), Error::Removed(_), "deleted");
+    assert_fails!(recv(&mut receiver), Error::Removed { .. }, "deleted");
     // A sender that never waits has to ask.
     let outcome = if kind == Kind::Lossy { sender.check() } else { send(&mut sender, 0..2 * lap(kind)) };
-    assert_fails!(outcome, Error::Removed(_));
+    assert_fails!(outcome, Error::Removed { .. });
     drop((sender, receiver));
     send(&mut channel.sender().unwrap(), 0..1).unwrap();
     newcomer.order("recv 0 1");
@@ -193,8 +197,8 @@ tick!(new { price: f64, id: u64 });
 fn m17_other_options_or_fields_are_refused(kind: Kind) {
     let channel = Channel::new(kind);
     let (_owner, path) = (channel.puppet(&["receiver"]), channel.path().display().to_string());
-    assert_fails!(channel.with_capacity(8192).sender(), Error::Mismatch(_), "4.0 KiB", "8.0 KiB", &path);
+    assert_fails!(channel.with_capacity(8192).sender(), Error::Mismatch { .. }, "4.0 KiB", "8.0 KiB", &path);
     channel.with_capacity(None).sender().unwrap().try_send(&old::Tick::default()).unwrap();
     let refused = channel.sender().unwrap().send_timeout(&new::Tick::default(), DEADLINE);
-    assert_fails!(refused, Error::Mismatch(_), "{id:u64,price:f64}", "{price:f64,id:u64}", &path);
+    assert_fails!(refused, Error::Mismatch { .. }, "{id:u64,price:f64}", "{price:f64,id:u64}", &path);
 }

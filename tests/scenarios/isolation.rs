@@ -37,13 +37,13 @@ pub fn fill_a_small_filesystem(args: &[String]) {
         _ => ["needs 128", "needs 1.0 MiB"],
     };
     let too_large = channel.with_capacity(128 << 20).sender();
-    assert_fails!(too_large, Error::NoSpace(_), needs[0], "64.0 MiB free", "--shm-size");
+    assert_fails!(too_large, Error::NoSpace { .. }, needs[0], "64.0 MiB free", "--shm-size");
     assert_eq!(files_in(&channel.folder), 0);
 
     let (mut sender, mut receiver) = (channel.sender().unwrap(), channel.receiver().unwrap());
     fs::write(channel.folder.join("ballast"), vec![1; 64 << 20]).unwrap_err();
     if !channel.kind.is_broadcast() {
-        assert_fails!(channel.sender(), Error::NoSpace(_), needs[1], "0 B free");
+        assert_fails!(channel.sender(), Error::NoSpace { .. }, needs[1], "0 B free");
     }
     // Several laps touch every page, and a hole would now be SIGBUS.
     for start in (0..100_000).step_by(1000) {

@@ -19,7 +19,7 @@ scenarios!(
 fn m8_tiny_and_huge_messages_share_a_ring(kind: Kind) {
     let channel = Channel::new(kind).with_capacity(128 << 20);
     let mut receiver = match channel.receiver() {
-        Err(Error::NoSpace(why)) => return skip(why),
+        Err(Error::NoSpace { message: why, .. }) => return skip(why),
         receiver => receiver.unwrap(),
     };
     let sender = channel.puppet(&["sender"]);

@@ -67,7 +67,7 @@ fn a_run_resumes_in_other_shards_to_the_same_bytes() {
         train(&table, &pushes[..7]);
         assert_eq!(weights(&first.checkpoint(&table)), contents(&table));
         let resumed = second.table().shards(3).load(first.file("saved")).unwrap();
-        assert!(matches!(first.table().load(first.file("saved")), Err(Error::Mismatch(_))));
+        assert!(matches!(first.table().load(first.file("saved")), Err(Error::Mismatch { .. })));
         train(&table, &pushes[7..]);
         train(&resumed, &pushes[7..]);
         assert!(first.checkpoint(&table) == second.checkpoint(&resumed), "{optimizer}");

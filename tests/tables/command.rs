@@ -137,7 +137,7 @@ fn a_saved_table_is_loaded_and_served_by_one_supervisor() {
 
     let _resumed = ready(&second, "shard t --lr 0.25");
     let table = second.table().open().unwrap();
-    assert_eq!(table.optimizer(), Optimizer::adam(0.25).epsilon(0.5));
+    assert_eq!(table.optimizer(), Optimizer::adam(0.25).eps(0.5));
     assert_eq!(contents(&table), contents(&first.table().open().unwrap()));
     assert!(Running::start(second.ringshard("shard t")).exits(1).contains("supervisor"));
 }

@@ -23,12 +23,15 @@ fn costs_one_worker(reason: &str, applied: f32, offend: impl Fn(&Site, &mut Work
     drop(stopped);
 
     for result in [offender.flush(), offender.push(Update::Add, &[20], &[100.0])] {
-        assert!(matches!(&result, Err(Error::Refused(text)) if text.contains(reason)), "{result:?}");
+        assert!(
+            matches!(&result, Err(Error::Refused { message: text, .. }) if text.contains(reason)),
+            "{result:?}"
+        );
     }
     bystander.flush().unwrap();
     expected[0] += applied;
     assert_eq!(contents(&table), expected);
-    assert!(matches!(table.worker(), Err(Error::Busy(_))));
+    assert!(matches!(table.worker(), Err(Error::Busy { .. })));
 
     drop(offender);
     let mut successor = connect(&table);

@@ -174,7 +174,7 @@ pub fn serve(table: &Table) -> Supervisor {
 pub fn connect(table: &Table) -> Worker {
     let mut worker = None;
     wait_until("a worker's slot is free", || match table.worker() {
-        Err(Error::Busy(_)) => false,
+        Err(Error::Busy { .. }) => false,
         connected => worker.replace(connected.unwrap()).is_none(),
     });
     let mut worker = worker.unwrap();

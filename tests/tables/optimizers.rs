@@ -82,7 +82,7 @@ fn sgd_with_momentum_and_weight_decay() {
 
 #[test]
 fn adagrad() {
-    follows(Optimizer::adagrad(0.0).epsilon(0.01), |cell, step| {
+    follows(Optimizer::adagrad(0.0).eps(0.01), |cell, step| {
         cell.second += step.gradient.powi(2);
         cell.weight -= step.rate * step.gradient / (cell.second.sqrt() + 0.01);
     });

@@ -84,7 +84,7 @@ fn pushes_larger_than_a_lane_arrive_whole_and_in_order() {
             expected[*id as usize * columns..].iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
         }
         assert!(contents(&table) == expected, "{shards} shard(s), {columns} columns");
-        assert!(table.racy_view().unwrap().iter().map(|cell| cell.get()).eq(expected));
+        assert!((0..table.rows() as u32).flat_map(|row| table.racy_view(row).unwrap()).eq(expected));
     }
 }
 
@@ -125,10 +125,13 @@ fn bad_input_changes_nothing_and_the_worker_goes_on() {
 fn a_table_that_does_not_fit_is_refused_with_the_sizes() {
     let site = Site::new();
     let result = site.table().create(1 << 30, 4096);
-    let Err(Error::NoSpace(text)) = &result else { panic!("{result:?}") };
+    let Err(Error::NoSpace { message: text, .. }) = &result else { panic!("{result:?}") };
     assert!(text.contains("needs 16.0 TiB") && text.contains("B free"), "{text}");
     let result = site.table().optimizer(Optimizer::adam(0.1)).create(u32::MAX as usize, 65_536);
-    assert!(matches!(&result, Err(Error::NoSpace(text)) if text.contains("needs 3.0 PiB")), "{result:?}");
+    assert!(
+        matches!(&result, Err(Error::NoSpace { message: text, .. }) if text.contains("needs 3.0 PiB")),
+        "{result:?}"
+    );
     assert_invalid(site.table().create(0, 1), "rows, not 0");
     assert_invalid(site.table().create(1, 65_537), "columns, not 65537");
     assert_eq!(files_in(site.dir().as_ref()), 0);
@@ -144,8 +147,8 @@ fn a_persistent_table_keeps_its_rows_and_its_waiting_pushes() {
     worker.push_dense(Update::Add, 0, &[2.0; 32]).unwrap();
     drop((worker, table));
 
-    assert!(matches!(site.table().create(33, 1), Err(Error::Mismatch(_))));
-    assert!(matches!(site.table().shards(3).open(), Err(Error::Mismatch(_))));
+    assert!(matches!(site.table().create(33, 1), Err(Error::Mismatch { .. })));
+    assert!(matches!(site.table().shards(3).open(), Err(Error::Mismatch { .. })));
     let table = site.table().open().unwrap();
     assert_eq!(contents(&table), [1.0; 32]);
     assert_invalid(table.save(site.file("early")), "pushes waiting");

@@ -29,7 +29,7 @@ pub fn assert_learned_topics(vectors: &Vectors) {
     let topic = |index| vectors.word(index).split(|&byte| byte == b'w').next().unwrap();
     for index in 0..vectors.len() {
         assert!(vectors.vector(index).iter().all(|value| value.is_finite()));
-        assert_eq!(topic(index), topic(vectors.nearest(index, 1).unwrap()[0].0));
+        assert_eq!(topic(index), topic(vectors.similar(&[index], &[], 1).unwrap()[0].0));
     }
 }
 

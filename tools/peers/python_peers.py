@@ -46,7 +46,7 @@ def messages(rank: int, _queues: Any) -> Iterator[Case]:
         Payload
     )
     service = builder.enable_safe_overflow(False).subscriber_max_buffer_size(16_384).open_or_create()
-    queue = channel.Queue("messages", spin=True)
+    queue = channel.Queue("messages", wait="spin")
     port = service.subscriber_builder().create() if rank else service.publisher_builder().create()
     end: Any = queue.receiver() if rank else queue.sender()
     payloads, structs = (

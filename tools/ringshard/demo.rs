@@ -81,7 +81,7 @@ impl Demo {
         let mut right = 0;
         for things in TOPICS.map(|(things, _)| words(things)) {
             let index = vectors.find(things[0].as_bytes()).context("a word of the corpus has no vector")?;
-            let nearest = vectors.nearest(index, NEIGHBOURS)?;
+            let nearest = vectors.similar(&[index], &[], NEIGHBOURS)?;
             let nearest: Vec<_> =
                 nearest.iter().map(|found| String::from_utf8_lossy(vectors.word(found.0))).collect();
             right += nearest.iter().filter(|word| things.contains(&word.as_ref())).count();

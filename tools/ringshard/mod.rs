@@ -2,6 +2,7 @@
 //! `own_command`, which starts it again.
 
 mod bench;
+mod completions;
 mod demo;
 mod eval;
 mod interrupt;
@@ -42,6 +43,7 @@ enum Command {
     Look(look::Look),
     #[command(subcommand)]
     Bench(bench::Bench),
+    Completions(completions::Completions),
 }
 
 /// A mistake on the command line that the parser cannot see.
@@ -76,6 +78,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Resources(resources) => resources.run(),
         Command::Look(look) => look.run(),
         Command::Bench(bench) => bench.run(),
+        Command::Completions(completions) => completions.run(),
     };
     let Err(error) = done else { return 0 };
     let code = match (error.downcast_ref::<Error>(), error.downcast_ref::<std::io::Error>()) {

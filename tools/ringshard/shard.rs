@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use ringshard::shard::{Destination, Init, Optimizer, Supervisor, Table, TableBuilder};
+use ringshard::files::Destination;
+use ringshard::shard::{Init, Optimizer, Supervisor, Table, TableBuilder};
 
 use crate::command::{Usage, interrupt};
 
@@ -148,7 +149,7 @@ impl Options {
             self.weight_decay,
             Optimizer::weight_decay,
         );
-        let tuned = given(given(tuned, self.eps, Optimizer::epsilon), self.betas, |one, (first, second)| {
+        let tuned = given(given(tuned, self.eps, Optimizer::eps), self.betas, |one, (first, second)| {
             one.betas(first, second)
         });
         tuned.check().map_err(|error| Usage(error.to_string()))?;

@@ -100,7 +100,7 @@ impl Similar {
                     .collect();
                 eprintln!("{}:", &terms[3..]);
             }
-            for (other, cosine) in vectors.analogy(&added, &subtracted, self.k)? {
+            for (other, cosine) in vectors.similar(&added, &subtracted, self.k)? {
                 writeln!(out, "{}\t{cosine:.4}", printable(vectors.word(other)))?;
             }
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::ValueEnum;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
-use ringshard::shard::Destination;
+use ringshard::files::Destination;
 use ringshard::word2vec::{self, Output, Progress, Report, Settings, Trainer, Vectors};
 use serde_json::json;
 

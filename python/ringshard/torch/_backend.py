@@ -14,7 +14,7 @@ from .._queue import Queue
 from ._hosts import Host, Hosts, meet
 from ._mail import Letter, Mail
 from ._tensors import as_bytes, check, fill, flat, from_bytes, in_place, is_flat
-from ._work import DONE, Distant, Done, Runner
+from ._work import DONE, Distant, Done, Runner, seconds
 
 _Op = dist.ReduceOp.RedOpType
 _OPS = {_Op.SUM: "sum", _Op.AVG: "mean", _Op.MIN: "min", _Op.MAX: "max", _Op.PRODUCT: "product"}
@@ -93,7 +93,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._mail.timeout = timeout
-        self._here.group.set_timeout(timeout.total_seconds())
+        self._all.set_timeout(timeout)
 
     def shutdown(self) -> None:
         self._runner.stop()
@@ -175,14 +175,20 @@ class ProcessGroup(dist.ProcessGroup):
             if output is not None:
                 fill(output, data, source)
 
+    def _barrier(self, timeout: timedelta | None, times: int) -> None:
+        self._all.set_timeout(timeout if timeout and seconds(timeout) else self._mail.timeout)
+        try:
+            for _ in range(times):
+                self._all.barrier()
+        finally:
+            self._all.set_timeout(self._mail.timeout)
+
     def barrier(self, opts: Any = None) -> Done:
-        return self._run(opts, [], self._all.barrier)
+        return self._run(opts, [], lambda: self._barrier(getattr(opts, "timeout", None), 1))
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
-        usual = self._mail.timeout
-        self._run(None, [], lambda: self.set_timeout(timeout))
-        self.barrier()
-        self.set_timeout(usual)
+        # Every error names all the ranks that are late. In the second round, those hear of it too.
+        self._run(None, [], lambda: self._barrier(timeout, 2))
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Done:
         tensor, root = _one(tensors), opts.rootRank
@@ -197,7 +203,11 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = None) -> Done:
         # The usual call takes a short cut, which halves its time when the tensor is small.
-        if type(opts) is dist.AllreduceOptions and not opts.asyncOp and self._runner.last is None:
+        if (
+            type(opts) is dist.AllreduceOptions
+            and not opts.asyncOp
+            and self._runner.begun == self._runner.ended
+        ):
             tensor, name = _one(tensors), _OP_VALUES.get(opts.reduceOp.op.value)
             if name and tensor.dtype in _NUMBERS and is_flat(tensor):
                 try:
@@ -315,11 +325,7 @@ class ProcessGroup(dist.ProcessGroup):
             return list(tensor.detach().split(sizes or [len(tensor) // self._size] * self._size))
 
         inputs, outputs = parts(input, input_sizes), parts(output, output_sizes)
-        if input_sizes or output_sizes or input.dtype != output.dtype:
-            return self._run(opts, [output], lambda: self._exchange(inputs, outputs))
-        return self._run(
-            opts, [output], lambda: in_place(output, lambda values: self._all.all_to_all(flat(input), values))
-        )
+        return self._run(opts, [output], lambda: self._exchange(inputs, outputs))
 
     # The names that C++ callers use in PyTorch 2.13.
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single

@@ -5,8 +5,9 @@ They take flat tensors, and number the ranks as the process group does.
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +17,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
-from .._errors import Error, Peer, PeerDied, PeerLeft
+from .._errors import Error, Invalid, Peer, PeerDied, PeerLeft, TimedOut
 from ._tensors import as_bytes, element, from_bytes, join
 
 _NOTHING = torch.empty(0, dtype=torch.uint8)
 # A Gloo tag of our own, for finding out who has gone.
 _PROBE_TAG = 0x7253_0000
+_LAST_WORD_PATIENCE = timedelta(milliseconds=300)
 
 
 class Member(NamedTuple):
@@ -55,7 +57,7 @@ class Host:
         # The first rank's inbox has a random name, so no other job's group has this one.
         place = f"torch.{members[self.ranks[0]].inbox.partition('.')[2]}", len(self.ranks)
         self.group = _native.Group(
-            place, self.index, str(members[rank].global_rank), None, timeout.total_seconds(), False
+            place, self.index, str(members[rank].global_rank), None, timeout.total_seconds(), "adaptive"
         )
         self.pulse = self.group.pulse()
 
@@ -65,8 +67,11 @@ class Host:
             return error
         rank = self.members[self.ranks[error.peer.rank]].global_rank
         renamed = type(error)(str(error).replace(error.peer.role, f"rank {rank}"))
-        renamed.peer = error.peer._replace(role=f"rank {rank}", rank=rank)
+        renamed.peer = replace(error.peer, role=f"rank {rank}", rank=rank)
         return renamed
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.group.set_timeout(timeout.total_seconds())
 
     def barrier(self) -> None:
         self.group.barrier()
@@ -82,9 +87,6 @@ class Host:
 
     def gather(self, root: int | None, input: Tensor, output: Tensor) -> None:
         self.group.gather(root, input, output, element(input.dtype))
-
-    def all_to_all(self, input: Tensor, output: Tensor) -> None:
-        self.group.all_to_all(input, output, element(input.dtype))
 
     def exchange(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         """Gives each rank its part, and returns the bytes that came from each."""
@@ -118,36 +120,43 @@ class Hosts:
         error = self.here.explain(error)
         if isinstance(error, Error) and not isinstance(error, PeerDied | PeerLeft):
             return error
-        # The store may have died with its rank.
-        with suppress(RuntimeError):
-            if self.store.check(["culprit"]):
-                error = self._died(int(self.store.get("culprit")))
-        if not isinstance(error, PeerDied):
-            error = self._find_dead() or error
-        if isinstance(error, PeerDied) and error.peer:
-            with suppress(RuntimeError):
-                ranks = [member.global_rank for member in self.here.members]
-                self.store.compare_set("culprit", "", str(ranks.index(error.peer.rank or 0)))
-        # Whoever waits for this rank must stop too.
-        self.close()
+        if "Timed out" in str(error):
+            error = TimedOut(f"timed out waiting for another host: {error}")
+        elif not isinstance(error, PeerDied):
+            error = self._find_culprit() or error
+        # Whoever waits for this rank must stop too, and learn why.
+        self.close(error.peer.rank if isinstance(error, PeerDied) and error.peer else None)
         return error
 
-    def _died(self, rank: int) -> PeerDied:
-        member = self.here.members[rank]
-        error = PeerDied(f"rank {member.global_rank} (pid {member.pid}) died")
-        error.peer = Peer(f"rank {member.global_rank}", member.pid, "", "dead", member.global_rank)
-        return error
-
-    def _find_dead(self) -> PeerDied | None:
+    def _gone(self) -> Iterator[int]:
         """Gloo's errors have only an address, but it refuses at once to listen to a rank that has gone."""
         for rank in range(self.size if self.everyone else 0):
             try:
-                if rank not in self.here.ranks:
+                if rank in self.here.ranks:
+                    self.here.pulse.check(self.here.ranks.index(rank))
+                else:
                     self.everyone.recv([torch.empty(1)], rank, _PROBE_TAG)
-            except RuntimeError as error:
-                if "Connection" in str(error):
-                    return self._died(rank)
-        return None
+            except RuntimeError:
+                yield rank
+
+    def _find_culprit(self) -> Error | None:
+        """A rank that leaves says so in the store, and whose death made it. One that says nothing has died."""
+        members, gone = self.here.members, list(self._gone())
+        dead = []
+        for rank in gone:
+            try:
+                self.store.wait([f"left/{rank}"], _LAST_WORD_PATIENCE)
+                dead += json.loads(self.store.get(f"left/{rank}"))
+            except RuntimeError:
+                dead.append(members[rank].global_rank)
+        if not gone:
+            return None
+        member = next((one for one in members if one.global_rank in dead), members[gone[0]])
+        role, has_died = f"rank {member.global_rank}", bool(dead)
+        verb = "died" if has_died else "has left, or has given up after a failed call"
+        error = (PeerDied if has_died else PeerLeft)(f"{role} (pid {member.pid}) {verb}")
+        error.peer = Peer(role, member.pid, "", "dead" if has_died else "alive", member.global_rank)
+        return error
 
     def _check_open(self) -> None:
         if self.everyone is None:
@@ -171,6 +180,12 @@ class Hosts:
         work = explained(lambda: getattr(self.everyone, verb)([data], rank, tag))
         return lambda timeout: explained(lambda: work.wait(timeout or timedelta(0)))
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        if self.everyone is not None:
+            self.here.set_timeout(timeout)
+        for gloo in filter(None, [self.everyone, self.between]):
+            gloo.set_timeout(timeout)
+
     def barrier(self) -> None:
         self.here.barrier()
         self._gloo(self.between, lambda gloo: gloo.barrier())
@@ -185,6 +200,8 @@ class Hosts:
             self.here.broadcast(0, tensor)
 
     def reduce(self, root: int | None, tensor: Tensor, op: str) -> None:
+        if tensor.dtype is torch.uint64 and op not in ("sum", "product"):
+            raise Invalid("between hosts, uint64 can only be summed and multiplied")
         # Gloo lacks the mean and some integers, and rounds half floats at every step.
         is_wide = tensor.dtype in (torch.float32, torch.float64, torch.int64)
         wide = tensor.dtype if is_wide else torch.float32 if tensor.is_floating_point() else torch.int64
@@ -207,10 +224,6 @@ class Hosts:
         if root in (None, self.rank):
             output.detach().copy_(from_bytes(torch.cat(list(parts)), output.dtype).view(output.shape))
 
-    def all_to_all(self, input: Tensor, output: Tensor) -> None:
-        parts = self.exchange(as_bytes(input).view(self.size, input.nbytes // self.size).unbind())
-        output.detach().copy_(from_bytes(torch.cat(list(parts)), output.dtype).view(output.shape))
-
     def exchange(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         near = dict(
             zip(self.here.ranks, self.here.exchange([parts[rank] for rank in self.here.ranks]), strict=True)
@@ -222,6 +235,10 @@ class Hosts:
         self._gloo(self.everyone, lambda gloo: gloo.alltoall_base(data, join(far), coming.tolist(), sent))
         return [near.get(rank, part) for rank, part in enumerate(data.split(coming.tolist()))]
 
-    def close(self) -> None:
+    def close(self, dead: int | None = None) -> None:
+        # The store may have gone with its rank.
+        with suppress(RuntimeError):
+            if self.everyone is not None:
+                self.store.set(f"left/{self.rank}", json.dumps([] if dead is None else [dead]))
         self.here.close()
         self.everyone = self.between = None

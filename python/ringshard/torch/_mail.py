@@ -39,9 +39,9 @@ class Receipt(Pending):
         try:
             fill(self._result[0], torch.from_numpy(letter[2]), letter[0])
         except Exception as error:
-            self.finish(error)
+            self.mark(error)
         else:
-            self.finish()
+            self.mark(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._mail.settle(self, seconds(timeout))
@@ -93,29 +93,33 @@ class Mail:
                 self._posted.setdefault(tag, deque()).append(receipt)
         if letter is not None:
             receipt.accept(letter)
+            receipt.announce()
         return receipt
 
     def sort(self, receipt: Receipt, patience: float) -> None:
         """Hands out letters until `receipt` has its own, or none comes for `patience` seconds."""
-        if not self._sorting.acquire(blocking=False):
-            receipt._is_over.wait(min(patience, 0.001))
-            return
-        try:
-            while not receipt._is_over.is_set():
+        while not receipt._is_over.is_set():
+            if not self._sorting.acquire(blocking=False):
+                receipt._is_over.wait(min(patience, 0.001))
+                return
+            try:
                 # Asked first, since what a rank sent before it went still counts.
                 gone = self._gone(receipt.source)
-                try:
-                    self._deliver(self._inbox.get(timeout=0 if gone else patience))
-                except Empty:
-                    if gone:
-                        self._fail(receipt, gone)
+                served, failure = self._deliver(self._inbox.get(timeout=0 if gone else patience)), None
+            except Empty:
+                if not gone:
                     return
-        except Error as error:
-            self._fail(receipt, error)
-        finally:
-            self._sorting.release()
+                served, failure = None, gone
+            except Error as error:
+                served, failure = None, error
+            finally:
+                self._sorting.release()
+            if served:
+                served.announce()
+            if failure:
+                return self._fail(receipt, failure)
 
-    def _deliver(self, letter: Letter) -> None:
+    def _deliver(self, letter: Letter) -> Receipt | None:
         source, tag, _ = letter
         with self._matching:
             receipt = _take(self._posted, tag, lambda receipt: receipt.source in (None, source))
@@ -123,6 +127,7 @@ class Mail:
                 self._early.setdefault(tag, deque()).append(letter)
         if receipt is not None:
             receipt.accept(letter)
+        return receipt
 
     def _gone(self, source: int | None) -> Error | None:
         """Why no letter can come any more: its sender has gone; or, if anyone may send it, one has died."""
@@ -140,7 +145,8 @@ class Mail:
         with self._matching:
             is_posted = _take(self._posted, receipt.tag, lambda posted: posted is receipt) is not None
         if is_posted:
-            receipt.finish(error)
+            receipt.mark(error)
+            receipt.announce()
 
     def settle(self, receipt: Receipt, timeout: float | None) -> None:
         """Returns when `receipt` has its letter or its error."""

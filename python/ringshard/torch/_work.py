@@ -63,10 +63,22 @@ class Pending(Done):
         self._is_over = threading.Event()
         self._outcome: Future[Any] = Future()
 
-    def finish(self, error: BaseException | None = None) -> None:
+    def mark(self, error: BaseException | None) -> None:
         self._error = error
         self._is_over.set()
-        self._outcome.set_result(error or self._result)
+
+    def announce(self) -> None:
+        """Runs the future's callbacks, which may make calls of their own."""
+        self._outcome.set_result(self._error or self._result)
+
+    def attempt(self, call: Callable[[], None]) -> None:
+        try:
+            call()
+        except BaseException as error:
+            self.mark(error)
+        else:
+            self.mark(None)
+        self.announce()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self._is_over.wait(seconds(timeout)):
@@ -89,24 +101,23 @@ class Pending(Done):
         return self._outcome.then(_raise_or_return)
 
 
-class Distant(Done):
-    """A message to or from another host. As with Gloo itself, only `wait` finds out that it is through."""
+class Distant(Pending):
+    """A message to or from another host. As with Gloo itself, only a wait finds out that it is through."""
 
-    def __init__(self, result: list[torch.Tensor], finish: Callable[[timedelta | None], None]) -> None:
+    def __init__(self, result: list[torch.Tensor], wait: Callable[[timedelta | None], None]) -> None:
         super().__init__(result)
-        self._finish: Callable[[timedelta | None], None] | None = finish
+        self._wait, self._is_awaited = wait, threading.Lock()
+
+    def _settle(self, timeout: timedelta | None) -> None:
+        if self._is_awaited.acquire(blocking=False):
+            self.attempt(lambda: self._wait(timeout))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._finish:
-            self._finish(timeout)
-            self._finish = None
-        return True
-
-    def is_completed(self) -> bool:
-        return self._finish is None
+        self._settle(timeout)
+        return super().wait(timeout)
 
     def get_future(self) -> Future[Any]:
-        self.wait()
+        threading.Thread(target=self._settle, args=(None,), daemon=True).start()
         return super().get_future()
 
 
@@ -116,17 +127,19 @@ class Runner:
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], None], Pending] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self.last: Pending | None = None
+        # Each has one writer. They are equal while the thread has nothing to do.
+        self.begun = self.ended = 0
 
     def run(self, is_async: bool, result: list[torch.Tensor], call: Callable[[], None]) -> Done:
-        if not is_async and (self.last is None or self.last.is_completed()):
-            self.last = None
+        # A callback, as in DDP's hooks, may wait for its own call.
+        if (not is_async and self.begun == self.ended) or threading.current_thread() is self._thread:
             call()
             return Done(result)
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="ringshard-collectives", daemon=True)
             self._thread.start()
-        work = self.last = Pending(result)
+        work = Pending(result)
+        self.begun += 1
         self._calls.put((call, work))
         if not is_async:
             work.wait()
@@ -134,12 +147,8 @@ class Runner:
 
     def _serve(self) -> None:
         for call, work in iter(self._calls.get, None):
-            try:
-                call()
-            except BaseException as error:
-                work.finish(error)
-            else:
-                work.finish()
+            work.attempt(call)
+            self.ended += 1
             del call, work
 
     def stop(self) -> None:

@@ -10,14 +10,14 @@ use ringshard::launch::Scope;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::cores::Cores;
 use super::harness::case::word;
-use super::harness::machine::Machine;
 use super::harness::run::run_children;
 use super::harness::summary::time;
 use super::plot::{Axis, Plot};
 use super::ranks::{self, Collective, Contestant, Sample, Work};
 use super::report::Outputs;
-use crate::command::{Usage, interrupt, output, units};
+use crate::command::{interrupt, output, units};
 
 const MEMORIES: [&str; 2] = ["ordinary", "group"];
 
@@ -45,12 +45,8 @@ pub struct Collectives {
     /// Interleaved passes
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     passes: u16,
-    /// The cores that the ranks take in turn [default: free ones, from the ledger]
-    #[arg(long, value_delimiter = ',', value_name = "ID")]
-    cores: Vec<usize>,
-    /// Leave the processes to the scheduler
-    #[arg(long, conflicts_with = "cores")]
-    no_pin: bool,
+    #[command(flatten)]
+    cores: Cores,
     #[command(flatten)]
     outputs: Outputs,
 }
@@ -86,8 +82,7 @@ pub fn play(scope: &Scope, orders: Orders) -> Result<Samples> {
 
 impl Collectives {
     pub fn run(self) -> Result<()> {
-        let machine = Machine::new(&self.cores, !self.no_pin, self.ranks.into())
-            .map_err(|error| Usage(error.to_string()))?;
+        let machine = self.cores.machine(self.ranks.into())?;
         self.outputs.prepare(None)?;
         interrupt::listen()?;
         let sized =

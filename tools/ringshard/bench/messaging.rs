@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::baselines;
+use super::cores::Cores;
 use super::harness::case::{Case, Kind, Measure, Wait, word};
-use super::harness::machine::Machine;
 use super::harness::run::{in_processes, interleave};
 use super::harness::workload::Outcome;
 use super::report::{Outputs, Report};
@@ -86,12 +86,8 @@ struct Options {
     /// Skip the warm-up, which is a fifth of each pass
     #[arg(long)]
     cold: bool,
-    /// The cores to pin to, senders first [default: free ones, from the ledger]
-    #[arg(long, value_delimiter = ',', value_name = "ID")]
-    cores: Vec<usize>,
-    /// Leave the processes to the scheduler
-    #[arg(long, conflicts_with = "cores")]
-    no_pin: bool,
+    #[command(flatten)]
+    cores: Cores,
     #[command(flatten)]
     outputs: Outputs,
 }
@@ -165,9 +161,7 @@ impl Options {
     }
 
     fn run(self, measure: Measure, hgrm: Option<PathBuf>) -> Result<()> {
-        let machine =
-            Machine::new(&self.cores, !self.no_pin, usize::from(self.senders) + usize::from(self.receivers))
-                .map_err(|error| Usage(error.to_string()))?;
+        let machine = self.cores.machine(usize::from(self.senders) + usize::from(self.receivers))?;
         let mut cases = self.cases(measure)?;
         cases.retain(|case| case.transport != "floor" || machine.cores.len() > 1);
         self.outputs.prepare(hgrm.as_deref())?;

@@ -2,6 +2,7 @@
 
 mod baselines;
 mod collectives;
+mod cores;
 mod harness;
 mod messaging;
 mod naive;

@@ -18,11 +18,12 @@ use ringshard::launch::{Job, Scope};
 use ringshard::shard::{Optimizer, Supervisor, Table, Update, Worker};
 use serde_json::{Value, json};
 
+use super::cores::Cores;
 use super::harness::machine::{self, Machine, NEAR_NS};
 use super::harness::summary::time;
 use super::plot::{Axis, Plot};
 use super::report::Outputs;
-use crate::command::{Usage, interrupt, output};
+use crate::command::{interrupt, output};
 
 /// Holds the core that a shard is to take.
 const VARIABLE: &str = "RINGSHARD_BENCH_CORE";
@@ -50,12 +51,8 @@ pub struct Shard {
     /// Interleaved passes
     #[arg(long, value_name = "N", default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
     passes: u16,
-    /// The worker's core and the shard's [default: free ones, from the ledger]
-    #[arg(long, value_delimiter = ',', value_name = "ID")]
-    cores: Vec<usize>,
-    /// Leave the processes to the scheduler
-    #[arg(long, conflicts_with = "cores")]
-    no_pin: bool,
+    #[command(flatten)]
+    cores: Cores,
     #[command(flatten)]
     outputs: Outputs,
 }
@@ -213,7 +210,9 @@ impl Bench<'_> {
             },
         ])?;
         ensure!(
-            table.racy_view()?.iter().zip(&*values).all(|(ours, theirs)| ours.get() == *theirs),
+            (0..)
+                .zip(values.chunks(columns))
+                .all(|(row, theirs)| table.racy_view(row).is_ok_and(|ours| ours.eq(theirs.iter().copied()))),
             "the table differs from the baseline's"
         );
         results.push(summarise(&format!("push-{}", optimizer.name()), &samples));
@@ -289,7 +288,7 @@ fn summarise(name: &str, samples: &[Sample]) -> Value {
 
 impl Shard {
     pub fn run(self) -> Result<()> {
-        let machine = Machine::new(&self.cores, !self.no_pin, 2).map_err(|error| Usage(error.to_string()))?;
+        let machine = self.cores.machine(2)?;
         self.outputs.prepare(None)?;
         interrupt::listen()?;
         interrupt::defer();

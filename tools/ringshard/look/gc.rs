@@ -42,8 +42,8 @@ impl Gc {
                     writeln!(out, "there is no {path:?}")?;
                     continue;
                 }
-                Ok(Verdict::Kept(reason)) => format!("{reason}; --force removes it"),
-                Ok(Verdict::NotOurs(reason)) => reason,
+                Ok(Verdict::Kept { reason, .. }) => format!("{reason}; --force removes it"),
+                Ok(Verdict::NotOurs { reason, .. }) => reason,
                 Ok(_) => "a live process has it open".to_owned(),
                 Err(error) => error.to_string(),
             };
@@ -54,7 +54,7 @@ impl Gc {
             writeln!(out, "there is nothing in {:?}", folder.path())?;
         }
         if !are_named && !self.dry_run {
-            folder.collect_doorbells()?;
+            folder.collect_leftovers()?;
         }
         ensure!(!are_named || left == 0, "{left} of the named segments could not be removed");
         Ok(())

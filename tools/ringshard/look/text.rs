@@ -53,9 +53,9 @@ pub fn update_rates(then: &Snapshot, now: &Snapshot, seconds: f64) -> Vec<u64> {
 /// What stands for the kind of a file that cannot be read.
 pub fn fault(error: &Error) -> &'static str {
     match error {
-        Error::Foreign(_) => "foreign",
-        Error::Corrupt(_) => "corrupt",
-        Error::Mismatch(_) => "newer",
+        Error::Foreign { .. } => "foreign",
+        Error::Corrupt { .. } => "corrupt",
+        Error::Unsupported { .. } => "newer",
         _ => "unreadable",
     }
 }

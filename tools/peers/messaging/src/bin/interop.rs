@@ -161,7 +161,7 @@ fn aeron_to_ringshard(queue: &Queue) -> Result<()> {
         script.verify(message.type_id(), message.bytes())?;
     }
     aeron.finish()?;
-    lane.release();
+    lane.close();
     ensure!(matches!(receiver.recv_timeout::<Untyped>(TIMEOUT), Err(Error::Closed)), "the queue goes on");
     Ok(())
 }
@@ -173,7 +173,7 @@ fn ringshard_to_aeron(queue: &Queue) -> Result<()> {
         sender.send_timeout(script.next(), TIMEOUT)?;
     }
     aeron.finish()?;
-    lane.release();
+    lane.close();
     Ok(())
 }
 

@@ -1,23 +1,27 @@
-//! The safetensors files of this module: vectors and checkpoints.
+//! The headers of safetensors files, whose tensors are streamed.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
+use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use crate::{Error, Result};
+
 /// The limit that the format sets.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+pub(crate) const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// Whether a file starts as safetensors do: with a length, and a JSON object.
-pub(super) fn has_signature(start: &[u8]) -> bool {
+#[cfg(feature = "word2vec")]
+pub(crate) fn has_signature(start: &[u8]) -> bool {
     start.split_first_chunk().is_some_and(|(length, rest)| {
         u64::from_le_bytes(*length) <= MAX_HEADER_BYTES && rest.starts_with(b"{")
     })
 }
 
 /// The tensors' data must follow, in this order.
-pub(super) fn write_header(
+pub(crate) fn write_header(
     mut out: impl Write,
     notes: &[(&str, String)],
     tensors: &[(&str, Dtype, &[usize])],
@@ -36,14 +40,14 @@ pub(super) fn write_header(
     out.write_all(&[&text.len().to_le_bytes(), &text[..]].concat())
 }
 
-pub(super) fn read_header(mut input: impl Read) -> io::Result<Metadata> {
+pub(crate) fn read_header(mut input: impl Read) -> io::Result<Metadata> {
     let mut length = [0; 8];
     input.read_exact(&mut length)?;
     Ok(serde_json::from_slice(&read_bytes(input, u64::from_le_bytes(length).min(MAX_HEADER_BYTES))?)?)
 }
 
 /// Memory grows with what is there, and not with what is claimed.
-pub(super) fn read_bytes(input: impl Read, wanted: u64) -> io::Result<Vec<u8>> {
+pub(crate) fn read_bytes(input: impl Read, wanted: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     match input.take(wanted).read_to_end(&mut bytes)? {
         found if found as u64 == wanted => Ok(bytes),
@@ -53,6 +57,14 @@ pub(super) fn read_bytes(input: impl Read, wanted: u64) -> io::Result<Vec<u8>> {
     }
 }
 
-pub(super) fn note<'a>(header: &'a Metadata, key: &str) -> Option<&'a str> {
+pub(crate) fn note<'a>(header: &'a Metadata, key: &str) -> Option<&'a str> {
     header.metadata().as_ref()?.get(key).map(String::as_str)
+}
+
+/// Whether the note `key` says that this is a file of ours. It fails if that gives another version.
+pub(crate) fn has_version(header: &Metadata, key: &str, version: &str, path: &Path) -> Result<bool> {
+    match note(header, key) {
+        Some(found) if found != version => Err(Error::unsupported(format_args!("{path:?}"), found, version)),
+        found => Ok(found.is_some()),
+    }
 }

@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// use std::io::Write;
 ///
 /// # let folder = tempfile::tempdir()?;
-/// let destination = ringshard::shard::Destination::new(folder.path().join("result"))?;
+/// let destination = ringshard::files::Destination::new(folder.path().join("result"))?;
 /// destination.write(|mut file| file.write_all(b"all or nothing"))?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```

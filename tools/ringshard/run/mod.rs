@@ -1,15 +1,14 @@
 //! `ringshard run`
-//!
-//! The ranks are one process group, so that signals reach their own children too. Its leader is a guard, which kills the
-//! group if the launcher dies.
 
-use std::collections::BTreeSet;
+mod guard;
+mod relay;
+
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, IsTerminal, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, IsTerminal, Write};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
@@ -17,20 +16,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signal::{SigSet, Signal, killpg};
-use nix::unistd::{Pid, getpgid};
+use nix::sys::signal::Signal;
 use ringshard::Error;
 use ringshard::launch::{Exit, Job, Scope};
 use ringshard::resources::{Lease, Ledger, Resources};
 use signal_hook::consts::signal::*;
 use signal_hook::iterator::Signals;
 
-const GUARD_VARIABLE: &str = "RINGSHARD_GUARD";
+use guard::Guard;
+pub use guard::guard_if_child;
+use relay::relay;
+
 /// From asking the ranks to end until they are killed.
 const GRACE: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(10);
-/// A longer line is prefixed in parts.
-const MAX_LINE_BYTES: u64 = 16 << 20;
 
 /// Start a job's processes, each on its own cores, and end them together
 #[derive(clap::Args)]
@@ -68,116 +67,13 @@ impl Failure {
     fn of(exit: &Exit) -> Option<Self> {
         let code = exit.status.code().map_or(Exit::PEER_DIED as u8, |code| code as u8);
         let message = match exit.check().err()? {
-            Error::ProcessFailed(_) => {
+            Error::ProcessFailed { .. } => {
                 format!("{} (pid {}) failed with exit code {code}", exit.role, exit.pid)
             }
             error => error.to_string(),
         };
         Some(Self { message, code })
     }
-}
-
-/// Signals the job's group, and those that any of its ranks has made for itself, as `timeout` does.
-fn signal_all(group: Pid, ranks: &[Pid], signal: Signal) {
-    for leader in ranks.iter().filter(|rank| getpgid(Some(**rank)) == Ok(**rank)).chain([&group]) {
-        let _ = killpg(*leader, signal);
-    }
-}
-
-/// If this process is a job's guard, does that and never returns. It reads each rank's pid as that starts and as it ends.
-pub fn guard_if_child() {
-    let Some(scope) = std::env::var_os(GUARD_VARIABLE).and(Scope::inherited()) else { return };
-    let _ = SigSet::all().thread_block().map(|()| writeln!(io::stdout()));
-    let mut ranks = BTreeSet::new();
-    for pid in io::stdin().lines().map_while(|line| line.ok()?.parse().ok().map(Pid::from_raw)) {
-        let _ = ranks.remove(&pid) || ranks.insert(pid);
-    }
-    // The ranks themselves have just been killed, and any group that one made still has its id.
-    ranks.into_iter().for_each(|rank| _ = killpg(rank, Signal::SIGKILL));
-    scope.wait_for_owner();
-    scope.clear_if_orphaned();
-    let _ = killpg(Pid::this(), Signal::SIGKILL);
-    std::process::exit(1);
-}
-
-/// The process group. Dropping it kills all that is in it.
-struct Guard {
-    child: Child,
-    /// Those that have not been reaped.
-    ranks: Vec<Pid>,
-}
-
-impl Guard {
-    fn start(scope: &Scope) -> io::Result<Self> {
-        let mut command = crate::own_command();
-        scope.bequeath(command.arg("guard").env(GUARD_VARIABLE, "1").process_group(0));
-        let mut guard = Self {
-            child: command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?,
-            ranks: Vec::new(),
-        };
-        // It says when it has blocked the signals.
-        guard.child.stdout.take().expect("it is piped").read_exact(&mut [0]).map(|()| guard)
-    }
-
-    /// Notes that a rank has started, or ended.
-    fn toggle(&mut self, pid: u32) {
-        let pid = Pid::from_raw(pid as i32);
-        if self.ranks.extract_if(.., |rank| *rank == pid).count() == 0 {
-            self.ranks.push(pid);
-        }
-        let _ =
-            self.child.stdin.iter_mut().try_for_each(|input| input.write_all(format!("{pid}\n").as_bytes()));
-    }
-
-    /// The guard is not reaped before the end, so no other group can have its id.
-    fn signal(&self, signal: Signal) {
-        signal_all(Pid::from_raw(self.child.id() as i32), &self.ranks, signal);
-    }
-}
-
-impl Drop for Guard {
-    fn drop(&mut self) {
-        self.signal(Signal::SIGKILL);
-        let _ = self.child.wait();
-    }
-}
-
-/// Copies a rank's lines, each after its number. It ends once the job is over and the pipe is empty, whoever still holds it.
-fn relay(
-    rank: usize,
-    mut to: impl Write + Send + 'static,
-    is_over: Arc<AtomicBool>,
-) -> io::Result<(PipeWriter, JoinHandle<()>)> {
-    struct Input(PipeReader, Arc<AtomicBool>);
-    impl Read for Input {
-        fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-            loop {
-                match (
-                    self.1.load(SeqCst),
-                    poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], 100_u8)?,
-                ) {
-                    (true, 0) => return Ok(0),
-                    (false, 0) => {}
-                    _ => return self.0.read(into),
-                }
-            }
-        }
-    }
-    let (ours, theirs) = io::pipe()?;
-    let (mut from, prefix) = (BufReader::new(Input(ours, is_over)), format!("[{rank}] "));
-    let thread = std::thread::spawn(move || {
-        let mut line = prefix.clone().into_bytes();
-        while from.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
-            line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
-            // Both streams may lead to one pipe, so one lock covers both.
-            let _turn = io::stdout().lock();
-            if to.write_all(&line).is_err() {
-                return;
-            }
-            line.truncate(prefix.len());
-        }
-    });
-    Ok((theirs, thread))
 }
 
 fn is_ending(signal: i32) -> bool {
@@ -286,7 +182,7 @@ impl Run {
             .map_or(29_500, |address| address.port());
         for rank in 0..self.n.into() {
             let mut command = self.command(rank, leases.get(rank), job.scope(), port);
-            command.env("RINGSHARD_RESTART", restart.to_string()).process_group(guard.child.id() as i32);
+            command.env("RINGSHARD_RESTART", restart.to_string()).process_group(guard.group());
             if self.prefix {
                 let (out, errors) = (
                     relay(rank, io::stdout(), attempt.is_over.clone())?,

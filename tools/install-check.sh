@@ -1,0 +1,113 @@
+#!/usr/bin/env bash
+# Installs the last commit in each way that users do, in empty folders outside the checkout, and runs the main job with
+# the result. `confined` needs root. `aarch64` needs micromamba, and Debian's qemu-user, gcc-aarch64-linux-gnu and
+# libc6-dev-arm64-cross.
+#
+# usage: tools/install-check.sh [crate|git|library|wheel|sdist|pip-git|readme|confined|aarch64]...
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+RINGSHARD_DIR=$(mktemp -d /dev/shm/ringshard-install-XXXXXX)
+export RINGSHARD_DIR
+trap 'rm -rf -- "$work" "$RINGSHARD_DIR"' EXIT
+git clone --quiet "$root" "$work/clone"
+# The checks that install share their compiled dependencies.
+shared=$work/target
+
+example() { awk -v fence="\`\`\`$1" '$0 == "```" && on { exit } on; $0 == fence { on = 1 }' "$work/clone/README.md"; }
+
+try_command() {
+    "$1" demo
+    "$1" completions bash | bash -n
+    [[ $(seq 3 | "$1" send numbers && "$1" recv numbers) == "$(seq 3)" ]]
+}
+
+try_python() {
+    python3 -m venv venv
+    CARGO_TARGET_DIR=$shared venv/bin/pip install --quiet --disable-pip-version-check "$1"
+    example python >example.py
+    venv/bin/python example.py
+    try_command venv/bin/ringshard
+}
+
+maturin() {
+    "$root/tools/venv.sh" "$work/maturin" maturin
+    (cd "$work/clone" && CARGO_TARGET_DIR=$shared "$work/maturin/bin/maturin" "$@" --out "$OLDPWD")
+}
+
+check_crate() {
+    cargo package --quiet --locked --no-verify --manifest-path "$work/clone/Cargo.toml" --target-dir .
+    tar -xf package/ringshard-*.crate
+    cargo install --quiet --locked --path ringshard-*/ --root . --target-dir "$shared"
+    try_command bin/ringshard
+}
+
+check_git() {
+    cargo install --quiet --locked --git "file://$work/clone" --root . --target-dir "$shared"
+    try_command bin/ringshard
+}
+
+check_library() {
+    cargo init --quiet --name user --vcs none
+    cargo add --quiet ringshard --git "file://$work/clone" --no-default-features
+    cargo add --quiet zerocopy@0.8 --features derive
+    example rust >src/main.rs
+    cargo fetch --quiet
+    local started=$SECONDS
+    cargo run --quiet --release
+    echo "$(cargo tree --prefix none --edges normal,build --no-dedupe | sort -u | grep -vc '^user ') crates with ringshard," \
+        "built in $((SECONDS - started)) s"
+}
+
+check_wheel() {
+    maturin build --quiet --release --locked
+    try_python ./*.whl
+}
+
+check_sdist() {
+    maturin sdist
+    try_python ./*.tar.gz
+}
+
+check_pip-git() { try_python "git+file://$work/clone"; }
+
+check_readme() {
+    git clone --quiet "$work/clone" .
+    example sh | bash -e
+}
+
+check_confined() {
+    cargo build --quiet --release --locked --manifest-path "$work/clone/Cargo.toml" --target-dir "$shared"
+    install "$shared/release/ringshard" .
+    chmod 755 "$work" .
+    env -u RINGSHARD_DIR unshare --mount sh -ec '
+        mount -t tmpfs -o size=64m,mode=1777 tmpfs /dev/shm
+        setpriv --reuid 65534 --regid 65534 --clear-groups ./ringshard demo
+        test -z "$(find /dev/shm -type f)"'
+}
+
+check_aarch64() {
+    local version
+    version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$work/clone/Cargo.toml").0
+    micromamba create --yes --quiet --prefix "$PWD/rust" --channel conda-forge "rust=$version" \
+        "rust-std-aarch64-unknown-linux-gnu=$version"
+    export PATH=$PWD/rust/bin:$PATH CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+        CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu"
+    rustc --version
+    local options=(--quiet --locked --manifest-path "$work/clone/Cargo.toml" --target aarch64-unknown-linux-gnu)
+    cargo test "${options[@]}" --target-dir . --lib --no-default-features --features shard kernel
+    PYO3_NO_PYTHON=1 cargo check "${options[@]}" --target-dir . --workspace --all-features
+}
+
+(($#)) || set -- crate git library wheel sdist pip-git readme confined aarch64
+for check; do
+    printf '\n== %d:%02d %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$check" >&2
+    mkdir "$work/$check.d"
+    (
+        cd "$work/$check.d"
+        "check_$check"
+    )
+    [[ -z $(ls -A "$RINGSHARD_DIR") ]]
+done
+echo "all passed"
