@@ -1,0 +1,65 @@
+"""Python's part of `tests/fixtures`. Run this file to make it, once."""
+
+import fcntl
+import os
+from pathlib import Path
+
+import numpy as np
+import ringshard
+from conftest import ROOT
+from ringshard import channel
+from ringshard._queue import _reopen
+
+STORED = ROOT / "tests/fixtures/v1"
+ARRAYS = [np.arange(6, dtype=np.int16).reshape(2, 3), np.array([(1, 2.5)], "u1,f8"), np.arange(3.0)]
+ITEMS = [("plain", 1), {"arrays": ARRAYS}, np.zeros(130 << 20, np.uint8), None]
+
+
+def save(path, name):
+    with open(path, "rb") as file, open(STORED / f"{name}.hex", "x") as image:
+        data = file.read(3 << 20)
+        lines = [
+            f"{at} {data[at : at + 32].hex()}" for at in range(0, len(data), 32) if any(data[at : at + 32])
+        ]
+        print(path.stat().st_size, *lines, sep="\n", file=image)
+
+
+def restore(path, name):
+    length, *lines = (STORED / f"{name}.hex").read_text().splitlines()
+    with open(path, "xb") as file:
+        file.truncate(int(length))
+        for offset, text in map(str.split, lines):
+            os.pwrite(file.fileno(), bytes.fromhex(text), int(offset))
+
+
+def test_arrays_on_a_channel(segments):
+    restore(segments / "arrays", "arrays")
+    assert repr(list(channel.Queue("arrays").receiver())) == repr(ARRAYS)
+
+
+def test_a_queue_with_an_item_in_a_file(segments, tmp_path):
+    restore(segments / "spool", "spool")
+    with open(segments / "spool", "rb") as file:
+        fcntl.lockf(file, fcntl.LOCK_SH, 1)
+        spill = tmp_path / f"ringshard-spill.{int.from_bytes(file.read(32)[24:], 'little'):016x}"
+        spill.mkdir()
+        restore(spill / "1.0", "spill")
+        q = _reopen(ringshard.JoinableQueue, segments, "spool", None)
+    assert q.full() and q.qsize() == len(ITEMS)
+    for item in ITEMS:
+        assert repr(q.get_nowait()) == repr(item)
+
+
+if __name__ == "__main__":
+    folder = Path(os.environ["RINGSHARD_DIR"])
+    with channel.Queue("arrays", capacity=4096, max_senders=1).sender() as sender:
+        for array in ARRAYS:
+            sender.send(array)
+    save(folder / "arrays", "arrays")
+    q = ringshard.JoinableQueue(len(ITEMS))
+    q.put("taken")
+    q.get()
+    for item in ITEMS:
+        q.put(item)
+    save(next(folder.glob("python-queue.*")), "spool")
+    save(next(folder.glob(".*/spill/1.0")), "spill")
