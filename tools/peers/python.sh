@@ -1,20 +1,21 @@
 #!/usr/bin/env bash
 # Builds the Python package, and compares it with iceoryx2's binding, multiprocessing.Queue and Gloo. With `cpython`, it
-# runs CPython's own queue tests against ringshard.Queue instead. PYTHON names an interpreter that has PyTorch.
+# runs CPython's own queue tests against ringshard.Queue instead. PYTHON names an interpreter that has PyTorch, or those tests.
 #
 # usage: [PYTHON=FILE] tools/peers/python.sh [--only NAME,...] [--passes N] | cpython
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../.." && pwd)
-venv=$root/target/peers/python
-
-PYTHON=${PYTHON:-$("$root/tools/torch.sh")} "$root/tools/venv.sh" "$venv" 'iceoryx2==0.10.*' "$root"
 
 RINGSHARD_DIR=$(mktemp -d /dev/shm/ringshard-peers-XXXXXX)
 export RINGSHARD_DIR GLOO_SOCKET_IFNAME=lo
 trap 'rm -rf -- "$RINGSHARD_DIR"' EXIT
 if [[ ${1:-} == cpython ]]; then
+    venv=$root/target/peers/cpython
+    "$root/tools/venv.sh" "$venv" "$root"
     "$venv/bin/python" "$root/tools/peers/cpython_queue.py"
 else
+    venv=$root/target/peers/python
+    PYTHON=${PYTHON:-$("$root/tools/torch.sh")} "$root/tools/venv.sh" "$venv" 'iceoryx2==0.10.*' "$root"
     "$venv/bin/python" "$root/tools/peers/python_peers.py" "$@"
 fi

@@ -120,7 +120,7 @@ def all_reduce(_rank: int, _queues: Any) -> Iterator[Case]:
         return work
 
     gloo = dist.new_group(backend="gloo")
-    for size in [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, 4 << 20, 16 << 20, 64 << 20]:
+    for size in [8, 4 << 10, 256 << 10, 4 << 20, 64 << 20]:
         yield Case(f"all_reduce, {size:,} B", on(None, size), on(gloo, size))
 
 

@@ -140,7 +140,7 @@ class Hosts:
                 yield rank
 
     def _find_culprit(self) -> Error | None:
-        """A rank that leaves says so in the store, and whose death made it. One that says nothing has died."""
+        """A rank that leaves says so in the store, and whose death made it. A silent one has died."""
         members, gone = self.here.members, list(self._gone())
         dead = []
         for rank in gone:

@@ -1,0 +1,434 @@
+"""Runs every part together for twenty minutes, while it kills and stops their processes at random.
+
+It needs the Python package. It fails if anything is lost, torn or hung, or if memory, descriptors or files
+grow. Each part has one process that is never killed, in which a leak would show.
+"""
+
+import argparse
+import hashlib
+import itertools
+import multiprocessing
+import os
+import pty
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ringshard
+from ringshard import channel
+
+COMMAND = [sys.executable, "-m", "ringshard"]
+FORK = multiprocessing.get_context("fork")
+# No part may go this long without progress.
+HUNG_S = 90
+# Between two messages of one sender, so that the parts share the cores.
+PACE_S = 0.002
+MOST_MESSAGES = 1 << 22
+OPTIONS: dict[str, Any] = {"capacity": 1 << 16, "keep_open": True}
+
+
+def shared(*shape: int, dtype: str = "i8") -> Any:
+    """Zeros that all processes share, and that outlive any kill."""
+    memory = FORK.RawArray("b", int(np.prod(shape)) * np.dtype(dtype).itemsize)
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def compose(sender: int, number: int) -> Any:
+    message = np.arange(2 + number * 7919 % 600) * number + sender
+    message[:2] = sender, number
+    return message
+
+
+def label(message: Any) -> tuple[int, int]:
+    sender, number = map(int, message[:2])
+    assert np.array_equal(message, compose(sender, number)), f"torn: {message}"
+    return sender, number
+
+
+def despite_deaths(call: Callable[[], Any]) -> Any:
+    while True:
+        with suppress(ringshard.PeerDied):
+            return call()
+        time.sleep(PACE_S)
+
+
+class Part:
+    """Its roles are methods that run for ever. Each process gets an index, and its successor the same."""
+
+    roles: tuple[tuple[str, int], ...]
+
+    def __init__(self) -> None:
+        self.sent, self.seen = shared(2), shared(2, MOST_MESSAGES, dtype="u1")
+        self.progress, self.is_ending = shared(1), shared(1)
+
+    def numbers(self, sender: int) -> Iterator[int]:
+        """A successor sends the number in hand again, so each kill may repeat one message."""
+        while True:
+            time.sleep(PACE_S)
+            if not self.is_ending[0]:
+                yield int(self.sent[sender])
+                self.sent[sender] += 1
+
+    def note(self, message: Any) -> None:
+        self.seen[label(message)] = 1
+        self.progress += 1
+
+    def lost(self) -> int:
+        return sum(int(sent - seen[:sent].sum()) for sent, seen in zip(self.sent, self.seen, strict=True))
+
+    def allowance(self, _kills: Counter[str]) -> int:
+        return 0
+
+
+class Queue(Part):
+    roles = (("send", 2), ("receive", 1))
+    kind: Any = channel.Queue
+
+    def send(self, index: int) -> None:
+        sender = self.kind(type(self).__name__, **OPTIONS).sender()
+        for number in self.numbers(index):
+            despite_deaths(lambda: sender.send(compose(index, number)))  # noqa: B023
+
+    def receive(self, _index: int) -> None:
+        receiver = self.kind("Queue", **OPTIONS).receiver()
+        while True:
+            self.note(despite_deaths(lambda: receiver.recv(copy=False)))
+
+
+class WorkQueue(Queue):
+    roles = (("send", 2), ("receive", 2))
+    kind = channel.WorkQueue
+
+    def receive(self, _index: int) -> None:
+        receiver = self.kind("WorkQueue", **OPTIONS).receiver()
+        while True:
+            with despite_deaths(receiver.recv) as message:
+                self.note(message)
+
+
+class Broadcast(Part):
+    roles = (("receive", 3), ("send", 1))
+    # The receiver that must see every message.
+    first = shared(1)
+
+    def send(self, index: int) -> None:
+        sender = channel.Broadcast("Broadcast", **OPTIONS).sender()
+        while not any(peer.pid == self.first[0] for peer in sender.peers()):
+            time.sleep(PACE_S)
+        for number in self.numbers(index):
+            sender.send(compose(index, number))
+
+    def receive(self, index: int) -> None:
+        receiver = channel.Broadcast("Broadcast", **OPTIONS).receiver(lossy=index == 2)
+        if index == 0:
+            self.first[0] = os.getpid()
+        while True:
+            (label if index else self.note)(despite_deaths(receiver.recv))
+
+
+class Service(Part):
+    roles = (("call", 2), ("serve", 1))
+
+    def call(self, index: int) -> None:
+        client = channel.Service("Service", **OPTIONS).client()
+        for number in self.numbers(index):
+            while True:
+                # A server that is killed between receiving and replying leaves the call to be repeated.
+                with suppress(ringshard.PeerDied, TimeoutError):
+                    reply = client.call(compose(index, number), 1)
+                    break
+            assert label(-reply) == (index, number)
+            self.note(-reply)
+
+    def serve(self, _index: int) -> None:
+        server = channel.Service("Service", **OPTIONS).server()
+        while True:
+            caller, request = despite_deaths(server.recv)
+            server.reply(caller, -request)
+
+
+class Spool(Part):
+    roles = (("put", 2), ("get", 2))
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.queue: ringshard.Queue[Any] = ringshard.Queue(100)
+
+    def put(self, index: int) -> None:
+        for number in self.numbers(index):
+            self.queue.put(compose(index, number))
+
+    def get(self, _index: int) -> None:
+        while True:
+            self.note(self.queue.get())
+
+    def allowance(self, kills: Counter[str]) -> int:
+        """A process that is killed loses the item that it has just got."""
+        return kills["Spool.get"]
+
+
+class Group(Part):
+    """The survivors of a death regroup, go on a little, and then form a new group with the newcomer."""
+
+    roles = (("rank", 3),)
+
+    def rank(self, index: int) -> None:
+        while True:
+            setbacks = suppress(ringshard.PeerDied, ringshard.PeerLeft, ringshard.Busy, TimeoutError)
+            with setbacks, ringshard.Group("Group", 3, rank=index, timeout=20) as group:
+                self.reduce(group)
+            time.sleep(PACE_S)
+
+    def reduce(self, group: ringshard.Group) -> None:
+        left = 10**9
+        for step in itertools.count():
+            values = np.full(3000, group.rank + 1.0)
+            try:
+                group.all_reduce(values)
+            except (ringshard.PeerDied, ringshard.PeerLeft):
+                group.regroup()
+                left = 20
+                continue
+            assert (values == group.size * (group.size + 1) / 2).all(), f"a wrong sum at step {step}"
+            self.progress += 1
+            time.sleep(PACE_S)
+            if (left := left - 1) == 0:
+                return
+
+
+class Table(Part):
+    """Each worker adds one to a row of its own, so that the row counts its pushes."""
+
+    roles = (("push", 2), ("serve", 1))
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pushing = shared(2)
+        self.table = ringshard.Table.create("Table", 32, 64, shards=2)
+
+    def row(self, index: int) -> int:
+        row = self.table.pull([16 * index])[0]
+        assert (row == row[0]).all(), f"torn: {row}"
+        return int(row[0])
+
+    def push(self, index: int) -> None:
+        def flush() -> bool:
+            with suppress(ringshard.PeerDied, ringshard.Closed):
+                self.table.flush()
+                return True
+            time.sleep(PACE_S)
+            return False
+
+        for number in self.numbers(index):
+            if self.pushing[index] == number + 1:
+                self.settle()
+            if self.row(index) == number:
+                self.pushing[index] = number + 1
+                self.table.push([16 * index], np.ones((1, 64)), "add")
+            while not flush():
+                pass
+            assert self.row(index) == number + 1, f"row {self.row(index)} after {number + 1} pushes"
+            self.note(compose(index, number))
+
+    def settle(self) -> None:
+        """Waits until a predecessor's push, if it was sent, is applied, as saving a checkpoint does."""
+        while True:
+            with suppress(ringshard.Invalid, ringshard.Busy, TimeoutError):
+                return self.table.save(os.devnull)
+            time.sleep(PACE_S)
+
+    def serve(self, _index: int) -> None:
+        while True:
+            with suppress(ringshard.Busy):
+                self.table.serve()
+                signal.pause()
+
+
+class Training(Part):
+    """Every run, however often it is resumed, must end with the bytes of one that was left alone."""
+
+    roles = (("train", 1),)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        words = np.random.default_rng(1).zipf(1.3, (60_000, 10)) % 3000
+        (self.folder / "corpus").write_text("\n".join(" ".join(map(str, line)) for line in words))
+        self.expected = self.run()
+
+    def run(self) -> bytes:
+        options = "train corpus -o vectors.bin --dim 32 --shards 1 --workers 2 --checkpoint run --resume"
+        while (
+            done := subprocess.run([*COMMAND, *options.split()], cwd=self.folder, capture_output=True)
+        ).returncode:
+            assert done.returncode < 0, done.stderr
+        (self.folder / "run/checkpoint.safetensors").unlink()
+        return hashlib.sha256((self.folder / "vectors.bin").read_bytes()).digest()
+
+    def train(self, _index: int) -> None:
+        while not self.is_ending[0]:
+            assert self.run() == self.expected, "other vectors"
+            self.progress += 1
+        signal.pause()
+
+
+class Tools(Part):
+    roles = (("gc", 1), ("top", 1))
+
+    def gc(self, _index: int) -> None:
+        while True:
+            subprocess.run([*COMMAND, "gc"], capture_output=True)
+            self.progress += 1
+            time.sleep(1)
+
+    def top(self, _index: int) -> None:
+        ours, theirs = pty.openpty()
+        threading.Thread(target=lambda: all(iter(lambda: os.read(ours, 1 << 16), b"")), daemon=True).start()
+        subprocess.run(["stty", "rows", "50", "cols", "150"], stdin=theirs, check=True)
+        subprocess.run([*COMMAND, "top"], stdin=theirs, stdout=theirs)
+        raise AssertionError("top has ended")
+
+
+@dataclass
+class Actor:
+    part: Part
+    role: str
+    index: int
+    # Its own processes, such as shards, are killed all the same.
+    is_spared: bool
+    process: Any = None
+
+    def __str__(self) -> str:
+        return f"{type(self.part).__name__}.{self.role}"
+
+    def start(self) -> None:
+        def play() -> None:
+            os.setpgid(0, 0)
+            getattr(self.part, self.role)(self.index)
+
+        self.process = FORK.Process(target=play)
+        self.process.start()
+
+
+def family(pid: int) -> list[int]:
+    """A process and its descendants."""
+    found = [pid]
+    with suppress(OSError):
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            found += [one for child in children.read_text().split() for one in family(int(child))]
+    return found
+
+
+def usage(actors: list[Actor], folder: Path) -> dict[str, float]:
+    watched = [actor for actor in actors if actor.is_spared]
+    pids = [pid for actor in watched for pid in family(actor.process.pid)[: 2 if actor.role == "top" else 1]]
+    status = [line.split() for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
+    blocks = []
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            blocks.append(path.lstat().st_blocks)
+    return {
+        "private MiB": sum(int(line[1]) for line in status if line[0] == "RssAnon:") / 1024,
+        "descriptors": sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids),
+        "files": len(blocks),
+        "shared MiB": sum(blocks) / 2048,
+    }
+
+
+def disturb(actor: Actor, choices: random.Random, kills: Counter[str]) -> None:
+    """Kills or stops one of the actor's processes."""
+    victims = family(actor.process.pid)[actor.is_spared :]
+    if not victims or isinstance(actor.part, Tools):
+        return
+    victim = choices.choice(victims)
+    with suppress(ProcessLookupError):
+        if choices.random() < 0.4:
+            os.kill(victim, signal.SIGSTOP)
+            kills["stops"] += 1
+            time.sleep(choices.uniform(0, 0.3))
+            return os.kill(victim, signal.SIGCONT)
+        os.kill(victim, signal.SIGKILL)
+        kills[str(actor)] += 1
+    if victim == actor.process.pid:
+        actor.process.join()
+        actor.start()
+
+
+def soak(actors: list[Actor], parts: list[Part], seconds: float, seed: int, folder: Path) -> None:
+    choices, started = random.Random(seed), time.monotonic()
+    kills: Counter[str] = Counter()
+    samples, moved = [], {part: (0, started) for part in parts}
+    while (now := time.monotonic()) < started + seconds:
+        time.sleep(choices.uniform(0, 0.3))
+        disturb(choices.choice(actors), choices, kills)
+        for actor in actors:
+            assert actor.process.is_alive(), f"{actor} has failed"
+        for part, (progress, then) in moved.items():
+            moved[part] = (progress, then) if part.progress[0] == progress else (part.progress[0], now)
+            assert now - then < HUNG_S, f"{type(part).__name__} hangs"
+        samples.append(usage(actors, folder))
+    for part in parts:
+        part.is_ending[0] = 1
+    while any(part.lost() > part.allowance(kills) for part in parts) and time.monotonic() < now + HUNG_S:
+        time.sleep(0.5)
+    print(f"{kills.total() - kills['stops']} kills and {kills['stops']} stops")
+    for part in parts:
+        own = sum(count for name, count in kills.items() if name.startswith(f"{type(part).__name__}."))
+        print(f"{type(part).__name__:10}{part.progress[0]:12,} done{own:6} kills{part.lost():6} lost")
+    quarter, grown = len(samples) // 4, []
+    for name in samples[0]:
+        early, late = (
+            statistics.median(one[name] for one in samples[first:][:quarter]) for first in (quarter, -quarter)
+        )
+        print(f"{name:12}{early:8.1f} in the second quarter{late:8.1f} in the last")
+        grown += [name] * (late > 1.02 * early + 3)
+    assert all(part.lost() <= part.allowance(kills) for part in parts), "messages were lost"
+    assert not grown, f"these grew: {grown}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    args = parser.parse_args()
+    print(f"--seed {args.seed}", flush=True)
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+        tempfile.TemporaryDirectory() as tempfile.tempdir,
+    ):
+        os.environ["RINGSHARD_DIR"] = folder
+        parts = [
+            kind() for kind in [Queue, WorkQueue, Broadcast, Service, Spool, Group, Table, Training, Tools]
+        ]
+        actors = [
+            Actor(part, role, index, (place, index) == (0, 0) or isinstance(part, Tools))
+            for part in parts
+            for place, (role, count) in enumerate(part.roles)
+            for index in range(count)
+        ]
+        try:
+            for actor in actors:
+                actor.start()
+            soak(actors, parts, 60 * args.minutes, args.seed, Path(folder))
+        finally:
+            for process in [actor.process for actor in actors if actor.process]:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.join()
+    print("nothing was lost, torn or hung")
+
+
+if __name__ == "__main__":
+    main()
