@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 
 RINGSHARD_DIR=$(mktemp -d /dev/shm/ringshard-tests-XXXXXX)
 export RINGSHARD_DIR CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} PYO3_BUILD_EXTENSION_MODULE=1 PYO3_NO_PYTHON=1
-trap 'rm -rf -- "$RINGSHARD_DIR"' EXIT
+log=$(mktemp)
+trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf -- "$RINGSHARD_DIR" "$log"' EXIT
 
 step() {
     printf '\n== %d:%02d %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*" >&2
@@ -18,8 +19,10 @@ step cargo fmt --all --check
 step cargo clippy "${everything[@]}" --all-targets -- --deny warnings
 step cargo clippy --locked --no-default-features -- --deny warnings
 step cargo build "${everything[@]}" --lib --bins --tests --examples
+# Loom takes what the other tests leave of the cores.
+RUSTFLAGS="--cfg loom" nice cargo test --locked --profile loom --lib --no-default-features loom &>"$log" &
+loom=$!
 step cargo test "${everything[@]}"
-RUSTFLAGS="--cfg loom" step cargo test --locked --profile loom --lib --no-default-features loom
 
 venv=$CARGO_TARGET_DIR/venv
 step tools/venv.sh "$venv" 'ruff==0.14.*' 'mypy==1.18.*' 'pytest==9.*' 'numpy==2.*'
@@ -33,3 +36,5 @@ step "$venv/bin/ruff" format --check
 step "$venv/bin/mypy"
 step "$venv/bin/python" -m mypy.stubtest --mypy-config-file pyproject.toml ringshard._native
 step "$venv/bin/pytest"
+step wait "$loom" || { cat "$log" && exit 1; }
+grep "^test result" "$log"

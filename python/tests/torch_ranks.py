@@ -11,6 +11,7 @@ import pytest
 import ringshard
 import ringshard.torch
 import torch
+import torch._dynamo  # Or each forked rank would import it for itself, which takes seconds.
 import torch.distributed as dist
 from torch.distributed.tensor import distribute_tensor
 from torch.nn.parallel import DistributedDataParallel

@@ -18,6 +18,21 @@ const SHARED: &str = "<SHARED>";
 /// A place in the text, and what is wrong there.
 type Fault = (usize, String);
 
+/// The thousandths and the length of a scalar that ends its entry, and needs neither rounding nor a check of its range.
+fn short_scalar(text: &[u8]) -> Option<(u64, usize)> {
+    let (mut number, mut point, mut bytes) = (0, None, 0);
+    for &byte in text.iter().take_while(|byte| **byte != b';') {
+        match byte {
+            b'0'..=b'9' if bytes < 15 => number = 10 * number + u64::from(byte - b'0'),
+            b'.' if point.is_none() && bytes > 0 => point = Some(bytes + 1),
+            _ => return None,
+        }
+        bytes += 1;
+    }
+    let scale = [1000, 100, 10, 1].get(bytes - point.unwrap_or(bytes)).filter(|_| bytes > 0)?;
+    Some((number * scale, bytes))
+}
+
 struct Parser<'a> {
     text: &'a str,
     /// Never at white space.
@@ -25,14 +40,23 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
+    fn rest(&self) -> &'a [u8] {
+        &self.text.as_bytes()[self.at..]
+    }
+
     fn skip(&mut self, bytes: usize) {
-        self.at = self.text.len() - self.text[self.at + bytes..].trim_start().len();
+        self.at += bytes;
+        if !self.rest().first().is_some_and(u8::is_ascii_graphic) {
+            self.at = self.text.len() - self.text[self.at..].trim_start().len();
+        }
     }
 
+    #[inline(always)]
     fn eat(&mut self, token: &str) -> bool {
-        self.text[self.at..].starts_with(token).then(|| self.skip(token.len())).is_some()
+        self.rest().starts_with(token.as_bytes()).then(|| self.skip(token.len())).is_some()
     }
 
+    #[inline(always)]
     fn expect(&mut self, token: &str, what: &str) -> Result<(), Fault> {
         if self.eat(token) { Ok(()) } else { Err((self.at, format!("expected {what}"))) }
     }
@@ -44,7 +68,11 @@ impl<'a> Parser<'a> {
                 || c.is_whitespace()
                 || c.is_control()
         };
-        let word = self.text[self.at..].split(ends).next().filter(|word| !word.is_empty());
+        // Nearly every word is of these alone, which need no decoding.
+        let plain = self.rest().iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
+        let end =
+            self.text[self.at + plain..].find(ends).map_or(self.text.len(), |more| self.at + plain + more);
+        let word = Some(&self.text[self.at..end]).filter(|word| !word.is_empty());
         let word = word.ok_or_else(|| (self.at, format!("expected {what}")))?;
         self.skip(word.len());
         Ok(word)
@@ -77,6 +105,10 @@ impl<'a> Parser<'a> {
 
     fn scalar(&mut self) -> Result<u64, Fault> {
         const WHAT: &str = "a number with no unit, ranges in [] or a set in {}";
+        if let Some((thousandths, bytes)) = short_scalar(self.rest()) {
+            self.skip(bytes);
+            return Ok(thousandths);
+        }
         let (at, word) = (self.at, self.word(WHAT, ' ')?);
         let (whole, fraction) = word.split_once('.').unwrap_or((word, ""));
         let digits = whole.bytes().chain(fraction.bytes().chain([b'0'; 4]).take(4));
@@ -195,7 +227,8 @@ impl<'a> Parser<'a> {
     }
 
     fn all(&mut self) -> Result<Resources, Fault> {
-        let (mut places, mut entries) = (Vec::new(), Vec::new());
+        let most = self.text.len().min(1 << 16) / 8;
+        let (mut places, mut entries) = (Vec::with_capacity(most), Vec::with_capacity(most));
         self.skip(0);
         if self.eat("{") {
             self.expect("}", "'}' for no resources, or a name first")?;
