@@ -13,7 +13,7 @@ from .._errors import Invalid
 from .._queue import Queue
 from ._hosts import Host, Hosts, meet
 from ._mail import Letter, Mail
-from ._tensors import as_bytes, check, fill, flat, from_bytes, in_place, is_flat
+from ._tensors import NOTHING, as_bytes, check, fill, flat, from_bytes, in_place, is_flat
 from ._work import DONE, Distant, Done, Runner, seconds
 
 _Op = dist.ReduceOp.RedOpType
@@ -22,7 +22,6 @@ _OP_VALUES = {op.value: name for op, name in _OPS.items()}
 _BITWISE = {_Op.BAND: torch.bitwise_and, _Op.BOR: torch.bitwise_or, _Op.BXOR: torch.bitwise_xor}
 _FLOATS = {torch.float32, torch.float64, torch.float16, torch.bfloat16}
 _NUMBERS = _FLOATS | {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
-_NOTHING = torch.empty(0, dtype=torch.uint8)
 
 
 def _op(opts: Any) -> Any:
@@ -113,11 +112,8 @@ class ProcessGroup(dist.ProcessGroup):
         return self._runner.run(getattr(opts, "asyncOp", False), result, explained)
 
     def _reduce(self, root: int | None, tensor: Tensor, op: Any) -> None:
-        if tensor.dtype in _NUMBERS and (name := _OPS.get(op)):
-            if is_flat(tensor):
-                return self._all.reduce(root, tensor, name)
-            if tensor.layout is torch.strided:
-                return in_place(tensor, lambda values: self._all.reduce(root, values, name))
+        if tensor.layout is torch.strided and tensor.dtype in _NUMBERS and (name := _OPS.get(op)):
+            return in_place(tensor, lambda values: self._all.reduce(root, values, name))
         if tensor.is_sparse and op in (_Op.SUM, _Op.AVG) and root is None:
             self._reduce_sparse(tensor, op)
         elif tensor.layout is not torch.strided:
@@ -202,7 +198,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._run(opts, tensors, call)
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = None) -> Done:
-        # The usual call takes a short cut, which halves its time when the tensor is small.
+        # The usual call takes a short cut, since options and closures are much of a small one's time.
         if (
             type(opts) is dist.AllreduceOptions
             and not opts.asyncOp
@@ -266,7 +262,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def gather(self, output_lists: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Done:
         input, is_root = _one(inputs), opts.rootRank == self._rank
-        parts = [input if rank == opts.rootRank else _NOTHING for rank in range(self._size)]
+        parts = [input if rank == opts.rootRank else NOTHING for rank in range(self._size)]
         outputs = _one(output_lists) if is_root else []
         return self._run(
             opts, outputs, lambda: self._exchange(parts, outputs if is_root else [None] * self._size)
@@ -278,7 +274,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._run(opts, [target], lambda: self._gather(root, input, target))
 
     def scatter(self, outputs: list[Tensor], input_lists: list[list[Tensor]], opts: Any) -> Done:
-        parts = _one(input_lists) if opts.rootRank == self._rank else [_NOTHING] * self._size
+        parts = _one(input_lists) if opts.rootRank == self._rank else [NOTHING] * self._size
         targets = [_one(outputs) if rank == opts.rootRank else None for rank in range(self._size)]
         return self._run(opts, outputs, lambda: self._exchange(parts, targets))
 

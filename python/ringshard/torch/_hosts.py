@@ -18,9 +18,8 @@ from torch import Tensor
 
 from .. import _native
 from .._errors import Error, Invalid, Peer, PeerDied, PeerLeft, TimedOut
-from ._tensors import as_bytes, element, from_bytes, join
+from ._tensors import NOTHING, as_bytes, element, from_bytes, join
 
-_NOTHING = torch.empty(0, dtype=torch.uint8)
 # A Gloo tag of our own, for finding out who has gone.
 _PROBE_TAG = 0x7253_0000
 _LAST_WORD_PATIENCE = timedelta(milliseconds=300)
@@ -220,7 +219,7 @@ class Hosts:
         output.detach().copy_(total.view(self.size, *output.shape)[self.rank])
 
     def gather(self, root: int | None, input: Tensor, output: Tensor) -> None:
-        parts = self.exchange([input if root in (None, rank) else _NOTHING for rank in range(self.size)])
+        parts = self.exchange([input if root in (None, rank) else NOTHING for rank in range(self.size)])
         if root in (None, self.rank):
             output.detach().copy_(from_bytes(torch.cat(list(parts)), output.dtype).view(output.shape))
 
@@ -228,7 +227,7 @@ class Hosts:
         near = dict(
             zip(self.here.ranks, self.here.exchange([parts[rank] for rank in self.here.ranks]), strict=True)
         )
-        far = [_NOTHING if rank in near else part for rank, part in enumerate(parts)]
+        far = [NOTHING if rank in near else part for rank, part in enumerate(parts)]
         sent, coming = [part.nbytes for part in far], torch.empty(self.size, dtype=torch.int64)
         self._gloo(self.everyone, lambda gloo: gloo.alltoall_base(coming, torch.tensor(sent), [], []))
         data = torch.empty(int(coming.sum()), dtype=torch.uint8)

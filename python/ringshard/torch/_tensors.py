@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .._errors import Invalid
 
+NOTHING = torch.empty(0, dtype=torch.uint8)
+
 
 @cache
 def element(dtype: torch.dtype) -> str:
