@@ -44,7 +44,7 @@ check_crate() {
 }
 
 check_git() {
-    cargo install --quiet --locked --git "file://$work/clone" --root . --target-dir "$shared"
+    cargo install --quiet --locked --git "file://$work/clone" ringshard --root . --target-dir "$shared"
     try_command bin/ringshard
 }
 
