@@ -19,7 +19,7 @@ mod sys;
 #[cfg(feature = "binding")]
 #[doc(hidden)]
 pub mod binding;
-#[cfg(feature = "shard")]
+#[cfg(feature = "files")]
 pub mod files;
 pub mod group;
 #[cfg(feature = "inspect")]

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::Resources;
 use super::cores::{self, Site};
-use super::entry::{Key, Resource, Value};
+use super::entry::{Resource, Value};
 use super::host::{core_ranges, cores_in};
+use super::key::Key;
 use crate::sys::process::current_core;
 
 /// All of a core, in thousandths.
@@ -39,7 +40,7 @@ impl Pool {
             self.total
                 .named(held.name())
                 .iter()
-                .for_each(|entry| self.free -= Resources::of((*entry.key).clone(), held.value.clone()));
+                .for_each(|entry| self.free -= Resources::of(entry.key.clone(), held.value.clone()));
         }
         // By the core, since a holder may see other cores than this process does.
         for &(core, share) in &grant.shares {
@@ -124,7 +125,7 @@ impl Pool {
         };
         let value = match (self.free.get(&entry.key)?, count) {
             (Value::Set(items), Some(count)) if count <= items.len() as u64 => {
-                Value::Set(items.iter().take(count as usize).cloned().collect())
+                Value::Set(Box::new(items.iter().take(count as usize).cloned().collect()))
             }
             (Value::Ranges(spans), Some(mut count)) => {
                 let take = |&[start, end]: &[u64; 2]| {
@@ -136,6 +137,6 @@ impl Pool {
             }
             (free, _) => free.contains(&entry.value).then(|| entry.value.clone())?,
         };
-        Some(Resources::of((*entry.key).clone(), value))
+        Some(Resources::of(entry.key.clone(), value))
     }
 }

@@ -1,54 +1,23 @@
-//! One entry: what it is, whose it is, and how much.
+//! One entry: a key, and how much.
 
 use std::collections::BTreeSet;
-use std::hash::{BuildHasher, RandomState};
 use std::ops::RangeInclusive;
-use std::sync::{Arc, LazyLock};
 
+use super::key::{Key, Volume};
 use super::ranges::{self, Span};
 
 /// The largest scalar, in thousandths, and the most copies.
 pub(super) const MOST: u64 = i64::MAX as u64;
 pub(super) const UNRESERVED: &str = "*";
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Volume {
-    pub id: String,
-    pub path: String,
-    pub is_shared: bool,
-    /// In thousandths.
-    pub size: u64,
-}
-
-/// Entries combine only if their keys and their types agree. The order of the fields is that of printing.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Key {
-    pub name: String,
-    /// Nothing for `*`.
-    pub role: Option<String>,
-    pub principal: Option<String>,
-    /// Sorted.
-    pub labels: Vec<(String, Option<String>)>,
-    pub volume: Option<Volume>,
-}
-
-impl Key {
-    pub fn plain(name: &str) -> Self {
-        Self { name: name.into(), role: None, principal: None, labels: Vec::new(), volume: None }
-    }
-
-    /// Another resource, under the same reservation.
-    pub fn renamed(&self, name: &str) -> Self {
-        Self { name: name.into(), ..self.clone() }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Value {
     /// Thousandths, or for a volume its copies.
     Scalar(u64),
     Ranges(Vec<Span>),
-    Set(BTreeSet<String>),
+    /// Boxed, which keeps every entry a word smaller.
+    #[expect(clippy::box_collection)]
+    Set(Box<BTreeSet<String>>),
 }
 
 impl Value {
@@ -115,9 +84,7 @@ impl Value {
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Resource {
-    pub(super) key: Arc<Key>,
-    /// For a reserved key, 128 bits of its hash under this process's secret. It spares a comparison six cache misses.
-    digest: [u64; 2],
+    pub(super) key: Key,
     pub(super) value: Value,
 }
 
@@ -148,42 +115,29 @@ pub enum Amount<'a> {
 }
 
 impl Resource {
-    pub(super) fn new(key: Key, value: Value) -> Self {
-        static SECRETS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
-        let digest =
-            if key.role.is_some() { SECRETS.each_ref().map(|secret| secret.hash_one(&key)) } else { [0; 2] };
-        Self { key: Arc::new(key), digest, value }
-    }
-
-    #[inline]
-    pub(super) fn has_key_of(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.key, &other.key)
-            || self.digest == other.digest && (self.digest != [0; 2] || self.key == other.key)
-    }
-
     /// Such as `cpus`.
     pub fn name(&self) -> &str {
-        &self.key.name
+        self.key.name()
     }
 
     /// The role that it is reserved for, or `*`.
     pub fn role(&self) -> &str {
-        self.key.role.as_deref().unwrap_or(UNRESERVED)
+        self.key.terms().role.as_deref().unwrap_or(UNRESERVED)
     }
 
     /// Who reserved it.
     pub fn principal(&self) -> Option<&str> {
-        self.key.principal.as_deref()
+        self.key.terms().principal.as_deref()
     }
 
     /// Its reservation's labels, sorted.
     pub fn labels(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
-        self.key.labels.iter().map(|(key, value)| (key.as_str(), value.as_deref()))
+        self.key.terms().labels.iter().map(|(key, value)| (key.as_str(), value.as_deref()))
     }
 
     /// How much there is.
     pub fn amount(&self) -> Amount<'_> {
-        match (&self.value, &self.key.volume) {
+        match (&self.value, &self.key.terms().volume) {
             (&Value::Scalar(copies), Some(Volume { id, path, is_shared, size })) => {
                 Amount::Volume { id, path, size: *size as f64 / 1000.0, is_shared: *is_shared, copies }
             }

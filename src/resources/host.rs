@@ -5,7 +5,8 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use super::Resources;
-use super::entry::{Key, Value};
+use super::entry::Value;
+use super::key::Key;
 use crate::sys::{limits, process};
 use crate::{Error, Result};
 
@@ -43,16 +44,22 @@ fn amendments(folder: &Path) -> Result<Resources> {
     rest.parse().map_err(|error| fault(format!("is damaged: {error}")))
 }
 
+#[cfg(feature = "files")]
 pub(super) fn amend(folder: &Path, amendments: &Resources) -> Result<()> {
+    use std::io::Write;
+
     amended(folder, amendments)?;
-    let (path, fresh) = (folder.join(FILE), folder.join(format!("{FILE}.new")));
-    let written = match amendments.is_empty() {
-        true => fs::remove_file(&path)
-            .or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) }),
-        false => fs::write(&fresh, format!("{FIRST_WORDS}{VERSION}\n{amendments}\n"))
-            .and_then(|()| fs::rename(&fresh, &path)),
-    };
-    written.map_err(|cause| Error::io(format!("write {path:?}"), cause))
+    let path = folder.join(FILE);
+    if !amendments.is_empty() {
+        return crate::files::Destination::new(path)?
+            .write(|mut file| writeln!(file, "{FIRST_WORDS}{VERSION}\n{amendments}"));
+    }
+    match fs::remove_file(&path) {
+        Err(cause) if cause.kind() != ErrorKind::NotFound => {
+            Err(Error::io(format!("remove {path:?}"), cause))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn total(folder: &Path) -> Result<Resources> {
@@ -88,12 +95,13 @@ fn amended(folder: &Path, amendments: &Resources) -> Result<Resources> {
     let mut total = detected.filter(|entry| !is_given(entry.name()));
     amendments.iter().for_each(|entry| total -= Resources::of(Key::plain(entry.name()), entry.value.clone()));
     let mut total = total.checked_add(amendments)?;
-    for entry in
-        amendments.iter().filter(|entry| entry.key.role.is_some() && !matches!(entry.value, Value::Scalar(_)))
+    for entry in amendments
+        .iter()
+        .filter(|entry| entry.key.terms().role.is_some() && !matches!(entry.value, Value::Scalar(_)))
     {
         total -= Resources::of(Key::plain(entry.name()), entry.value.clone());
     }
-    for entry in amendments.named("cpus").iter().filter(|entry| entry.key.role.is_some()) {
+    for entry in amendments.named("cpus").iter().filter(|entry| entry.key.terms().role.is_some()) {
         if let (Value::Scalar(cpus), None) = (&entry.value, amendments.get(&entry.key.renamed("cores"))) {
             let cores = core_ranges(
                 cores_in(total.get(&Key::plain("cores")))

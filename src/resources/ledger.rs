@@ -127,7 +127,8 @@ impl Ledger {
     }
 
     /// Amends the detected total, for all who use this folder, in place of any earlier amendments. An unreserved entry
-    /// replaces the detected one of its name, and a reserved one is otherwise taken out of it.
+    /// replaces the detected one of its name, and a reserved one is otherwise taken out of it. This needs the feature `files`.
+    #[cfg(feature = "files")]
     pub fn amend(&self, amendments: &Resources) -> Result<()> {
         let _lock = self.lock()?;
         host::amend(self.segment.place().folder(), amendments)

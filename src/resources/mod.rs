@@ -4,6 +4,7 @@ mod allot;
 mod cores;
 mod entry;
 mod host;
+mod key;
 pub(crate) mod ledger;
 mod ranges;
 mod text;

@@ -9,7 +9,8 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use super::Resources;
-use super::entry::{Key, MOST, Resource, UNRESERVED, Value, Volume};
+use super::entry::{MOST, Resource, UNRESERVED, Value};
+use super::key::{Key, Terms, Volume};
 use crate::{Error, Result};
 
 const MAX_TEXT_BYTES: usize = 64 << 20;
@@ -105,10 +106,6 @@ impl<'a> Parser<'a> {
 
     fn scalar(&mut self) -> Result<u64, Fault> {
         const WHAT: &str = "a number with no unit, ranges in [] or a set in {}";
-        if let Some((thousandths, bytes)) = short_scalar(self.rest()) {
-            self.skip(bytes);
-            return Ok(thousandths);
-        }
         let (at, word) = (self.at, self.word(WHAT, ' ')?);
         let (whole, fraction) = word.split_once('.').unwrap_or((word, ""));
         let digits = whole.bytes().chain(fraction.bytes().chain([b'0'; 4]).take(4));
@@ -154,13 +151,13 @@ impl<'a> Parser<'a> {
                     Err((at, "this item is repeated".into()))
                 }
             })?;
-            Ok(Value::Set(items))
+            Ok(Value::Set(items.into()))
         } else {
             self.scalar().map(Value::Scalar)
         }
     }
 
-    fn reservation(&mut self, key: &mut Key) -> Result<(), Fault> {
+    fn reservation(&mut self, terms: &mut Terms) -> Result<(), Fault> {
         let (at, role) = (self.at, self.word("a role", ' ')?);
         if role != UNRESERVED
             && role
@@ -169,17 +166,17 @@ impl<'a> Parser<'a> {
         {
             return Err((at, "no part of a role can be empty, '.', '..' or '*', or start with '-'".into()));
         }
-        key.role = (role != UNRESERVED).then(|| role.into());
-        let mut has_more = key.role.is_some() && self.eat(",");
+        terms.role = (role != UNRESERVED).then(|| role.into());
+        let mut has_more = terms.role.is_some() && self.eat(",");
         if has_more && !self.text[self.at..].starts_with('{') {
-            key.principal = Some(self.word("a principal, or labels in {}", ':')?.into());
+            terms.principal = Some(self.word("a principal, or labels in {}", ':')?.into());
             has_more = self.eat(",");
         }
         if has_more {
             self.expect("{", "labels in {}")?;
             self.list("}", |parser| {
                 let name = parser.word("a label", ' ')?.to_owned();
-                key.labels.push((
+                terms.labels.push((
                     name,
                     parser
                         .eat(":")
@@ -188,15 +185,15 @@ impl<'a> Parser<'a> {
                 ));
                 Ok(())
             })?;
-            key.labels.sort_unstable();
+            terms.labels.sort_unstable();
         }
         self.expect(")", "')'; a role has no white space, and '*' has no principal")
     }
 
     fn entry(&mut self) -> Result<Resource, Fault> {
-        let mut key = Key::plain(self.word("a name", ' ')?);
+        let (name, mut terms) = (self.word("a name", ' ')?, Terms::NONE);
         if self.eat("(") {
-            self.reservation(&mut key)?;
+            self.reservation(&mut terms)?;
         }
         let at = self.at;
         if !self.eat("[") {
@@ -204,8 +201,8 @@ impl<'a> Parser<'a> {
                 return Err((at, "only a volume can be shared".into()));
             }
             self.expect(":", "':' and a value")?;
-            return Ok(Resource::new(key, self.value()?));
-        } else if key.name != "disk" {
+            return Ok(Resource { key: Key::new(name, terms), value: self.value()? });
+        } else if name != "disk" {
             return Err((at, "only \"disk\" can have a volume; a value comes after ':'".into()));
         }
         let id = self.word("a volume's id", ' ')?.into();
@@ -222,28 +219,50 @@ impl<'a> Parser<'a> {
                 .ok_or((at, "these are too many copies".into()))?;
             self.expect(">", "'>'")?;
         }
-        key.volume = Some(Volume { id, path, is_shared, size });
-        Ok(Resource::new(key, Value::Scalar(if size == 0 { 0 } else { copies })))
+        terms.volume = Some(Volume { id, path, is_shared, size });
+        Ok(Resource { key: Key::new(name, terms), value: Value::Scalar(if size == 0 { 0 } else { copies }) })
     }
 
-    fn all(&mut self) -> Result<Resources, Fault> {
-        let most = self.text.len().min(1 << 16) / 8;
-        let (mut places, mut entries) = (Vec::with_capacity(most), Vec::with_capacity(most));
+    /// The usual entry and its `;`, in one pass: a plain name, and a short scalar.
+    #[inline(always)]
+    fn short_entry(&mut self) -> Option<Resource> {
+        let rest = self.rest();
+        let colon = rest.iter().position(|byte| !byte.is_ascii_alphanumeric())?;
+        let (thousandths, bytes) = short_scalar(rest[colon..].strip_prefix(b":").filter(|_| colon > 0)?)?;
+        let key = Key::plain(&self.text[self.at..][..colon]);
+        self.skip(rest.len().min(colon + bytes + 2));
+        Some(Resource { key, value: Value::Scalar(thousandths) })
+    }
+
+    /// Gives `take` each entry, and its place.
+    fn entries(&mut self, mut take: impl FnMut(usize, Resource)) -> Result<(), Fault> {
+        self.at = 0;
         self.skip(0);
         if self.eat("{") {
             self.expect("}", "'}' for no resources, or a name first")?;
         }
         while self.at < self.text.len() {
-            if self.eat(";") {
-                continue;
-            }
-            places.push(self.at);
-            entries.push(self.entry()?);
-            if self.at < self.text.len() {
-                self.expect(";", "';' or the end")?;
+            let at = self.at;
+            if let Some(entry) = self.short_entry() {
+                take(at, entry);
+            } else if !self.eat(";") {
+                take(at, self.entry()?);
+                if self.at < self.text.len() {
+                    self.expect(";", "';' or the end")?;
+                }
             }
         }
-        Resources::gather(entries).map_err(|(index, why)| (places[index], why))
+        Ok(())
+    }
+
+    fn all(&mut self) -> Result<Resources, Fault> {
+        let mut entries = Vec::with_capacity(self.text.len().min(1 << 16) / 8);
+        self.entries(|_, entry| entries.push(entry))?;
+        Resources::gather(entries).or_else(|(name, why)| {
+            let mut last = 0;
+            self.entries(|at, entry| last = if entry.name() == name { at } else { last })?;
+            Err((last, why))
+        })
     }
 }
 
@@ -299,20 +318,21 @@ fn separated<T>(
 
 impl Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)?;
-        if let Some(role) = &self.role {
+        let terms = self.terms();
+        f.write_str(self.name())?;
+        if let Some(role) = &terms.role {
             write!(f, "({role}")?;
-            self.principal.iter().try_for_each(|principal| write!(f, ", {principal}"))?;
-            if !self.labels.is_empty() {
+            terms.principal.iter().try_for_each(|principal| write!(f, ", {principal}"))?;
+            if !terms.labels.is_empty() {
                 f.write_str(", {")?;
-                separated(f, ", ", &self.labels, |f, (key, value)| {
+                separated(f, ", ", &terms.labels, |f, (key, value)| {
                     f.write_str(key).and(value.iter().try_for_each(|value| write!(f, ": {value}")))
                 })?;
                 f.write_str("}")?;
             }
             f.write_str(")")?;
         }
-        self.volume.iter().try_for_each(|volume| {
+        terms.volume.iter().try_for_each(|volume| {
             write!(f, "[{}:{}]{}", volume.id, volume.path, if volume.is_shared { SHARED } else { "" })
         })
     }
@@ -321,7 +341,7 @@ impl Display for Key {
 impl Display for Resource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let key = &self.key;
-        match (&self.value, &key.volume) {
+        match (&self.value, &key.terms().volume) {
             (&Value::Scalar(copies @ 2..), Some(volume)) if volume.is_shared => {
                 write!(f, "{key}:{}<{copies}>", Thousandths(volume.size))
             }
@@ -337,7 +357,7 @@ impl Display for Resource {
             (Value::Set(items), _) => write!(
                 f,
                 "{key}:{{{}}}",
-                fmt::from_fn(|f| separated(f, ",", items, |f, item| f.write_str(item)))
+                fmt::from_fn(|f| separated(f, ",", items.iter(), |f, item| f.write_str(item)))
             ),
         }
     }

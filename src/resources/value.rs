@@ -3,7 +3,8 @@
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Sub, SubAssign};
 
-use super::entry::{Amount, Key, Resource, Value};
+use super::entry::{Amount, Resource, Value};
+use super::key::Key;
 use crate::{Error, Result};
 
 /// Amounts of named resources, such as `cpus:1.5;mem:512;ports(web):[80-80];gpus:{0,1}`. `docs/resources.md` has the rules.
@@ -30,7 +31,7 @@ pub struct Resources {
 /// Looks for a key from `start` on. The place is nearly always the next, so the steps grow from there.
 #[inline]
 fn seek(entries: &[Resource], start: usize, wanted: &Resource) -> Result<usize, usize> {
-    if entries.get(start).is_some_and(|entry| entry.has_key_of(wanted)) {
+    if entries.get(start).is_some_and(|entry| entry.key == wanted.key) {
         return Ok(start);
     }
     let (key, mut reach) = (&wanted.key, 1);
@@ -56,48 +57,44 @@ impl Resources {
         Self { entries: Vec::new() }
     }
 
-    /// Adds up entries in any order. An error comes with the index of the entry that does not fit.
-    pub(super) fn gather(entries: impl IntoIterator<Item = Resource>) -> Result<Self, (usize, String)> {
-        let mut sorted: Vec<_> = entries.into_iter().enumerate().collect();
-        sorted.sort_by(|a, b| a.1.key.cmp(&b.1.key));
-        let mut entries: Vec<Resource> = Vec::with_capacity(sorted.len());
-        let mut last_index = 0;
-        for (index, entry) in sorted {
-            let Some(last) = entries.last_mut().filter(|last| last.name() == entry.name()) else {
-                (last_index, _) = (index, entries.push(entry));
-                continue;
-            };
-            match (last.key == entry.key, &mut last.value, &entry.value) {
-                // Normalised once, below.
-                (true, Value::Ranges(ours), Value::Ranges(theirs)) => ours.extend_from_slice(theirs),
-                (true, ours, theirs) => ours
-                    .add(theirs)
-                    .then_some(())
-                    .ok_or_else(|| (index.max(last_index), clash(last, &entry)))?,
-                (false, ours, theirs) if ours.kind() != theirs.kind() => {
-                    return Err((index.max(last_index), clash(last, &entry)));
-                }
-                (false, ..) => (last_index, _) = (index, entries.push(entry)),
+    /// Adds up entries in any order. An error comes with the name that does not add up.
+    pub(super) fn gather(mut entries: Vec<Resource>) -> Result<Self, (String, String)> {
+        entries.sort_by(|a, b| a.key.cmp(&b.key));
+        let mut fault = None;
+        entries.dedup_by(|entry, last| {
+            if !last.key.has_name_of(&entry.key) {
+                return false;
             }
-        }
-        for entry in &mut entries {
+            let is_same = last.key == entry.key;
+            let fits = match (is_same, &mut last.value, &entry.value) {
+                // Normalised once, below.
+                (true, Value::Ranges(ours), Value::Ranges(theirs)) => {
+                    ours.extend_from_slice(theirs);
+                    true
+                }
+                (true, ours, theirs) => ours.add(theirs),
+                (false, ours, theirs) => ours.kind() == theirs.kind(),
+            };
+            if !fits {
+                fault.get_or_insert_with(|| (entry.name().into(), clash(last, entry)));
+            }
+            is_same
+        });
+        entries.retain_mut(|entry| {
             if let Value::Ranges(spans) = &mut entry.value {
                 super::ranges::normalise(spans);
             }
-        }
-        entries.retain(|entry| !entry.value.is_empty());
-        Ok(Self { entries })
+            !entry.value.is_empty()
+        });
+        fault.map_or(Ok(Self { entries }), Err)
     }
 
     pub(super) fn of(key: Key, value: Value) -> Self {
-        Self::gather([Resource::new(key, value)]).unwrap_or_default()
+        Self::gather(vec![Resource { key, value }]).unwrap_or_default()
     }
 
     pub(super) fn get(&self, key: &Key) -> Option<&Value> {
-        self.entries
-            .binary_search_by(|entry| (*entry.key).cmp(key))
-            .ok()
-            .map(|index| &self.entries[index].value)
+        self.entries.binary_search_by(|entry| entry.key.cmp(key)).ok().map(|index| &self.entries[index].value)
     }
 
     /// Whether there is nothing.
@@ -117,8 +114,9 @@ impl Resources {
     }
 
     fn run_of(&self, name: &str) -> &[Resource] {
-        let rest = &self.entries[self.entries.partition_point(|entry| entry.name() < name)..];
-        &rest[..rest.partition_point(|entry| entry.name() == name)]
+        let rest =
+            &self.entries[self.entries.partition_point(|entry| entry.key.name_bytes() < name.as_bytes())..];
+        &rest[..rest.partition_point(|entry| entry.key.name_bytes() == name.as_bytes())]
     }
 
     /// The entries of this name, under any role.
@@ -184,10 +182,9 @@ impl Resources {
                 Ok(index) => return Err(clash(&self.entries[index], theirs)),
                 Err(index) => {
                     let neighbours = self.entries[index.saturating_sub(1)..].iter().take(2);
-                    if let Some(ours) = neighbours
-                        .into_iter()
-                        .find(|ours| ours.name() == theirs.name() && ours.value.kind() != theirs.value.kind())
-                    {
+                    if let Some(ours) = neighbours.into_iter().find(|ours| {
+                        ours.key.has_name_of(&theirs.key) && ours.value.kind() != theirs.value.kind()
+                    }) {
                         return Err(clash(ours, theirs));
                     }
                     new.push((index, theirs.clone()));
@@ -270,7 +267,7 @@ forms!(Sub sub, SubAssign sub_assign);
 
 impl<R: std::borrow::Borrow<Resources>> Sum<R> for Resources {
     fn sum<I: Iterator<Item = R>>(terms: I) -> Self {
-        Self::gather(terms.flat_map(|term| term.borrow().entries.clone()))
+        Self::gather(terms.flat_map(|term| term.borrow().entries.clone()).collect())
             .unwrap_or_else(|(_, why)| panic!("cannot add resources: {why}"))
     }
 }

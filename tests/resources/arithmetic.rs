@@ -96,6 +96,29 @@ fn an_error_points_at_the_place() {
         error.contains("column 15") && error.ends_with("\n  cpus:1;ports:[9-3]\n                ^"),
         "{error}"
     );
+    let error = "a:1;cores:4;cores(x):[0-3];b:1".parse::<Resources>().unwrap_err().to_string();
+    assert!(error.contains("column 13"), "{error}");
+}
+
+#[test]
+fn names_of_any_length_sort_and_add_up() {
+    let sorted = [
+        "a",
+        "a(r)",
+        "ab",
+        "abcdefghijklmnop",
+        "abcdefghijklmnop(r)",
+        "abcdefghijklmnopq",
+        "abcdefghijklmnopr",
+        "abcdefghijklmnoé",
+        "b-2",
+        "é",
+    ];
+    let once: Resources =
+        Vec::from_iter(sorted.iter().rev().map(|key| format!("{key}:1"))).join(";").parse().unwrap();
+    let twice = &once + once.to_string().parse::<Resources>().unwrap();
+    assert_eq!(twice.to_string(), sorted.map(|key| format!("{key}:2")).join(";"));
+    assert_eq!((twice.scalar("abcdefghijklmnop"), twice.scalar("abcdefghijklmnopq")), (4.0, 2.0));
 }
 
 #[test]
