@@ -150,6 +150,12 @@ impl Segment {
         let locker = Locker::new(&segment.file).map_err(failed)?;
         locker.try_lock(PRESENCE_LOCK, Mode::Shared).map_err(failed)?;
         segment.presence = Some(locker.hold().map_err(failed)?);
+        // On overlayfs a mapping holds the file underneath, and so not the lock.
+        if !sys::lock::is_held(&segment.file, PRESENCE_LOCK).map_err(failed)? {
+            let why = "its filesystem, probably overlayfs, cannot keep the locks that show who is alive\n  \
+                       set RINGSHARD_DIR to a folder on tmpfs, such as one in /dev/shm";
+            return Err(failed(io::Error::new(ErrorKind::Unsupported, why)));
+        }
         match sys::file::link(&segment.file, &place.path()) {
             Ok(()) => Ok(Some(segment)),
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(None),

@@ -127,9 +127,12 @@ fn allocate(file: &File, place: &Place, verb: &str, ranges: &[(usize, usize)]) -
         return Err(no_space());
     }
     // Past the memory's limit there is no error, and the kernel kills something instead.
-    if needed.saturating_sub(owned) > 16 << 20 && is_memory {
+    let is_untouched = |&(offset, bytes): &(usize, usize)| sys::file::is_untouched(file, offset, bytes);
+    if needed > 16 << 20 && is_memory {
+        // What the file has is then another peer's ring.
+        let owned = if ranges.iter().all(is_untouched) { 0 } else { owned };
         let available = sys::limits::available_memory();
-        if needed - owned > available {
+        if needed.saturating_sub(owned) > available {
             return Err(Error::no_space(format!(
                 "cannot {verb} {:?}: it needs {} of memory, and the host and this process's cgroup leave {}\n  \
                  make it smaller, or raise the memory limit",

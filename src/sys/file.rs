@@ -100,3 +100,14 @@ pub(crate) fn space(file: &File) -> io::Result<Space> {
         free_bytes: bytes(stats.blocks_available()),
     })
 }
+
+/// Whether no byte of this range has been written or mapped in.
+pub(crate) fn is_untouched(file: &File, offset: usize, bytes: usize) -> bool {
+    // Whole pages only: a neighbour may share the first and the last.
+    const PAGE_BYTES: usize = 64 << 10;
+    match nix::unistd::lseek(file, offset.next_multiple_of(PAGE_BYTES) as i64, nix::unistd::Whence::SeekData)
+    {
+        Ok(data) => data as usize + PAGE_BYTES >= offset + bytes,
+        Err(errno) => errno == nix::errno::Errno::ENXIO,
+    }
+}

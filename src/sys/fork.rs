@@ -1,8 +1,9 @@
-//! Tells a value whether it has been carried into a child by `fork`.
+//! Tells a value whether it has been carried into a child by `fork`, and keeps a descriptor from being.
 
 use std::io;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
 
 use super::mapping::{Advice, Mapping, advise};
 
@@ -44,4 +45,54 @@ fn wiped_on_fork() -> io::Result<&'static AtomicU64> {
     }
     // SAFETY: it now points to a zero-initialised page that is never unmapped.
     Ok(unsafe { &*PAGE.load(Acquire) })
+}
+
+// SeqCst: each side raises its own count and then reads the other's, so at least one of them waits.
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+static DELAYS: AtomicUsize = AtomicUsize::new(0);
+/// After this a fork goes ahead, so that one in a signal handler cannot wait for its own thread.
+const MAX_DELAY: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_micros(50);
+
+/// While one lives, a `fork` in another thread waits.
+pub(super) struct ForkDelay(());
+
+impl ForkDelay {
+    pub fn new() -> Self {
+        static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+        extern "C" fn before() {
+            FORKS.fetch_add(1, SeqCst);
+            let started = Instant::now();
+            while DELAYS.load(SeqCst) != 0 && started.elapsed() < MAX_DELAY {
+                std::thread::sleep(POLL);
+            }
+        }
+        extern "C" fn in_parent() {
+            FORKS.fetch_sub(1, SeqCst);
+        }
+        extern "C" fn in_child() {
+            FORKS.store(0, SeqCst);
+            DELAYS.store(0, SeqCst);
+        }
+        if !IS_HOOKED.swap(true, Relaxed) {
+            // SAFETY: the hooks use only atomics, the clock and sleep, which may all be used around a fork.
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        }
+        loop {
+            DELAYS.fetch_add(1, SeqCst);
+            let delay = Self(());
+            if FORKS.load(SeqCst) == 0 {
+                return delay;
+            }
+            drop(delay);
+            std::thread::sleep(POLL);
+        }
+    }
+}
+
+impl Drop for ForkDelay {
+    fn drop(&mut self) {
+        // A child starts again from zero.
+        let _ = DELAYS.fetch_update(SeqCst, SeqCst, |delays| delays.checked_sub(1));
+    }
 }

@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
 use super::Origin;
+use super::fork::ForkDelay;
 use super::mapping::Mapping;
 
 #[derive(Clone, Copy)]
@@ -35,15 +36,20 @@ pub(crate) fn length_at(file: &File, byte: u64) -> io::Result<Option<u64>> {
 }
 
 /// A fresh description of a file, on which to take locks. They are released on drop.
-pub(crate) struct Locker(Option<File>);
+pub(crate) struct Locker {
+    file: Option<File>,
+    /// A child that inherited the descriptor would keep the locks. This is dropped after it.
+    _delay: ForkDelay,
+}
 
 impl Locker {
     pub fn new(file: &File) -> io::Result<Self> {
-        Ok(Self(Some(super::file::reopen(file)?)))
+        let _delay = ForkDelay::new();
+        Ok(Self { file: Some(super::file::reopen(file)?), _delay })
     }
 
     fn file(&self) -> &File {
-        self.0.as_ref().expect("taken only by what consumes self")
+        self.file.as_ref().expect("taken only by what consumes self")
     }
 
     /// Takes the lock on `byte`, or changes its mode, unless someone else is in the way.
@@ -65,7 +71,7 @@ impl Locker {
     /// Keeps the locks until the last copy of the descriptor is closed, in any process.
     #[cfg(feature = "binding")]
     pub fn into_file(mut self) -> File {
-        self.0.take().expect("taken only by what consumes self")
+        self.file.take().expect("taken only by what consumes self")
     }
 
     /// Keeps the locks for as long as the result lives in this process. A descriptor would be
@@ -74,15 +80,15 @@ impl Locker {
     pub fn hold(mut self) -> io::Result<Held> {
         let origin = Origin::here()?;
         let anchor = ManuallyDrop::new(Mapping::anchor(self.file())?);
-        self.0 = None;
+        self.file = None;
         Ok(Held { anchor, origin })
     }
 }
 
 impl Drop for Locker {
     fn drop(&mut self) {
-        // Closing is not enough: a child that another thread forked may share the description.
-        if let Some(file) = &self.0 {
+        // Closing is not enough: a child that another thread has spawned, and that has yet to exec, may share the description.
+        if let Some(file) = &self.file {
             let everything = libc::flock { l_len: 0, ..request(libc::F_UNLCK as i16, 0) };
             let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&everything));
         }
@@ -102,5 +108,36 @@ impl Drop for Held {
             // SAFETY: the field is not used again.
             unsafe { ManuallyDrop::drop(&mut self.anchor) };
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use nix::sys::signal::{Signal, kill};
+    use nix::unistd::{ForkResult, fork};
+
+    use super::*;
+
+    #[test]
+    fn a_child_that_is_forked_while_a_lock_is_taken_does_not_keep_it() {
+        let file = tempfile::tempfile_in("/dev/shm").unwrap();
+        let locker = Locker::new(&file).unwrap();
+        assert!(locker.try_lock(1, Mode::Exclusive).unwrap());
+        let forker = std::thread::spawn(|| {
+            // SAFETY: the child only waits to be killed.
+            match unsafe { fork() }.unwrap() {
+                ForkResult::Parent { child } => child,
+                ForkResult::Child => loop {
+                    nix::unistd::pause();
+                },
+            }
+        });
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        let (held, child) = (locker.hold().unwrap(), forker.join().unwrap());
+        let before = is_held(&file, 1).unwrap();
+        drop(held);
+        let after = is_held(&file, 1).unwrap();
+        kill(child, Signal::SIGKILL).and_then(|()| nix::sys::wait::waitpid(child, None)).unwrap();
+        assert!(before && !after);
     }
 }

@@ -52,6 +52,25 @@ pub fn fill_a_small_filesystem(args: &[String]) {
     }
 }
 
+#[cfg(feature = "cli")]
+#[test]
+fn a_folder_on_overlayfs_is_refused() {
+    let folder = crate::common::folder();
+    let mount =
+        "cd \"$0\" && mkdir -p a b c d && mount -t overlay -o lowerdir=a,upperdir=b,workdir=c overlay d";
+    let start = ["unshare", "--map-root-user", "--mount", "sh", "-c"];
+    let (path, send) = (folder.path().to_str().unwrap(), format!("{mount} && RINGSHARD_DIR=d \"$1\" send q"));
+    if is_permitted(&[&start[..], &[mount, path]].concat()) {
+        let output = Command::new(start[0])
+            .args(&start[1..])
+            .args([&send, path, env!("CARGO_BIN_EXE_ringshard")])
+            .output()
+            .unwrap();
+        // Older kernels refuse to make the file at all.
+        assert!(String::from_utf8_lossy(&output.stderr).contains("cannot create"), "{output:?}");
+    }
+}
+
 fn m9_peers_in_separate_pid_namespaces(kind: Kind) {
     let own_pids = ["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc"];
     if !is_permitted(&own_pids) {
