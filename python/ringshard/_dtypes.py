@@ -21,8 +21,9 @@ def _read(text: str) -> Dtype:
 @lru_cache
 def describe(dtype: Dtype) -> bytes:
     """The dtype as in the header of a `.npy` file."""
-    with suppress(ValueError):
-        if _read(text := repr(dtype.descr if dtype.names else dtype.str)) == dtype:
+    with suppress(ValueError, SyntaxError):
+        # This warns that it drops any metadata.
+        if _read(text := repr(np.lib.format.dtype_to_descr(dtype))) == dtype:
             return text.encode()
     raise TypeError(f"the dtype {dtype} cannot travel; convert the array to one that a .npy file could hold")
 
@@ -48,7 +49,8 @@ def as_message(message: object) -> object:
         raise TypeError(
             f"a channel takes bytes and arrays, not {kind}; ringshard.Queue takes any object"
         ) from None
-    if view.format == "O":
+    # Fields' names stand between colons.
+    if "O" in "".join(view.format.split(":")[::2]):
         raise TypeError("this buffer holds Python objects, which stay in their process")
     return view if view.c_contiguous else view.tobytes()
 

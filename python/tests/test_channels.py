@@ -238,6 +238,45 @@ def test_service():
     pytest.raises(ringshard.PeerDied, client.call, b"")
 
 
+def test_an_asynchronous_reply_waits_for_room():
+    service = channel.Service("s", capacity=4096)
+    server, client = service.server(), service.client()
+    ids = [client.send(b"") for _ in range(8)]
+
+    async def answer():
+        for index in range(8):
+            await server.reply_async(server.recv()[0], bytes([index]) * 1000)
+
+    async def main():
+        answering = asyncio.create_task(answer())
+        await asyncio.sleep(0)
+        assert not answering.done()
+        return [await client.recv_async() for _ in ids]
+
+    assert asyncio.run(main()) == [(ids[index], bytes([index]) * 1000) for index in range(8)]
+
+
+def test_a_type_may_ask_for_more_alignment():
+    types = {1: np.dtype([("values", "f8", 8)])}
+    queue = channel.Queue("q", types=types, type_aligns={1: 64})
+    with queue.sender() as sender, queue.receiver() as receiver:
+        for _ in range(3):
+            sender.send(np.zeros(1, types[1]))
+            assert receiver.recv(copy=False).ctypes.data % 64 == 0
+        with channel.Queue("q", types=types).sender() as other:
+            pytest.raises(ringshard.Mismatch, other.send, np.zeros(1, types[1]))
+
+
+def test_metadata_is_dropped_and_objects_in_a_buffer_are_refused(ends):
+    sender, receiver = ends
+    with pytest.warns(UserWarning, match="metadata"):
+        sender.send(np.ones(2, [("O", np.dtype("f4", metadata={"unit": object}))]))
+    assert receiver.recv().tolist() == [(1.0,), (1.0,)]
+    pytest.raises(TypeError, sender.send, memoryview(np.zeros(1, [("a", "O")])))
+    sender.send(memoryview(np.zeros(1, [("O", "u1")])))
+    assert receiver.recv() == b"\0"
+
+
 def test_asyncio_and_fileno(ends):
     sender, receiver = ends
 

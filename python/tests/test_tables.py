@@ -42,6 +42,17 @@ def test_steps_bags_and_checkpoints(tmp_path):
     np.testing.assert_allclose(bags, [before[1:3].mean(0), np.zeros(4), before[7]], rtol=1e-6)
 
 
+def test_a_worker_leads_by_no_more_steps_than_it_asks():
+    with Table.create("t", 4, 1) as slow, slow.serve(), Table("t", timeout=0.05) as fast:
+        slow.end_step()
+        for _ in range(2):
+            fast.end_step()
+        pytest.raises(TimeoutError, fast.end_step, 1)
+        for _ in range(3):
+            slow.end_step()
+        fast.end_step(0)
+
+
 def test_errors(tmp_path):
     table = Table.create("t", 10, 2, timeout=0.05)
     for ids in [[10], [-1], [1 << 32], np.array([2**64 - 1], "u8")]:

@@ -95,6 +95,28 @@ def copies():
     dist.barrier()
 
 
+def coalesced():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    group, every = dist.group.WORLD, [inputs((size, 2), torch.float32), inputs((size,), torch.int64)]
+    own = [ranks[rank] for ranks in every]
+    totals = [one.clone() for one in own]
+    group.allreduce_coalesced(totals, dist.AllreduceCoalescedOptions()).wait()
+    check(totals, [sum(ranks) for ranks in every])
+    parts = [torch.empty_like(one[:1]) for one in own]
+    group.reduce_scatter_single_coalesced(parts, own).wait()
+    check(parts, [total[rank : rank + 1] for total in totals])
+    wholes, wanted = [torch.cat([one] * size) for one in totals], [torch.cat(ranks) for ranks in every]
+    group.all_gather_single_coalesced(wholes, own).wait()
+    check(wholes, wanted)
+    lists = [[torch.empty_like(one) for one in own] for _ in range(size)]
+    group.allgather_coalesced(lists, own).wait()
+    check(lists, list(zip(*every, strict=True)))
+    options = dist.GatherOptions()
+    options.rootRank = 1
+    group.gather_single(wholes[0].zero_(), own[0], options).wait()
+    check(wholes[0], wanted[0] * (rank == 1))
+
+
 def messages():
     rank, size = dist.get_rank(), dist.get_world_size()
     after, before = (rank + 1) % size, (rank - 1) % size
@@ -187,7 +209,7 @@ def ddp():
 
 
 def everything():
-    for part in [reductions, copies, messages, subgroups_and_async, callbacks, ddp]:
+    for part in [reductions, copies, coalesced, messages, subgroups_and_async, callbacks, ddp]:
         part()
     if "TWO_HOSTS" not in os.environ:
         any_source()

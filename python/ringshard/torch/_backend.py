@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._errors import Invalid
 from .._queue import Queue
-from ._hosts import Host, Hosts, meet
+from ._hosts import Host, Hosts, explained, meet
 from ._mail import Letter, Mail
 from ._tensors import NOTHING, as_bytes, check, fill, flat, from_bytes, in_place, is_flat
 from ._work import DONE, Distant, Done, Runner, seconds
@@ -103,13 +103,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._mail.close()
 
     def _run(self, opts: Any, result: list[Tensor], call: Callable[[], None]) -> Done:
-        def explained() -> None:
-            try:
-                call()
-            except RuntimeError as error:
-                raise self._all.explain(error) from None
-
-        return self._runner.run(getattr(opts, "asyncOp", False), result, explained)
+        is_async = getattr(opts, "asyncOp", False)
+        return self._runner.run(is_async, result, lambda: explained(self._all, call))
 
     def _reduce(self, root: int | None, tensor: Tensor, op: Any) -> None:
         if tensor.layout is torch.strided and tensor.dtype in _NUMBERS and (name := _OPS.get(op)):
@@ -158,8 +153,8 @@ class ProcessGroup(dist.ProcessGroup):
             raise Invalid(
                 f"the input must hold {output.numel()} {output.dtype} for each of {self._size} ranks"
             )
-        if input.dtype in _NUMBERS and op in _OPS:
-            return in_place(output, lambda values: self._all.reduce_scatter(flat(input), values, _OPS[op]))
+        if input.dtype in _NUMBERS and op in _OPS and self._all is self._here:
+            return in_place(output, lambda values: self._here.reduce_scatter(flat(input), values, _OPS[op]))
         total = input.detach().clone(memory_format=torch.contiguous_format)
         self._reduce(None, total, op)
         output.detach().copy_(total.view(self._size, *output.shape)[self._rank])
@@ -206,10 +201,7 @@ class ProcessGroup(dist.ProcessGroup):
         ):
             tensor, name = _one(tensors), _OP_VALUES.get(opts.reduceOp.op.value)
             if name and tensor.dtype in _NUMBERS and is_flat(tensor):
-                try:
-                    self._all.reduce(None, tensor, name)
-                except RuntimeError as error:
-                    raise self._all.explain(error) from None
+                explained(self._all, self._all.reduce, None, tensor, name)
                 return DONE
         return self.allreduce_coalesced(tensors, opts)
 

@@ -168,16 +168,9 @@ class Hosts:
 
     def post(self, verb: str, data: Tensor, rank: int, tag: int) -> Callable[[timedelta | None], None]:
         """Starts Gloo's `send` or `recv`, and returns the wait for it."""
-
-        def explained(call: Callable[[], Any]) -> Any:
-            try:
-                return call()
-            except RuntimeError as error:
-                raise self.explain(error) from None
-
         self._check_open()
-        work = explained(lambda: getattr(self.everyone, verb)([data], rank, tag))
-        return lambda timeout: explained(lambda: work.wait(timeout or timedelta(0)))
+        work = explained(self, getattr(self.everyone, verb), [data], rank, tag)
+        return lambda timeout: explained(self, work.wait, timeout or timedelta(0))
 
     def set_timeout(self, timeout: timedelta) -> None:
         if self.everyone is not None:
@@ -213,11 +206,6 @@ class Hosts:
         if root in (None, self.rank) and total.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(total)
 
-    def reduce_scatter(self, input: Tensor, output: Tensor, op: str) -> None:
-        total = input.detach().clone()
-        self.reduce(None, total, op)
-        output.detach().copy_(total.view(self.size, *output.shape)[self.rank])
-
     def gather(self, root: int | None, input: Tensor, output: Tensor) -> None:
         parts = self.exchange([input if root in (None, rank) else NOTHING for rank in range(self.size)])
         if root in (None, self.rank):
@@ -241,3 +229,11 @@ class Hosts:
                 self.store.set(f"left/{self.rank}", json.dumps([] if dead is None else [dead]))
         self.here.close()
         self.everyone = self.between = None
+
+
+def explained(hosts: Host | Hosts, call: Callable[..., Any], *arguments: object) -> Any:
+    """Makes a call whose error names the rank to blame."""
+    try:
+        return call(*arguments)
+    except RuntimeError as error:
+        raise hosts.explain(error) from None
