@@ -29,7 +29,7 @@ fn latency_covers_the_transports_and_writes_its_files() {
                 .find(|result| result["transport"] == transport && result["wait"] == wait)
                 .unwrap();
             let percentiles = ["p50_ns", "p99_ns", "p999_ns"].map(|key| result[key].as_u64().unwrap());
-            assert!(result["size"] == 32 && percentiles[0] > 0 && percentiles.is_sorted());
+            assert!(result["size_bytes"] == 32 && percentiles[0] > 0 && percentiles.is_sorted());
             assert_eq!(result["speedup"].is_f64(), transport == "ringshard");
         }
     }

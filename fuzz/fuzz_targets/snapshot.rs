@@ -86,7 +86,7 @@ fn damage(mut script: &[u8]) -> Vec<u8> {
 
 fn read(file: &Inspector, given: Option<&Fields>) -> Result<()> {
     let snapshot = file.snapshot()?;
-    black_box((snapshot.backlog_bytes(), snapshot.head_count()));
+    black_box((snapshot.backlog_bytes(), snapshot.live_peers()));
     let layouts: Vec<_> = snapshot.types.iter().filter_map(Fields::of).take(8).collect();
     for ring in &snapshot.rings {
         black_box(file.count_unread(ring).ok());

@@ -100,7 +100,8 @@ impl<'py> Memory<'py> {
 
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the owner keeps this many bytes here. A NumPy array that is referred to cannot be resized.
+        // SAFETY: the owner keeps this many bytes here. NumPy resizes an array that is referred to only
+        // with `refcheck=False`, which it documents as unsafe.
         unsafe { self.bytes.as_ref() }
     }
 

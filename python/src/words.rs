@@ -110,6 +110,6 @@ impl Vectors {
             [("text", Format::Text), ("binary", Format::Binary), ("safetensors", Format::Safetensors)];
         let format =
             format.map_or_else(|| Ok(Format::for_path(&path)), |text| choose("format", text, &formats))?;
-        py.detach(|| Output::create(path, format)?.write(&self.0)).or_raise()
+        py.detach(|| Output::new(path, format)?.write(&self.0)).or_raise()
     }
 }

@@ -31,11 +31,11 @@ pub(crate) fn write_header(
         Some((name.to_owned(), TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (start, *end) }))
     });
     let notes: HashMap<_, _> = notes.iter().map(|(key, value)| ((*key).to_owned(), value.clone())).collect();
-    // By way of a value, whose keys are sorted, so that equal contents give equal files.
-    let mut text =
-        serde_json::to_value(Metadata::new(Some(notes), infos.collect()).map_err(io::Error::other)?)?
-            .to_string()
-            .into_bytes();
+    let mut header =
+        serde_json::to_value(Metadata::new(Some(notes), infos.collect()).map_err(io::Error::other)?)?;
+    // So that equal contents give equal files, whatever features serde_json has.
+    header.sort_all_objects();
+    let mut text = header.to_string().into_bytes();
     text.resize(text.len().next_multiple_of(8), b' ');
     out.write_all(&[&text.len().to_le_bytes(), &text[..]].concat())
 }

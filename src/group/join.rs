@@ -71,7 +71,7 @@ impl GroupBuilder {
     /// The builder and the size that [`Group::from_env`] uses, for those who want to add options.
     pub fn from_env() -> Result<(Self, usize)> {
         let text = |name: &str| {
-            let remedy = "give each process RINGSHARD_GROUP, RANK and WORLD_SIZE";
+            let remedy = "use `ringshard run`, or give each process RINGSHARD_GROUP, RANK and WORLD_SIZE";
             std::env::var(name)
                 .map_err(|cause| Error::Invalid(format!("cannot read {name}: {cause}\n  {remedy}")))
         };

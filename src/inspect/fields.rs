@@ -39,10 +39,9 @@ enum Form {
     Frame(Box<Fields>),
 }
 
-/// A decoded payload, or a part of one. It is shown with its text escaped. [`Fields`] has an example.
+/// A decoded payload, or a part of one. It is shown with its text escaped.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Value {
+enum Value {
     /// A number, in decimal.
     Number(String),
     /// An array or a slice.
@@ -50,7 +49,6 @@ pub enum Value {
     /// Named fields.
     Struct(Vec<(String, Value)>),
     /// A frame.
-    #[non_exhaustive]
     Frame {
         /// Who built it.
         originator: u64,
@@ -196,7 +194,11 @@ impl Fields {
     }
 
     /// The payload as one value or, if it is several times as long, as a list. Nothing, if it is neither.
-    pub fn decode(&self, payload: &[u8]) -> Option<Value> {
+    pub fn decode(&self, payload: &[u8]) -> Option<impl fmt::Display + use<>> {
+        self.any(payload)
+    }
+
+    fn any(&self, payload: &[u8]) -> Option<Value> {
         if self.is_open() || payload.len() == self.size { self.one(payload) } else { self.many(payload) }
     }
 
@@ -227,7 +229,7 @@ impl Fields {
             Form::Frame(message) => {
                 let frame = Frame::<[u8]>::ref_from_bytes(bytes).ok()?;
                 let entry = |entry: Result<(&[u8], u32)>| {
-                    entry.ok().and_then(|(bytes, counter)| Some((message.decode(bytes)?, counter)))
+                    entry.ok().and_then(|(bytes, counter)| Some((message.any(bytes)?, counter)))
                 };
                 let entries = frame.entries_aligned(self.align).map(entry).collect::<Option<_>>()?;
                 Some(Value::Frame { originator: frame.originator(), sequence: frame.sequence(), entries })

@@ -17,6 +17,26 @@ use crate::{Error, PeerState, Result};
 #[derive(Clone, Debug)]
 pub struct Folder(PathBuf);
 
+/// The options of [`Folder::collect`]. By default it keeps what may be of value.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Collect {
+    force: bool,
+    dry_run: bool,
+}
+
+impl Collect {
+    /// Removes unread messages, persistent tables and damaged segments too.
+    pub fn force(self, force: bool) -> Self {
+        Self { force, ..self }
+    }
+
+    /// Only gives the verdict.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+}
+
 /// What [`Folder::collect`] did with a file, or would do.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -69,11 +89,10 @@ impl Folder {
         Ok(names)
     }
 
-    /// The path that `name` means: itself if it has a slash, or if it is a file here and not in the folder.
+    /// The path that `name` means: itself if it has a slash, and otherwise one in the folder.
     pub fn locate(&self, name: impl AsRef<OsStr>) -> PathBuf {
-        let (name, inside) = (Path::new(&name), self.0.join(name.as_ref()));
-        let is_path = name.as_os_str().as_bytes().contains(&b'/') || name.is_file() && !inside.exists();
-        if is_path { name.to_owned() } else { inside }
+        let name = name.as_ref();
+        if name.as_bytes().contains(&b'/') { name.into() } else { self.0.join(name) }
     }
 
     /// Opens the segment that `name` [means](Self::locate).
@@ -91,9 +110,9 @@ impl Folder {
         Ok(self.names()?.into_iter().filter_map(snapshot).collect())
     }
 
-    /// Removes the segment that `name` means, unless a live process holds it. Without `force` it keeps
-    /// what may be of value. With `dry_run` it only gives the verdict.
-    pub fn collect(&self, name: impl AsRef<OsStr>, force: bool, dry_run: bool) -> Result<Verdict> {
+    /// Removes the segment that `name` [means](Self::locate), unless a live process holds it.
+    pub fn collect(&self, name: impl AsRef<OsStr>, options: Collect) -> Result<Verdict> {
+        let Collect { force, dry_run } = options;
         let path =
             std::path::absolute(self.locate(name)).map_err(|cause| Error::io("find a segment", cause))?;
         let Some(place) = path.file_name().and_then(|name| Place::new(path.parent(), name.to_str()?).ok())
@@ -155,10 +174,10 @@ fn value(path: &Path) -> Option<String> {
         if snapshot.peers.iter().any(|peer| peer.state == PeerState::External) {
             return Ok(Some("a Java or C program may be using it".to_owned()));
         }
-        if snapshot.table.is_some() && snapshot.is_durable {
+        if snapshot.table.is_some() && snapshot.is_persistent {
             return Ok(Some("it is a persistent table".to_owned()));
         }
-        let rings = snapshot.rings.iter().filter(|_| snapshot.is_durable);
+        let rings = snapshot.rings.iter().filter(|_| snapshot.is_persistent);
         let unread = rings.map(|ring| file.count_unread(ring)).sum::<Result<u64>>()?;
         Ok((unread > 0)
             .then(|| format!("it has {unread} unread message(s) in {}", ByteSize(snapshot.backlog_bytes()))))

@@ -106,7 +106,7 @@ impl Inspector {
             file_bytes: header.bytes,
             age_s: age.as_secs_f64(),
             is_open: self.is_locked(layout::PRESENCE_LOCK)?,
-            is_durable: header.flags & Header::DURABLE != 0,
+            is_persistent: header.flags & Header::DURABLE != 0,
             peers,
             types: self.types()?,
             rings: Vec::new(),
@@ -155,10 +155,10 @@ impl Inspector {
         });
         let awaited: u64 = self.read(layout::slot_offset(slot) + slot::AWAITED)?;
         let awaits = [
-            (Awaited::Message, "a message"),
+            (Awaited::Message, "message"),
             (Awaited::Room, "room"),
-            (Awaited::Ranks, "other ranks"),
-            (Awaited::Shards, "the table"),
+            (Awaited::Ranks, "ranks"),
+            (Awaited::Shards, "shards"),
         ]
         .into_iter()
         .find(|(code, _)| *code as u64 == awaited);

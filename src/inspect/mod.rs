@@ -37,10 +37,10 @@ mod tables;
 mod tap;
 
 pub use doctor::Finding;
-pub use fields::{Fields, Value};
-pub use folder::{Folder, Verdict};
+pub use fields::Fields;
+pub use folder::{Collect, Folder, Verdict};
 pub use inspector::Inspector;
 pub use snapshot::{
-    Cursor, Peer, Rank, Ring, Serving, ShardProgress, Snapshot, Spool, TableShape, TypeInfo, WorkerLag,
+    Cursor, Peer, Rank, Ring, Serving, ShardProgress, Snapshot, Spool, TableInfo, TypeInfo, WorkerProgress,
 };
 pub use tap::{Batch, Record, Tap};

@@ -47,7 +47,7 @@ pub(super) fn find(before: &Snapshot, now: &Snapshot) -> Vec<Finding> {
     }
     for worker in &served.workers {
         let peer = now.peer(worker.slot).filter(|peer| peer.state != PeerState::Dead);
-        if let (Some(peer), Some(reason)) = (peer, &worker.cut_off) {
+        if let (Some(peer), Some(reason)) = (peer, &worker.cut_off_reason) {
             let remedy = format!("correct what pid {} sends, and make it connect a new worker", peer.pid);
             found("worker-cut-off", format!("{peer} is cut off from {name:?} by {reason}"), remedy);
         }

@@ -184,7 +184,7 @@ pub(super) fn read(
             rings.push(Ring {
                 index,
                 writer,
-                capacity: capacity as u64,
+                capacity_bytes: capacity as u64,
                 tail,
                 messages,
                 has_open_claim,

@@ -39,15 +39,15 @@ pub struct Snapshot {
     /// Whether any live process has it open, as a peer or not.
     pub is_open: bool,
     /// Whether it may outlive its peers.
-    pub is_durable: bool,
+    pub is_persistent: bool,
     /// The peers that are attached, or died there.
     pub peers: Vec<Peer>,
     /// The message types that have been used on it.
     pub types: Vec<TypeInfo>,
     /// A channel's rings.
     pub rings: Vec<Ring>,
-    /// A table's shape.
-    pub table: Option<TableShape>,
+    /// A table's shape and progress.
+    pub table: Option<TableInfo>,
     /// A group's members, by slot.
     pub ranks: Vec<Rank>,
     /// The items of a Python `Queue`.
@@ -78,10 +78,14 @@ impl Snapshot {
         self.table.as_ref()?.served.as_ref()
     }
 
-    /// How many peers are alive, and how many dead.
-    pub fn head_count(&self) -> (usize, usize) {
-        let dead = self.peers.iter().filter(|peer| peer.state == PeerState::Dead).count();
-        (self.peers.len() - dead, dead)
+    /// How many peers are alive.
+    pub fn live_peers(&self) -> usize {
+        self.peers.len() - self.dead_peers()
+    }
+
+    /// How many peers are dead.
+    pub fn dead_peers(&self) -> usize {
+        self.peers.iter().filter(|peer| peer.state == PeerState::Dead).count()
     }
 
     /// The peer in `slot`.
@@ -105,7 +109,7 @@ pub struct Peer {
     /// What it is doing.
     #[serde(serialize_with = "as_text")]
     pub state: PeerState,
-    /// What it is blocked on in this segment: `a message`, `room`, `other ranks` or `the table`.
+    /// What it is blocked on in this segment: `message`, `room`, `ranks` or `shards`.
     pub awaits: Option<&'static str>,
     #[serde(skip)]
     pub(super) pid_namespace: u64,
@@ -137,8 +141,8 @@ pub struct Ring {
     pub index: usize,
     /// The slot of the peer that writes it.
     pub writer: usize,
-    /// Its size in bytes.
-    pub capacity: u64,
+    /// Its size.
+    pub capacity_bytes: u64,
     /// The position at which the next record goes, which is also the bytes written so far.
     pub tail: u64,
     /// The messages that have passed: sent on a broadcast, and otherwise released.
@@ -183,10 +187,10 @@ pub struct Cursor {
     pub is_lossless: bool,
 }
 
-/// The shape of a table.
+/// The shape of a table, and how far it is served.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct TableShape {
+pub struct TableInfo {
     /// The number of rows.
     pub rows: usize,
     /// The number of columns.
@@ -210,7 +214,7 @@ pub struct Serving {
     /// By slot.
     pub shards: Vec<ShardProgress>,
     /// Those that are attached or died there, and those that left pushes waiting or were cut off.
-    pub workers: Vec<WorkerLag>,
+    pub workers: Vec<WorkerProgress>,
 }
 
 /// What a shard and its predecessors have committed.
@@ -220,7 +224,7 @@ pub struct ShardProgress {
     /// The rows that they have changed, each time counted.
     pub updates: u64,
     /// Adam's count.
-    pub step: u64,
+    pub optimizer_step: u64,
     /// The rate that is in force.
     pub learning_rate: f64,
     /// The bytes of pushes that wait for it.
@@ -230,7 +234,7 @@ pub struct ShardProgress {
 /// A worker of a served table.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct WorkerLag {
+pub struct WorkerProgress {
     /// Its place in the peer table.
     pub slot: usize,
     /// The bytes that it has pushed, and the shards have yet to apply.
@@ -240,7 +244,7 @@ pub struct WorkerLag {
     /// How many more the fastest live worker has, if this one is alive.
     pub steps_behind: Option<u64>,
     /// The first shard that has cut it off, and why.
-    pub cut_off: Option<String>,
+    pub cut_off_reason: Option<String>,
 }
 
 /// A member of a group, or a place that one has left or not yet taken.

@@ -32,10 +32,10 @@ pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Vec<Finding> {
         }
         findings.extend(holdups::find(before, now));
         findings.extend(outages::find(before, now));
-        let is_worth_keeping = now.is_durable && (now.table.is_some() || now.backlog_bytes() > 0);
+        let is_worth_keeping = now.is_persistent && (now.table.is_some() || now.backlog_bytes() > 0);
         if !before.is_open
             && !now.is_open
-            && now.head_count().0 == 0
+            && now.live_peers() == 0
             && !is_worth_keeping
             && findings.len() == start
         {
@@ -68,7 +68,8 @@ fn peers_in<'a>(segment: &'a Snapshot, slots: &Range<usize>) -> Vec<&'a Peer> {
 }
 
 fn full(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {
-    let is_full = |ring: &Ring| ring.is_full || ring.fill_bytes() + OVERHEAD_BYTES as u64 >= ring.capacity;
+    let is_full =
+        |ring: &Ring| ring.is_full || ring.fill_bytes() + OVERHEAD_BYTES as u64 >= ring.capacity_bytes;
     let Cursor { readers, head, released, kept, lag_bytes, .. } = ring.slowest()?;
     let then = earlier.cursors.iter().find(|cursor| cursor.readers == *readers)?;
     let (peers, is_full) = (peers_in(segment, readers), is_full(earlier) && is_full(ring));
@@ -77,7 +78,7 @@ fn full(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {
         && *head == then.head
         && peers.iter().any(|peer| peer.state == PeerState::Stopped)
         && peers.iter().all(|peer| matches!(peer.state, PeerState::Stopped | PeerState::Dead));
-    if !(is_full || is_frozen) || head.saturating_sub(then.head) >= ring.capacity / SLOW_WATCHES {
+    if !(is_full || is_frozen) || head.saturating_sub(then.head) >= ring.capacity_bytes / SLOW_WATCHES {
         return None;
     }
     let rank = |peer: &&&Peer| (peer.state != PeerState::Stopped, peer.state == PeerState::Dead);
@@ -150,7 +151,7 @@ fn wait<'a>([before, now]: &'a [Snapshot; 2], peer: &'a Peer) -> Option<Wait<'a>
     }
     let others = now.rings.iter().flat_map(|ring| match (awaits, ring.slowest()) {
         ("room", Some(cursor)) if ring.writer == peer.slot && ring.is_full => peers_in(now, &cursor.readers),
-        ("a message", _) if ring.cursors.iter().any(|cursor| cursor.readers.contains(&peer.slot)) => {
+        ("message", _) if ring.cursors.iter().any(|cursor| cursor.readers.contains(&peer.slot)) => {
             now.peer(ring.writer).into_iter().collect()
         }
         _ => Vec::new(),
@@ -195,7 +196,7 @@ fn deadlock(pairs: &[[Snapshot; 2]]) -> Option<Finding> {
         let (Peer { pid, name, awaits, .. }, segment) = (wait.peer, &wait.segment.name);
         format!(
             "pid {pid} ({name:?}) waits for {} on {segment:?}, from pid {}",
-            awaits.unwrap_or_default(),
+            if *awaits == Some("room") { "room" } else { "a message" },
             wait.on[0].1
         )
     };

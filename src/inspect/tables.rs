@@ -1,7 +1,7 @@
 //! Reads a table's shape, and how far a served one's shards and workers have got.
 
 use super::rings::Site;
-use super::{Inspector, Serving, ShardProgress, Snapshot, TableShape, WorkerLag};
+use super::{Inspector, Serving, ShardProgress, Snapshot, TableInfo, WorkerProgress};
 use crate::ring::layout::journal;
 use crate::shard::layout::{Progress, Served, Shape, card, refusal};
 use crate::{PeerState, Result};
@@ -12,9 +12,9 @@ pub(super) fn read(
     shape: &Shape,
     taken: &[usize],
     segment: &Snapshot,
-) -> Result<TableShape> {
+) -> Result<TableInfo> {
     let parts = shape.extents();
-    Ok(TableShape {
+    Ok(TableInfo {
         rows: shape.rows,
         columns: shape.columns,
         split: format!("{:?}", shape.split).to_lowercase(),
@@ -36,20 +36,21 @@ fn serving(
     let mut workers = Vec::new();
     for &slot in taken.iter().filter(|slot| layout.worker_slots().contains(slot)) {
         let steps = file.read(layout.card(slot) + card::CLOCK)?;
-        let mut worker = WorkerLag { slot, lag_bytes: 0, steps, steps_behind: None, cut_off: None };
+        let mut worker =
+            WorkerProgress { slot, lag_bytes: 0, steps, steps_behind: None, cut_off_reason: None };
         for (index, shard) in shards.iter_mut().enumerate() {
             let (data, capacity) = (layout.lane(slot, index), layout.lane_capacity);
             // A lane that is cut off may be damaged, or in the middle of a reset. So this asks before and after.
             let (earlier, lag) = (reason(file, data + capacity)?, Site::lane(data, capacity).lag(file));
             if let Some(reason) = earlier.or(reason(file, data + capacity)?) {
-                worker.cut_off.get_or_insert(format!("shard {index}: {reason}"));
+                worker.cut_off_reason.get_or_insert(format!("shard {index}: {reason}"));
                 continue;
             }
             let lag = lag?;
             worker.lag_bytes += lag;
             shard.lag_bytes += lag;
         }
-        if segment.peer(slot).is_some() || worker.lag_bytes > 0 || worker.cut_off.is_some() {
+        if segment.peer(slot).is_some() || worker.lag_bytes > 0 || worker.cut_off_reason.is_some() {
             workers.push(worker);
         }
     }
@@ -67,7 +68,7 @@ fn progress(file: &Inspector, layout: &Served, shard: usize) -> Result<ShardProg
     let log = logs + shard * layout.store.log_bytes();
     let commit = file.read::<u64>(log + journal::COMMIT)? >> 1;
     let Progress { updates, step, learning_rate, .. } = file.read(log + journal::notes(commit))?;
-    Ok(ShardProgress { updates, step, learning_rate, lag_bytes: 0 })
+    Ok(ShardProgress { updates, optimizer_step: step, learning_rate, lag_bytes: 0 })
 }
 
 /// Why the lane whose data ends at `end` was cut off, if it was.

@@ -41,7 +41,7 @@ impl Process {
 }
 
 /// Child processes, and the segments that they share. Dropping it kills those that still run, and
-/// removes every segment of its [`Scope`].
+/// removes every segment of its [`Scope`]. The program must not ignore SIGCHLD.
 ///
 /// ```
 /// use std::{process::Command, time::Duration};
@@ -134,7 +134,7 @@ impl Job {
     }
 
     /// Starts a process with the input, output and signals that `command` gives it, on these cores unless there are none.
-    /// It is killed when the calling thread ends.
+    /// It is killed when the calling thread ends, unless it has changed its user.
     pub fn spawn_as_given(
         &mut self,
         role: impl Into<String>,
@@ -201,6 +201,7 @@ impl Job {
     }
 
     /// As [`kill`](Self::kill), for those whose role `is_doomed` picks.
+    #[doc(hidden)]
     pub fn kill_where(&mut self, mut is_doomed: impl FnMut(&str) -> bool) {
         let mut doomed: Vec<_> = self.running.extract_if(.., |process| is_doomed(&process.role)).collect();
         doomed.iter_mut().for_each(|process| drop(process.child.kill()));

@@ -9,7 +9,7 @@ use std::{env, fs, process, thread};
 use super::Exit;
 use crate::resources::ledger;
 use crate::segment::{Place, Segment};
-use crate::sys::process::{exit_descriptor, wait_readable};
+use crate::sys::process::{exit_descriptor, pid_namespace, wait_readable};
 use crate::{Error, Result};
 
 /// Holds the scope's folder and prefix, as one path.
@@ -30,14 +30,20 @@ const VARIABLE: &str = "RINGSHARD_JOB";
 /// ```
 #[derive(Clone, Debug)]
 pub struct Scope {
-    /// Its name is `KIND.PID.RANDOM`, with the pid of the job's owner.
+    /// Its name is `KIND.PID.TAG`, with the pid of the job's owner. The tag is its [`namespace`] and 8 random digits.
     place: Place,
 }
 
-/// The kind and the pid in the name of a job's segment, or in a prefix.
+/// Four digits that tell this PID namespace from others. A pid from another means nothing here.
+fn namespace() -> String {
+    format!("{:04x}", pid_namespace() as u16)
+}
+
+/// The kind and the pid in the name of a job's segment, or in a prefix, if the job is of this PID namespace.
 fn parse(name: &str) -> Option<(&str, u32)> {
     let mut parts = name.split('.');
-    let (kind, pid, random) = (parts.next()?, parts.next()?.parse().ok()?, parts.next()?);
+    let (kind, pid) = (parts.next()?, parts.next()?.parse().ok()?);
+    let random = parts.next()?.strip_prefix(&namespace())?;
     (random.len() == 8 && random.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some((kind, pid))
 }
 
@@ -56,7 +62,8 @@ fn has_ended(pid: u32, timeout: Duration) -> bool {
 impl Scope {
     /// Also removes what was left by jobs of this kind whose processes were all killed at once.
     pub(super) fn new(kind: &str, folder: Option<&Path>) -> Result<Self> {
-        let prefix = format!("{kind}.{}.{:08x}", process::id(), RandomState::new().hash_one(0) as u32);
+        let prefix =
+            format!("{kind}.{}.{}{:08x}", process::id(), namespace(), RandomState::new().hash_one(0) as u32);
         if parse(&prefix) != Some((kind, process::id())) {
             return Err(Error::Invalid(format!("a kind of job cannot have a dot, as {kind:?} does")));
         }
@@ -78,6 +85,7 @@ impl Scope {
     }
 
     /// Lets a process that the job does not start itself [inherit](Self::inherited) the scope.
+    #[doc(hidden)]
     pub fn bequeath(&self, command: &mut Command) {
         command.env(VARIABLE, self.place.path());
     }
@@ -112,6 +120,7 @@ impl Scope {
     }
 
     /// Returns when the job's owner has died.
+    #[doc(hidden)]
     pub fn wait_for_owner(&self) {
         while !self.owner_ends_within(Duration::MAX) {}
     }

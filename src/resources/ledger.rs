@@ -197,7 +197,10 @@ impl Ledger {
             let beyond = if is_possible {
                 String::new()
             } else {
-                format!("\n  that is more than the whole host has: {total}")
+                let unknown = request.iter().find(|entry| total.named(entry.name()).is_empty());
+                let unknown =
+                    unknown.map_or(String::new(), |entry| format!(", and so no {:?}", entry.name()));
+                format!("\n  that is more than the whole host has: {total}{unknown}")
             };
             let refusal =
                 Error::busy(format!("cannot lease {asked}\n  free: {}{holders}{beyond}", pool.free));

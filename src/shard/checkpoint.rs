@@ -70,12 +70,24 @@ impl Table {
     /// Workers may go on pushing. Every push that has returned is in it, and none is in it in part. New pushes wait
     /// while the table is copied, and pulls do not. It fails if a stopped peer holds it up for 30 s.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let destination = Destination::new(path)?;
+        let destination = Self::destination(path)?;
         let gate = self.hub.as_ref().map(Self::hold_still).transpose()?;
         destination.write(|file| {
             let _gate = gate;
             self.encode(file)
         })
+    }
+
+    /// Checks that [`save`](Self::save) could write to `path`.
+    #[doc(hidden)]
+    pub fn destination(path: impl AsRef<Path>) -> Result<Destination> {
+        let path = path.as_ref();
+        if path.extension().is_some_and(|extension| extension == "npy") {
+            return Err(Error::Invalid(format!(
+                "cannot save to {path:?}: a checkpoint is not in NumPy's format\n  end its name with .safetensors"
+            )));
+        }
+        Destination::new(path)
     }
 
     fn hold_still(hub: &Hub) -> Result<Gate<'_>> {

@@ -37,7 +37,7 @@ pub use child::serve_if_child;
 pub use output::{Format, Output};
 pub use pairs::PairScore;
 pub use report::{Progress, Report};
-pub use request::{SkipGram, SkipGramRequest};
+pub use request::{SkipGramHandler, SkipGramRequest};
 pub use settings::{Mode, Model, Settings};
 pub use trainer::Trainer;
 pub use vectors::Vectors;

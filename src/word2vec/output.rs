@@ -51,7 +51,7 @@ impl Format {
 /// # let folder = tempfile::tempdir()?;
 /// # let (text, binary) = (folder.path().join("vectors.txt"), folder.path().join("vectors.bin"));
 /// # std::fs::write(&text, "1 2\nking 1 0.1\n")?;
-/// let output = Output::create(&binary, Format::Binary)?;
+/// let output = Output::new(&binary, Format::Binary)?;
 /// let vectors = Vectors::load(&text)?;
 /// output.write(&vectors)?;
 /// assert_eq!(Vectors::load(&binary)?, vectors);
@@ -65,7 +65,7 @@ pub struct Output {
 
 impl Output {
     /// Checks that `path` can be written. Nothing is created or changed until [`write`](Self::write).
-    pub fn create(path: impl AsRef<Path>, format: Format) -> Result<Self> {
+    pub fn new(path: impl AsRef<Path>, format: Format) -> Result<Self> {
         Ok(Self { destination: Destination::new(path)?, format })
     }
 
@@ -127,7 +127,7 @@ impl Output {
 impl Vectors {
     /// Writes them in the [format](Format::for_path) that the file's name suggests. [`Output`] has more choices.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        Output::create(&path, Format::for_path(&path))?.write(self)
+        Output::new(&path, Format::for_path(&path))?.write(self)
     }
 }
 
@@ -153,7 +153,7 @@ mod tests {
             let path = folder.path().join("out");
             fs::write(&path, "earlier").unwrap();
             let mode = path.metadata().unwrap().mode();
-            let output = Output::create(&path, format).unwrap();
+            let output = Output::new(&path, format).unwrap();
             assert_eq!(fs::read(&path).unwrap(), b"earlier");
             assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
             output.write(&vectors()).unwrap();
@@ -169,7 +169,7 @@ mod tests {
         for (name, remedy) in
             [("missing/out", "create its folder"), (".", "name a file"), ("new/", "name a file")]
         {
-            let message = Output::create(folder.path().join(name), Format::Text).unwrap_err().to_string();
+            let message = Output::new(folder.path().join(name), Format::Text).unwrap_err().to_string();
             assert!(message.contains(remedy), "{message}");
         }
     }
@@ -186,7 +186,7 @@ mod tests {
 
     #[test]
     fn writes_directly_to_a_pipe_or_an_open_file() {
-        let write_to = |fd: i32| Output::create(format!("/dev/fd/{fd}"), Format::Text)?.write(&vectors());
+        let write_to = |fd: i32| Output::new(format!("/dev/fd/{fd}"), Format::Text)?.write(&vectors());
         let (mut reader, writer) = io::pipe().unwrap();
         write_to(writer.as_raw_fd()).unwrap();
         let mut header = [0; 4];

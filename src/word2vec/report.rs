@@ -85,12 +85,9 @@ pub struct Report {
     #[serde(skip)]
     pub counts: Vec<u64>,
     /// The time spent reading and counting the corpus.
-    #[serde(skip)]
     pub read_s: f64,
     /// The time spent making the table.
-    #[serde(skip)]
     pub setup_s: f64,
     /// The time from starting the processes to the last update.
-    #[serde(skip)]
     pub train_s: f64,
 }

@@ -40,22 +40,22 @@ pub struct SkipGramRequest {
     codes: u64,
     word: u32,
     context: u32,
-    alpha: f32,
+    learning_rate: f32,
     negatives: u16,
     depth: u16,
     points: [u32; MAX_POINTS],
 }
 crate::message!(
-    SkipGramRequest { random_state, codes, word, context, alpha, negatives, depth, points },
+    SkipGramRequest { random_state, codes, word, context, learning_rate, negatives, depth, points },
     type_id = MessageType::FIRST_BUILT_IN_ID + 0x102,
     joins
 );
 
 impl SkipGramRequest {
-    /// A request to predict `word` from `context` at the learning rate `alpha`. It trains nothing
+    /// A request to predict `word` from `context` at this learning rate. It trains nothing
     /// until it is given points or negatives, which are drawn from `random_state`.
-    pub fn new(word: u32, context: u32, alpha: f32, random_state: u64) -> Self {
-        Self { word, context, alpha, random_state, ..Self::new_zeroed() }
+    pub fn new(word: u32, context: u32, learning_rate: f32, random_state: u64) -> Self {
+        Self { word, context, learning_rate, random_state, ..Self::new_zeroed() }
     }
 
     /// Adds hierarchical softmax over the word's path in a Huffman tree: up to 40 inner nodes, each
@@ -84,28 +84,30 @@ impl SkipGramRequest {
 ///
 /// ```
 /// use ringshard::shard::{Handlers, Shard, Split, Table};
-/// use ringshard::word2vec::SkipGram;
+/// use ringshard::word2vec::SkipGramHandler;
 ///
 /// let counts = [50, 20, 10];
 /// let table = Table::named("doc-skip-gram").split(Split::Columns).create(3 * counts.len(), 100)?;
-/// Shard::join(&table, 0)?.run(&mut [], Handlers::new().with(SkipGram::new(&counts)?))?;
+/// Shard::join(&table, 0)?.run(&mut [], Handlers::new().with(SkipGramHandler::new(&counts, 100)?))?;
 /// # Ok::<(), ringshard::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct SkipGram {
+pub struct SkipGramHandler {
     words: u32,
+    dim: usize,
     noise: Noise,
     kernels: Kernels,
     /// The present request's output rows, each with its label.
     outputs: Vec<(u32, bool)>,
 }
 
-impl SkipGram {
-    /// A handler for words that occur this often.
-    pub fn new(counts: &[u64]) -> Result<Self> {
+impl SkipGramHandler {
+    /// A handler for words that occur this often, and vectors of `dim` numbers.
+    pub fn new(counts: &[u64], dim: usize) -> Result<Self> {
         check_range("the vocabulary", counts.len(), 1..=1 << 30)?;
         Ok(Self {
             words: counts.len() as u32,
+            dim,
             noise: Noise::new(counts),
             kernels: Kernels::new()?,
             outputs: Vec::new(),
@@ -113,16 +115,24 @@ impl SkipGram {
     }
 }
 
-impl Handler for SkipGram {
+impl Handler for SkipGramHandler {
     type Message = SkipGramRequest;
 
     fn apply(&mut self, rows: &mut Rows<'_>, request: &SkipGramRequest) -> Result<()> {
         let part = rows.matrix()?;
+        if part.columns() != self.dim {
+            return Err(Error::Invalid(format!(
+                "a skip-gram request needs whole rows of {}, but this shard has {} columns",
+                self.dim,
+                part.columns()
+            )));
+        }
         let (words, rows) = (self.words, part.rows());
         let points = request.points.get(..request.depth.into());
         let points = points
             .filter(|points| points.iter().chain([&request.word, &request.context]).all(|&id| id < words));
-        let Some(points) = points.filter(|_| rows >= 3 * words as usize && request.alpha.is_finite()) else {
+        let Some(points) = points.filter(|_| rows >= 3 * words as usize && request.learning_rate.is_finite())
+        else {
             return Err(Error::Invalid(format!("{request:?} does not fit {words} words in {rows} rows")));
         };
 
@@ -143,7 +153,7 @@ impl Handler for SkipGram {
             let input = [request.context];
             self.kernels.train(
                 part,
-                Tile::new(&input, &ids[..outputs.len()], positives, request.alpha),
+                Tile::new(&input, &ids[..outputs.len()], positives, request.learning_rate),
                 &mut Loss::default(),
             );
         }

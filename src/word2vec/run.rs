@@ -113,6 +113,12 @@ impl Run<'_> {
             }
         }
         self.saving.iter_mut().try_for_each(|saving| saving.checkpoints.settle())?;
+        if stop.is_some() && self.saving.is_some_and(|saving| saving.is_ours) {
+            let done = 100 * monitor.tally.chunks / self.plan.chunks();
+            let _ = observer(Progress::Warning {
+                message: &format!("the run is saved at {done}%, and can be resumed"),
+            });
+        }
         stop.map_or(Ok(table), Err)
     }
 }

@@ -92,8 +92,8 @@ impl Trainer {
         Self { command: Box::new(command), ..self }
     }
 
-    /// Goes on from these vectors. Their words are trained however rare they are in the corpus; those that it lacks
-    /// come last in the result, unchanged.
+    /// Goes on from these vectors. Their words are trained however rare they are in the corpus, as far as `max_vocab`
+    /// allows; the others come last in the result, unchanged.
     pub fn init(self, vectors: Vectors) -> Self {
         Self { init: Some(vectors), ..self }
     }

@@ -79,3 +79,13 @@ fn processes_that_open_one_name_during_gc_share_one_segment() {
         }
     });
 }
+
+#[test]
+fn a_name_never_means_a_copy_in_the_current_folder() {
+    let (stage, elsewhere) = (Stage::new(), Stage::new());
+    elsewhere.actor("sender ticks, tick 1").kill();
+    let status =
+        stage.command(&["gc", "--force", "ticks"]).current_dir(elsewhere.path("")).output().unwrap().status;
+    assert!(status.success());
+    assert_eq!(elsewhere.names(), ["ticks"]);
+}

@@ -1,6 +1,7 @@
 //! `ringshard run`
 
 use std::io::{BufRead, BufReader, Lines};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
@@ -160,4 +161,58 @@ fn a_trainer_with_no_free_core_says_so_and_runs() {
         command(folder.path(), &["train", "corpus", "-o", "out", "--sample", "0"]).current_dir(&files),
     );
     assert!(code == 0 && errors.contains("unpinned"), "{errors}");
+}
+
+#[test]
+fn a_job_removes_only_what_dead_jobs_of_its_own_pid_namespace_left() {
+    let folder = folder();
+    let start = || ringshard::launch::Job::new("kind", Some(folder.path())).unwrap().scope().name("q");
+    let ours = start().split('.').nth(2).unwrap().to_owned();
+    let theirs = format!("{:012x}", u64::from_str_radix(&ours, 16).unwrap() ^ 1 << 32);
+    let names = [ours, theirs].map(|tag| format!("kind.{}.{tag}.q", i32::MAX));
+    names
+        .iter()
+        .for_each(|name| Queue::named(name).dir(folder.path()).sender().unwrap().send(&1_u8).unwrap());
+    start();
+    assert_eq!(names.map(|name| folder.path().join(name).exists()), [false, true]);
+}
+
+#[test]
+fn the_launcher_ends_by_the_signal_that_ended_its_processes() {
+    let folder = folder();
+    let (mut launcher, mut lines) =
+        start(run(folder.path(), "-n 1 --resources mem:1", "echo ready; exec sleep 600"));
+    lines.next();
+    kill(Pid::from_raw(launcher.id() as i32), Signal::SIGTERM).unwrap();
+    assert_eq!(launcher.wait().unwrap().signal(), Some(Signal::SIGTERM as i32));
+    assert_eq!(files_in(folder.path()), 0);
+}
+
+#[test]
+fn with_keep_going_the_others_outlive_a_failure() {
+    let folder = folder();
+    let script = "[ $RANK = 0 ] || exit 7; read line; echo survived";
+    let mut command = run(folder.path(), "-n 2 --keep-going", script);
+    command.stdin(Stdio::piped()).stderr(Stdio::piped());
+    let (mut launcher, mut lines) = start(command);
+    let warning = BufReader::new(launcher.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    assert!(warning.starts_with("warning: rank 1"), "{warning}");
+    assert_eq!(launcher.wait().unwrap().code(), Some(7));
+    assert_eq!(lines.next().unwrap().unwrap(), "survived");
+}
+
+#[test]
+fn an_inherited_ignored_sigchld_does_no_harm() {
+    let (folder, mut command) = (folder(), Command::new("env"));
+    command.args([
+        "--ignore-signal=CHLD",
+        env!("CARGO_BIN_EXE_ringshard"),
+        "run",
+        "-n",
+        "1",
+        "sh",
+        "-c",
+        "exit 7",
+    ]);
+    assert_eq!(outcome(command.env("RINGSHARD_DIR", folder.path())).0, 7);
 }

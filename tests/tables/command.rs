@@ -83,6 +83,23 @@ fn it_restarts_a_shard_and_on_sigterm_applies_what_was_pushed() {
 }
 
 #[test]
+fn a_hang_up_saves_the_table() {
+    // Under `nohup` the command would inherit that the signal is ignored.
+    signal_hook::flag::register(
+        Signal::SIGHUP as i32,
+        std::sync::Arc::<std::sync::atomic::AtomicBool>::default(),
+    )
+    .unwrap();
+    let site = Site::new();
+    let server = ready(&site, "shard t --rows 1 --columns 1 --init constant:5 --save last");
+    signal(server.pid(), Signal::SIGHUP);
+    server.exits(0);
+    let table = Site::new().table().load(site.file("last")).unwrap();
+    assert_eq!(contents(&table), [5.0]);
+    assert!(table.save(site.file("last.npy")).unwrap_err().to_string().contains(".safetensors"));
+}
+
+#[test]
 fn it_leaves_no_segment() {
     let site = Site::new();
     let server = ready(&site, "shard t --rows 1 --columns 1");

@@ -154,3 +154,13 @@ fn m4_t7_full_filesystems_are_errors() {
     assert_failed(&output, 0, &["No space left"]);
     assert_eq!(output.stdout, b"out.bin\nearlier");
 }
+
+#[test]
+fn the_corpus_is_never_overwritten() {
+    let bench = bench();
+    let corpus = fs::read(bench.path("corpus")).unwrap();
+    for flags in ["-o ./corpus", "-o out.bin --save-vocab corpus"] {
+        assert_failed(&bench.run(&format!("train corpus {flags}")), 2, &["would be overwritten"]);
+    }
+    assert_eq!(fs::read(bench.path("corpus")).unwrap(), corpus);
+}

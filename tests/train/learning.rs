@@ -18,7 +18,7 @@ fn every_mode_learns_and_reports() {
         let loss: Vec<_> =
             report["loss"].as_array().unwrap().iter().map(|loss| loss.as_f64().unwrap()).collect();
         assert!(loss.len() == 3 && loss[0] < 0.7 && loss[2] < loss[0], "{loss:?}");
-        let words = report["words_per_s"].as_f64().unwrap() * report["seconds"]["train"].as_f64().unwrap();
+        let words = report["words_per_s"].as_f64().unwrap() * report["train_s"].as_f64().unwrap();
         assert_eq!(words.round(), 120_000.0);
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ringshard::shard::{Handlers, Shard, Split, Table};
-use ringshard::word2vec::{SkipGram, SkipGramRequest};
+use ringshard::word2vec::{SkipGramHandler, SkipGramRequest};
 use ringshard::{Frame, Framer, Queue};
 
 use crate::common::{Process, folder};
@@ -32,7 +32,7 @@ pub fn send_joined_requests(args: &[String]) {
 fn apply(folder: &Path, queue: &Queue) -> Vec<[f32; 2]> {
     let table = Table::named("table").dir(folder).split(Split::Columns).create(3 * WORDS, 2).unwrap();
     table.write_rows(1, &[0.5, -2.0]).unwrap();
-    let handler = SkipGram::new(&[1; WORDS]).unwrap();
+    let handler = SkipGramHandler::new(&[1; WORDS], 2).unwrap();
     Shard::join(&table, 0)
         .unwrap()
         .run(&mut [queue.receiver().unwrap()], Handlers::new().with(handler))
@@ -79,4 +79,20 @@ fn negatives_move_the_word_towards_its_context_and_the_noise_away() {
     send(&queue, &SkipGramRequest::new(0, 1, 0.01, 119).negatives(50), 1, 1);
     let rows = apply(folder.path(), &queue);
     assert!(rows[WORDS][0] > 0.0 && rows[WORDS + 1..2 * WORDS].iter().all(|row| row[0] < 0.0), "{rows:?}");
+}
+
+#[test]
+fn a_shard_with_part_of_each_row_refuses_requests() {
+    let folder = folder();
+    let queue = Queue::named("requests").dir(folder.path());
+    send(&queue, &request(), 1, 1);
+    let table = Table::named("table")
+        .dir(folder.path())
+        .split(Split::Columns)
+        .shards(2)
+        .create(3 * WORDS, 64)
+        .unwrap();
+    let handlers = Handlers::new().with(SkipGramHandler::new(&[1; WORDS], 64).unwrap());
+    let error = Shard::join(&table, 0).unwrap().run(&mut [queue.receiver().unwrap()], handlers).unwrap_err();
+    assert!(error.to_string().contains("whole rows of 64"), "{error}");
 }

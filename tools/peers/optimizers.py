@@ -157,7 +157,10 @@ def compare_speed(build: Path, rows: int, passes: int, seconds: float) -> None:
         command = [str(build / "ringshard"), "bench", "shard", "--json", f"--rows={rows}"]
         results = json.loads(subprocess.check_output(command))["results"]
         result = next(result for result in results if result["name"] == "push-adagrad")
-        ours, cores = result["rows_per_s"] / 1e6, {True: "near", False: "far", None: "mixed"}[result["near"]]
+        ours, cores = (
+            result["rows_per_s"] / 1e6,
+            {True: "near", False: "far", None: "mixed"}[result["is_near"]],
+        )
         samples.setdefault(cores, []).append((theirs, ours, ours / theirs))
         print(line.format(f"pass {index + 1}", *samples[cores][-1], cores), flush=True)
     if not (weight.any() and weight.isfinite().all()):

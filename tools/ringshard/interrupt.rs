@@ -1,18 +1,35 @@
-//! Ctrl-C and SIGTERM. They end the command at once, or, while it has something to clean up, set a flag.
+//! Ctrl-C, SIGTERM and SIGHUP. They end the command at once, or, while it has something to clean up, set a flag.
 
 use std::io::Write;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
 pub static STOP: AtomicBool = AtomicBool::new(false);
 static DEFERRED: AtomicBool = AtomicBool::new(false);
 static SIGNAL: AtomicI32 = AtomicI32::new(SIGINT);
 
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = |line: &str| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok();
+    status.lines().find_map(mask).is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
+
+/// Catches the signals that end a command, and `more`. A SIGHUP that is ignored, as under `nohup`, stays so.
+pub fn catch(more: &[i32]) -> std::io::Result<Signals> {
+    // Whoever started this may have ignored it, and then the kernel would discard the children's exit codes.
+    if is_ignored(SIGCHLD) {
+        signal_hook::flag::register(SIGCHLD, std::sync::Arc::new(AtomicBool::new(false)))?;
+    }
+    let hang_up = (!is_ignored(SIGHUP)).then_some(&SIGHUP);
+    Signals::new([SIGINT, SIGTERM].iter().chain(hang_up).chain(more))
+}
+
 pub fn listen() -> std::io::Result<()> {
-    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    let mut signals = catch(&[])?;
     std::thread::spawn(move || {
         for signal in &mut signals {
             SIGNAL.store(signal, SeqCst);

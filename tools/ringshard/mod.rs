@@ -82,7 +82,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let Err(error) = done else { return 0 };
     let code = match (error.downcast_ref::<Error>(), error.downcast_ref::<std::io::Error>()) {
-        (Some(Error::Io { cause, .. }), _) | (_, Some(cause)) if cause.kind() == ErrorKind::BrokenPipe => {
+        (Some(Error::Io { cause, .. }), _) | (_, Some(cause))
+            if cause.kind() == ErrorKind::BrokenPipe && output::is_closed() =>
+        {
             return 0;
         }
         (Some(Error::Cancelled), _) => interrupt::exit(),

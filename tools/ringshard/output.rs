@@ -2,6 +2,9 @@
 
 use std::fmt::Write as _;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
+
+use nix::poll::{PollFd, PollFlags, poll};
 
 /// Users' bytes as text that cannot move a terminal's cursor or break a line.
 pub fn printable(bytes: &[u8]) -> String {
@@ -22,4 +25,10 @@ pub fn printable(bytes: &[u8]) -> String {
 
 pub fn json(document: &impl serde::Serialize) -> io::Result<()> {
     writeln!(io::stdout(), "{}", serde_json::to_string_pretty(document)?)
+}
+
+/// Whether the reader of standard output has gone.
+pub fn is_closed() -> bool {
+    let stdout = io::stdout();
+    poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::empty())], 0_u8).is_ok_and(|ready| ready > 0)
 }

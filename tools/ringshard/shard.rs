@@ -4,8 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
-use ringshard::files::Destination;
+use anyhow::{Result, ensure};
 use ringshard::shard::{Init, Optimizer, Supervisor, Table, TableBuilder};
 
 use crate::command::{Usage, interrupt};
@@ -174,9 +173,10 @@ fn describe(name: &str, table: &Table) -> String {
 
 impl Shard {
     pub fn run(self) -> Result<()> {
+        ensure!(self.from.is_some() || self.options.tensor.is_none(), Usage("--tensor needs --from".into()));
         let builder = self.options.builder(&self.name)?.persistent(self.persistent);
         let builder = given(given(builder, self.init, TableBuilder::init), self.seed, TableBuilder::seed);
-        self.save.as_ref().map(Destination::new).transpose()?;
+        self.save.as_ref().map(Table::destination).transpose()?;
         interrupt::listen()?;
         let table = match (&self.from, self.rows.zip(self.columns)) {
             (Some(file), _) => builder.load(file)?,
@@ -206,8 +206,9 @@ impl Shard {
         while interrupt::check().is_ok() && !shards.has_failed() {
             std::thread::sleep(Duration::from_millis(20));
         }
-        shards.stop()?;
-        Ok(self.save.iter().try_for_each(|file| table.save(file))?)
+        // What has been applied is worth saving, even if a shard has failed.
+        let stopped = shards.stop();
+        Ok(self.save.iter().try_for_each(|file| table.save(file)).and(stopped)?)
     }
 }
 

@@ -98,7 +98,7 @@ impl Similar {
                     .iter()
                     .map(|(word, minus)| format!(" {} {}", if *minus { '-' } else { '+' }, printable(word)))
                     .collect();
-                eprintln!("{}:", &terms[3..]);
+                let _ = writeln!(io::stderr(), "{}:", &terms[3..]);
             }
             for (other, cosine) in vectors.similar(&added, &subtracted, self.k)? {
                 writeln!(out, "{}\t{cosine:.4}", printable(vectors.word(other)))?;

@@ -1,10 +1,12 @@
 //! `ringshard train`
 
+use std::fs::Metadata;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use ringshard::files::Destination;
@@ -118,10 +120,9 @@ pub struct Train {
 }
 
 impl Train {
-    fn settings(&self) -> Result<Settings, Usage> {
+    fn trainer(&self) -> Result<Trainer> {
         let mut settings = Settings::default();
-        (settings.dim, settings.window, settings.hs) =
-            (self.dim.unwrap_or(settings.dim), self.window, self.hs);
+        (settings.window, settings.hs) = (self.window, self.hs);
         settings.negative = self.negative.unwrap_or(if self.hs { 0 } else { settings.negative });
         (settings.ns_exponent, settings.max_vocab, settings.min_lr) =
             (self.ns_exponent, self.max_vocab, self.min_lr);
@@ -135,13 +136,10 @@ impl Train {
             Mode::Sharded => word2vec::Mode::Sharded,
             Mode::Hogwild => word2vec::Mode::Hogwild,
         };
-        settings.check().map_err(|error| Usage(format!("--{error}")))?;
-        Ok(settings)
-    }
-
-    fn trainer(&self, mut settings: Settings) -> Result<Trainer> {
+        // With `--init`, the width comes from that file.
         let init = self.init.as_ref().map(Vectors::load).transpose()?;
         settings.dim = self.dim.or(init.as_ref().map(Vectors::dim)).unwrap_or(settings.dim);
+        settings.check().map_err(|error| Usage(format!("--{error}")))?;
         let trainer = init.into_iter().fold(Trainer::new(settings).resume(self.resume), Trainer::init);
         let trainer = self.workers.map(usize::from).into_iter().fold(trainer, Trainer::workers);
         let trainer = self.checkpoint_every.into_iter().fold(trainer, Trainer::checkpoint_every);
@@ -149,22 +147,34 @@ impl Train {
     }
 
     pub fn run(self) -> Result<()> {
-        let (started, settings) = (Instant::now(), self.settings()?);
+        let (started, trainer) = (Instant::now(), self.trainer()?);
         let format = match self.format {
             Some(Format::Text) => word2vec::Format::Text,
             Some(Format::Binary) => word2vec::Format::Binary,
             Some(Format::Safetensors) => word2vec::Format::Safetensors,
             None => word2vec::Format::for_path(&self.output),
         };
-        let output = Output::create(&self.output, format)?;
+        let identity = |path: &PathBuf| {
+            path.metadata().ok().filter(Metadata::is_file).map(|file| (file.dev(), file.ino()))
+        };
+        for target in [&self.output].into_iter().chain(&self.save_vocab) {
+            let is_input = identity(target)
+                .is_some_and(|target| self.corpus.iter().filter_map(identity).any(|input| input == target));
+            ensure!(
+                !is_input,
+                Usage(format!(
+                    "{target:?} is the corpus, and would be overwritten\n  choose another name for the output"
+                ))
+            );
+        }
+        let output = Output::new(&self.output, format)?;
         let vocabulary = self.save_vocab.as_ref().map(Destination::new).transpose()?;
-        let (vectors, report) = train(self.trainer(settings)?, &self.corpus, |_, _| {}).map_err(|error| {
-            match error.downcast_ref() {
+        let (vectors, report) =
+            train(trainer, &self.corpus, |_, _| {}).map_err(|error| match error.downcast_ref() {
                 Some(ringshard::Error::PeerDied(_)) if self.checkpoint.is_none() => error
                     .context(Remedy("with --checkpoint DIR, a run goes on by itself after a shard's death")),
                 _ => error,
-            }
-        })?;
+            })?;
         let writing = Instant::now();
         output.write_unless(&vectors, &interrupt::STOP)?;
         if let Some(destination) = vocabulary {
@@ -177,13 +187,8 @@ impl Train {
         let total = started.elapsed().as_secs_f64();
         if self.json {
             let mut document = serde_json::to_value(&report)?;
-            document["seconds"] = json!({
-                "read": report.read_s,
-                "setup": report.setup_s,
-                "train": report.train_s,
-                "write": writing.elapsed().as_secs_f64(),
-                "total": total,
-            });
+            (document["write_s"], document["total_s"]) =
+                (json!(writing.elapsed().as_secs_f64()), json!(total));
             return Ok(output::json(&document)?);
         }
         let (words, dim) = (HumanCount(vectors.len() as u64), vectors.dim());

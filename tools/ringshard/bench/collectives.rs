@@ -13,7 +13,7 @@ use serde_json::json;
 use super::cores::Cores;
 use super::harness::case::word;
 use super::harness::run::run_children;
-use super::harness::summary::time;
+use super::harness::summary::{is_usually_near, time};
 use super::plot::{Axis, Plot};
 use super::ranks::{self, Collective, Contestant, Sample, Work};
 use super::report::Outputs;
@@ -98,14 +98,13 @@ impl Collectives {
             };
             (
                 format!("rank {rank}"),
-                machine.pinned.then(|| machine.cores[rank % machine.cores.len()]),
+                machine.is_pinned.then(|| machine.cores[rank % machine.cores.len()]),
                 orders,
             )
         };
         let samples: Samples = run_children::<_, Samples>("collectives", (0..ranks).map(child))?.concat();
 
-        let all = || samples.iter().flatten().flatten();
-        let usual = Some(2 * all().filter(|sample| sample.is_near == Some(true)).count() >= all().count());
+        let usual = is_usually_near(samples.iter().flatten().flatten().map(|sample| sample.is_near));
         let title = format!("Collectives of f32 on {ranks} ranks");
         let (mut plot, mut results) = (Plot::new(title.clone(), Axis::Bytes, Axis::Time), Vec::new());
         let mut text = format!(
@@ -122,7 +121,7 @@ impl Collectives {
                 text += &format!(" {:>10}", time(ns));
                 plot.add(&format!("{name}, {memory}"), memory == MEMORIES[1], (work.bytes as f64, ns));
                 results.push(json!({
-                    "name": format!("{name}-{}-{memory}", work.bytes), "op": name, "size": work.bytes, "memory": memory,
+                    "name": format!("{name}-{}-{memory}", work.bytes), "op": name, "size_bytes": work.bytes, "memory": memory,
                     "ranks": ranks, "passes": passes, "time_ns": ns, "bytes_per_s": work.bytes as f64 / ns * 1e9,
                 }));
             }
@@ -131,7 +130,7 @@ impl Collectives {
         self.outputs.plot.iter().try_for_each(|path| plot.draw(path))?;
         if self.outputs.json {
             return Ok(output::json(
-                &json!({ "measure": title, "machine": machine, "near": usual, "results": results }),
+                &json!({ "title": title, "machine": machine, "is_near": usual, "results": results }),
             )?);
         }
         let cores = if usual == Some(true) { "near" } else { "far apart" };

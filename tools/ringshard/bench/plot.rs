@@ -1,10 +1,12 @@
 //! Lines on logarithmic axes, as SVG.
 
+use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bytesize::ByteSize;
 use plotters::prelude::*;
+use ringshard::files::Destination;
 
 use super::harness::summary::time;
 
@@ -79,10 +81,12 @@ impl Plot {
     }
 
     pub fn draw(&self, path: &Path) -> Result<()> {
-        self.render(path).with_context(|| format!("cannot write {path:?}"))
+        let mut svg = String::new();
+        self.render(&mut svg)?;
+        Ok(Destination::new(path)?.write(|mut file| file.write_all(svg.as_bytes()))?)
     }
 
-    fn render(&self, path: &Path) -> Result<()> {
+    fn render(&self, svg: &mut String) -> Result<()> {
         // Each axis is drawn in exponents, from one whole power to another.
         let [x, y] = self.axes;
         let place = |point: &(f64, f64)| (point.0.log(x.base()), point.1.log(y.base()));
@@ -97,7 +101,7 @@ impl Plot {
             if exponent.fract() == 0.0 { axis.label(axis.base().powf(exponent)) } else { String::new() }
         };
 
-        let root = SVGBackend::new(path, (960, 480)).into_drawing_area();
+        let root = SVGBackend::with_string(svg, (960, 480)).into_drawing_area();
         root.fill(&WHITE)?;
         let (area, legend) = root.split_horizontally(690);
         let mut chart = ChartBuilder::on(&area)

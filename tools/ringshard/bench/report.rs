@@ -1,11 +1,12 @@
 //! A messaging benchmark's results: as a table, JSON, percentile text and a plot.
 
 use std::fmt::Write as _;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use ringshard::files::Destination;
 use serde_json::{Value, json};
 
 use super::harness::case::{Case, Measure, Wait, word};
@@ -29,13 +30,7 @@ pub struct Outputs {
 impl Outputs {
     /// Fails now, rather than after the run.
     pub fn prepare(&self, folder: Option<&Path>) -> Result<()> {
-        if let Some(path) = &self.plot {
-            File::options()
-                .append(true)
-                .create(true)
-                .open(path)
-                .with_context(|| format!("cannot write {path:?}"))?;
-        }
+        self.plot.as_ref().map(Destination::new).transpose()?;
         folder
             .iter()
             .try_for_each(|path| fs::create_dir_all(path).with_context(|| format!("cannot make {path:?}")))
@@ -58,8 +53,7 @@ impl<'a> Report<'a> {
         cases: &'a [Case],
         samples: &[Vec<Sample>],
     ) -> Self {
-        let count = |state| samples.iter().flatten().filter(|sample| sample.is_near() == Some(state)).count();
-        let usual = Some(count(true) >= count(false));
+        let usual = summary::is_usually_near(samples.iter().flatten().map(Sample::is_near));
         let rows = cases.iter().zip(samples).filter_map(|(case, samples)| {
             Row::new(case, samples.iter().filter(|sample| sample.is_near() == usual))
                 .or_else(|| Row::new(case, samples.iter()))
@@ -97,7 +91,7 @@ impl<'a> Report<'a> {
 
     fn json(&self, row: &Row<'_>) -> Value {
         let Case { transport, size, wait, kind, senders, receivers, .. } = row.case;
-        let mut value = json!({ "name": name(row.case), "transport": transport, "size": size, "wait": wait, "passes": row.passes });
+        let mut value = json!({ "name": name(row.case), "transport": transport, "size_bytes": size, "wait": wait, "passes": row.passes });
         if self.measure == Measure::Throughput {
             (value["messages_per_s"], value["bytes_per_s"]) =
                 (row.messages_per_s.into(), row.bytes_per_s().into());
@@ -129,7 +123,7 @@ impl<'a> Report<'a> {
         if outputs.json {
             let results: Vec<_> = self.rows.iter().map(|row| self.json(row)).collect();
             return Ok(output::json(
-                &json!({ "measure": self.title(), "machine": self.machine, "warnings": self.warnings, "results": results }),
+                &json!({ "title": self.title(), "machine": self.machine, "warnings": self.warnings, "results": results }),
             )?);
         }
         Ok(write!(io::stdout(), "{}\n{}\n\n{}", self.title(), self.machine, summary::table(&self.rows))?)

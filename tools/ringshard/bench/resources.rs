@@ -1,13 +1,12 @@
 //! `ringshard bench resources`
 
 use std::io::{self, Write};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ringshard::resources::Resources;
 use serde_json::json;
 
-use super::harness::summary::time;
+use super::harness::summary::{median, time};
 use super::naive::Naive;
 use super::plot::{Axis, Plot};
 use super::report::Outputs;
@@ -42,7 +41,7 @@ impl Arithmetic {
         for (usual, large) in workloads(1).into_iter().zip(workloads(10)) {
             let (ours, theirs, larger) =
                 (usual.prepare::<Resources>(), usual.prepare::<Naive>(), large.prepare::<Resources>());
-            let mut times: [Vec<Duration>; 3] = Default::default();
+            let mut times: [Vec<f64>; 3] = Default::default();
             for _ in 0..self.passes {
                 let (found, expected) = (usual.run(&ours), usual.run(&theirs));
                 // The naive list reads no counts of copies.
@@ -57,12 +56,10 @@ impl Arithmetic {
                 times
                     .iter_mut()
                     .zip([found.0, expected.0, large.run(&larger).0])
-                    .for_each(|(times, time)| times.push(time));
+                    .for_each(|(times, time)| times.push(time.as_secs_f64()));
             }
-            let [ns, baseline_ns, large_ns] = times.map(|mut times| {
-                times.sort_unstable();
-                times[times.len() / 2].as_nanos() as f64 / usual.repeats as f64
-            });
+            let [ns, baseline_ns, large_ns] =
+                times.map(|times| median(times).unwrap_or_default() * 1e9 / usual.repeats as f64);
             let (name, growth) = (&usual.name, usual.scales.then_some(large_ns / ns));
             let shown = growth.map_or(String::new(), |growth| format!("{growth:.1}x"));
             text += &format!(
@@ -80,7 +77,7 @@ impl Arithmetic {
         self.outputs.plot.iter().try_for_each(|path| plot.draw(path))?;
         if self.outputs.json {
             return Ok(output::json(
-                &json!({ "measure": "Resource arithmetic", "baseline": BASELINE, "results": results }),
+                &json!({ "title": "Resource arithmetic", "baseline_description": BASELINE, "results": results }),
             )?);
         }
         Ok(write!(io::stdout(), "{text}")?)

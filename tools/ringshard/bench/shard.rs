@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use super::cores::Cores;
 use super::harness::machine::{self, Machine, NEAR_NS};
-use super::harness::summary::time;
+use super::harness::summary::{self, time};
 use super::plot::{Axis, Plot};
 use super::report::Outputs;
 use crate::command::{interrupt, output};
@@ -170,7 +170,7 @@ impl Bench<'_> {
             (self.options.rows as usize, self.options.columns as usize, self.scope.name(optimizer.name()));
         let table = Table::named(&name).dir(self.scope.dir()).optimizer(optimizer).create(rows, columns)?;
         let (core, (restarted, restarts)) =
-            (self.machine.cores.get(1).copied().filter(|_| self.machine.pinned), channel());
+            (self.machine.cores.get(1).copied().filter(|_| self.machine.is_pinned), channel());
         let command = move |_| {
             let mut command = crate::own_command();
             command.envs(core.map(|core| (VARIABLE, core.to_string())));
@@ -238,7 +238,7 @@ impl Bench<'_> {
                 })
                 .collect::<Result<Vec<_>>>()?;
             delays.sort_unstable();
-            results.push(json!({ "name": "recovery", "median_ns": delays[KILLS / 2].as_nanos(), "max_ns": delays[KILLS - 1].as_nanos() }));
+            results.push(json!({ "name": "recovery", "p50_ns": delays[KILLS / 2].as_nanos(), "max_ns": delays[KILLS - 1].as_nanos() }));
             let own = 4 * rows * (columns + optimizer.state_columns(columns));
             results.push(json!({ "name": "memory", "table_bytes": own, "extra_bytes": inspector.snapshot()?.bytes.saturating_sub(own as u64) }));
         }
@@ -268,19 +268,13 @@ impl Bench<'_> {
 /// The medians of the passes in which the cores were as they mostly were.
 fn summarise(name: &str, samples: &[Sample]) -> Value {
     let median = |state: Option<Option<bool>>, pick: &dyn Fn([f64; 2]) -> f64| {
-        let mut values: Vec<_> = samples
-            .iter()
-            .filter(|sample| state.is_none_or(|state| sample.1 == state))
-            .map(|sample| pick(sample.0))
-            .collect();
-        values.sort_by(f64::total_cmp);
-        values.get(values.len() / 2).copied()
+        let like = samples.iter().filter(|sample| state.is_none_or(|state| sample.1 == state));
+        summary::median(like.map(|sample| pick(sample.0)))
     };
-    let count = |state| samples.iter().filter(|sample| sample.1 == Some(state)).count();
-    let usual = (count(true) + count(false) > 0).then_some(Some(count(true) >= count(false)));
+    let usual = summary::is_usually_near(samples.iter().map(|sample| sample.1)).map(Some);
     let speedup = |state| median(state, &|[ours, theirs]| theirs / ours);
     json!({
-        "name": name, "speedup": speedup(usual), "near": usual.flatten(),
+        "name": name, "speedup": speedup(usual), "is_near": usual.flatten(),
         "rows_per_s": median(usual, &|seconds| 1.0 / seconds[0]), "baseline_rows_per_s": median(usual, &|seconds| 1.0 / seconds[1]),
         "speedup_near": speedup(Some(Some(true))), "speedup_far": speedup(Some(Some(false))),
     })
@@ -306,7 +300,7 @@ impl Shard {
 
         let (job, mut results) = (Job::new("bench", None)?, Vec::new());
         let bench = Bench { options: &self, machine: &machine, scope: job.scope(), ids, gradients };
-        machine.pinned.then(|| machine::pin(machine.cores[0])).transpose()?;
+        machine.is_pinned.then(|| machine::pin(machine.cores[0])).transpose()?;
         bench.run(Optimizer::sgd(0.01), false, &mut results)?;
         bench.run(Optimizer::adagrad(0.01), true, &mut results)?;
         self.publish(&machine, &results)
@@ -328,7 +322,7 @@ impl Shard {
             text += &match name {
                 "recovery" => format!(
                     "\nfrom a shard's death to the next update: {}, at worst {}\n",
-                    time(number("median_ns")),
+                    time(number("p50_ns")),
                     time(number("max_ns"))
                 ),
                 "memory" => format!(
@@ -338,8 +332,9 @@ impl Shard {
                 _ => {
                     plot.add(&format!("{name}, ringshard"), false, (row_bytes, ours * row_bytes));
                     plot.add(&format!("{name}, baseline"), true, (row_bytes, theirs * row_bytes));
-                    let cores =
-                        result["near"].as_bool().map_or("", |near| if near { "near" } else { "far apart" });
+                    let cores = result["is_near"]
+                        .as_bool()
+                        .map_or("", |near| if near { "near" } else { "far apart" });
                     format!(
                         "{name:<13}{:>10.1}{:>10.1}{:>7.2}  {cores}\n",
                         ours / 1e6,
@@ -351,7 +346,9 @@ impl Shard {
         }
         self.outputs.plot.iter().try_for_each(|path| plot.draw(path))?;
         if self.outputs.json {
-            return Ok(output::json(&json!({ "measure": title, "machine": machine, "results": results }))?);
+            return Ok(output::json(
+                &json!({ "title": title, "rows": self.rows, "columns": self.columns, "batch": self.batch, "machine": machine, "results": results }),
+            )?);
         }
         Ok(write!(io::stdout(), "{text}")?)
     }

@@ -49,9 +49,10 @@ impl Dump {
             let is_last = !self.follow || file.is_removed();
             let (segment, mut has_moved) = (file.snapshot()?, false);
             ensure!(
-                segment.table.is_none(),
-                "{:?} is a table, which has no records\n  use `ringshard inspect`",
-                segment.path
+                !matches!(&*segment.kind, "table" | "group" | "ledger" | "spool"),
+                "{:?} is a {}, and only a channel has records to dump\n  use `ringshard inspect`",
+                segment.path,
+                segment.kind
             );
             for ring in &segment.rings {
                 // A ring that appears later is followed from its first record.

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Result, ensure};
 use ringshard::Error;
-use ringshard::inspect::{Folder, Verdict};
+use ringshard::inspect::{Collect, Folder, Verdict};
 
 /// Remove the segments that no live process holds
 ///
@@ -33,7 +33,7 @@ impl Gc {
             false => folder.names()?.iter().map(|name| folder.path().join(name)).collect(),
         };
         for path in &paths {
-            let why = match folder.collect(path, self.force, self.dry_run) {
+            let why = match folder.collect(path, Collect::default().force(self.force).dry_run(self.dry_run)) {
                 Ok(Verdict::Removed) => {
                     writeln!(out, "{} {path:?}", if self.dry_run { "would remove" } else { "removed" })?;
                     continue;

@@ -78,7 +78,7 @@ fn print_served(out: &mut impl Write, segment: &Snapshot, served: &Serving, rate
             size(worker.lag_bytes),
             worker.steps.to_string(),
             worker.steps_behind.map_or("-".into(), |steps| steps.to_string()),
-            printable(worker.cut_off.as_deref().unwrap_or_default().as_bytes()),
+            printable(worker.cut_off_reason.as_deref().unwrap_or_default().as_bytes()),
         ]
     });
     writeln!(out)?;
@@ -147,7 +147,7 @@ fn print(out: &mut impl Write, segment: &Snapshot, unread: &[Option<u64>], rates
             [
                 ring.index.to_string(),
                 format!("slot {}", ring.writer),
-                size(ring.capacity),
+                size(ring.capacity_bytes),
                 ring.tail.to_string(),
                 format!("{:.0}%", 100.0 * text::fill(ring)),
                 unread.map_or("damaged".into(), |count| count.to_string()),

@@ -27,7 +27,8 @@ impl Ls {
             let (shown, path) = (printable(name.as_bytes()), folder.path().join(&name));
             let mut element = match snapshot {
                 Ok(segment) => {
-                    let ((live, dead), backlog) = (segment.head_count(), segment.backlog_bytes());
+                    let (live, dead, backlog) =
+                        (segment.live_peers(), segment.dead_peers(), segment.backlog_bytes());
                     let (size, age) = (text::size(segment.bytes), text::age(segment.age_s));
                     rows.push([
                         shown,

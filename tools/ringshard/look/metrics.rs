@@ -82,7 +82,7 @@ impl Metrics {
                 for worker in &served.workers {
                     let labels = format!("{labels},slot=\"{}\"", worker.slot);
                     add("worker_lag_bytes", &labels, worker.lag_bytes as f64);
-                    add("worker_cut_off", &labels, f64::from(worker.cut_off.is_some()));
+                    add("worker_cut_off", &labels, f64::from(worker.cut_off_reason.is_some()));
                     if let Some(steps) = worker.steps_behind {
                         add("worker_steps_behind", &labels, steps as f64);
                     }
@@ -90,7 +90,7 @@ impl Metrics {
             }
             for ring in &segment.rings {
                 let labels = format!("{labels},ring=\"{}\"", ring.index);
-                add("ring_capacity_bytes", &labels, ring.capacity as f64);
+                add("ring_capacity_bytes", &labels, ring.capacity_bytes as f64);
                 add("ring_written_bytes_total", &labels, ring.tail as f64);
                 add("ring_messages_total", &labels, ring.messages as f64);
                 add("ring_backlog_bytes", &labels, ring.fill_bytes() as f64);

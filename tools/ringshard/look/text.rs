@@ -21,7 +21,7 @@ pub fn age(seconds: f64) -> String {
 
 /// From 0 to 1.
 pub fn fill(ring: &Ring) -> f64 {
-    (ring.fill_bytes() as f64 / ring.capacity as f64).min(1.0)
+    (ring.fill_bytes() as f64 / ring.capacity_bytes as f64).min(1.0)
 }
 
 pub const PEER_TITLES: [&str; 6] = ["SLOT", "ROLE", "PID", "PROCESS", "STATE", "WAITS FOR"];
@@ -55,7 +55,7 @@ pub fn fault(error: &Error) -> &'static str {
     match error {
         Error::Foreign { .. } => "foreign",
         Error::Corrupt { .. } => "corrupt",
-        Error::Unsupported { .. } => "newer",
+        Error::Unsupported { .. } => "newer-version",
         _ => "unreadable",
     }
 }

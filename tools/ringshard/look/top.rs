@@ -14,7 +14,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, TableState, Wrap};
 use ratatui::{DefaultTerminal, Frame};
 use ringshard::PeerState;
-use ringshard::inspect::{Folder, Serving, Snapshot, TableShape};
+use ringshard::inspect::{Folder, Serving, Snapshot, TableInfo};
 
 use super::text;
 use crate::command::output::printable;
@@ -125,7 +125,7 @@ impl Watched {
             row(slot, "shard", shard.lag_bytes, format!("{rate} updates/s, {} in all", count(shard.updates)))
         });
         let workers = served.workers.iter().map(|worker| {
-            let pace = match (&worker.cut_off, worker.steps_behind) {
+            let pace = match (&worker.cut_off_reason, worker.steps_behind) {
                 (Some(reason), _) => format!("cut off by {}", printable(reason.as_bytes())),
                 (None, steps) => steps.map(|steps| format!("{steps} step(s) behind")).unwrap_or_default(),
             };
@@ -148,7 +148,7 @@ impl Watched {
         };
         let rates = self.recent(chart.width.into());
         let title = match &segment.table {
-            Some(TableShape { rows, columns, served: Some(served), .. }) => {
+            Some(TableInfo { rows, columns, served: Some(served), .. }) => {
                 let peak = count(rates.clone().max().unwrap_or(0));
                 format!("updates/s, up to {peak}; {rows} rows by {columns} columns, {} ", served.optimizer)
             }

@@ -6,7 +6,6 @@ mod relay;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::net::TcpListener;
-use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -15,7 +14,6 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::Signal;
 use ringshard::Error;
 use ringshard::launch::{Exit, Job, Scope};
@@ -23,6 +21,7 @@ use ringshard::resources::{Lease, Ledger, Resources};
 use signal_hook::consts::signal::*;
 use signal_hook::iterator::Signals;
 
+use super::{interrupt, output};
 use guard::Guard;
 pub use guard::guard_if_child;
 use relay::relay;
@@ -47,11 +46,14 @@ pub struct Run {
     /// After a failure, start all again, this many times at most
     #[arg(long, value_name = "K", default_value_t = 0)]
     restarts: u32,
+    /// After a failure, let the others go on, so that they can regroup
+    #[arg(long, conflicts_with = "restarts")]
+    keep_going: bool,
     /// Put each process's rank before each line of its output
     #[arg(long)]
     prefix: bool,
     /// The program and its arguments, which no shell sees
-    #[arg(last = true, required = true, value_name = "COMMAND")]
+    #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
 
@@ -61,6 +63,7 @@ pub struct Run {
 pub struct Failure {
     message: String,
     pub code: u8,
+    signal: Option<i32>,
 }
 
 impl Failure {
@@ -72,7 +75,7 @@ impl Failure {
             }
             error => error.to_string(),
         };
-        Some(Self { message, code })
+        Some(Self { message, code, signal: exit.status.signal() })
     }
 }
 
@@ -85,27 +88,14 @@ fn is_ending(signal: i32) -> bool {
 struct Attempt {
     relays: Vec<JoinHandle<()>>,
     is_over: Arc<AtomicBool>,
-    is_interrupted: bool,
-}
-
-/// Those to pass on. One that is ignored, as under `nohup`, stays so.
-fn listen() -> io::Result<Signals> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let ignored = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok())
-        .unwrap_or(0);
-    let is_heard = |signal: &i32| *signal != SIGHUP || ignored >> (SIGHUP - 1) & 1 == 0;
-    Signals::new(
-        [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT].into_iter().filter(is_heard),
-    )
+    interrupted_by: Option<i32>,
 }
 
 impl Run {
     pub fn run(self) -> Result<()> {
         let leases =
             self.resources.as_ref().map(|spec| self.lease(&spec.parse()?)).transpose()?.unwrap_or_default();
-        let mut signals = listen()?;
+        let mut signals = interrupt::catch(&[SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT])?;
         for restart in 0.. {
             let mut attempt = Attempt::default();
             let failed = self.attempt(restart, &leases, &mut signals, &mut attempt);
@@ -118,7 +108,12 @@ impl Run {
                 std::thread::sleep(POLL / 10);
             }
             match failed? {
-                Some(failure) if attempt.is_interrupted || restart == self.restarts => {
+                // A calling shell stops only if its command ends by the signal.
+                Some(Failure { signal: Some(signal), .. }) if attempt.interrupted_by == Some(signal) => {
+                    drop(leases);
+                    return Ok(signal_hook::low_level::emulate_default_handler(signal)?);
+                }
+                Some(failure) if attempt.interrupted_by.is_some() || restart == self.restarts => {
                     return Err(failure.into());
                 }
                 Some(failure) => drop(writeln!(
@@ -205,7 +200,7 @@ impl Run {
             {
                 guard.signal(signal.try_into()?);
                 if is_ending(signal) {
-                    attempt.is_interrupted = true;
+                    attempt.interrupted_by = Some(signal);
                     guard.signal(Signal::SIGCONT);
                 } else if signal == SIGTSTP {
                     nix::sys::signal::raise(Signal::SIGSTOP)?;
@@ -213,19 +208,19 @@ impl Run {
             }
             let Some(exit) = job.wait(POLL)? else { continue };
             guard.toggle(exit.pid);
-            if failed_at.is_none() && !exit.status.success() {
+            if self.keep_going && attempt.interrupted_by.is_none() && exit.status.signal() != Some(SIGPIPE) {
+                if let Some(latest) = Failure::of(&exit) {
+                    let _ = writeln!(io::stderr(), "warning: {latest}");
+                    failure.get_or_insert(latest);
+                }
+            } else if failed_at.is_none() && !exit.status.success() {
                 // Whoever read the output has had enough.
                 failure = Failure::of(&exit)
-                    .filter(|_| exit.status.signal() != Some(SIGPIPE) || !is_output_closed());
+                    .filter(|_| exit.status.signal() != Some(SIGPIPE) || !output::is_closed());
                 failed_at = Some(Instant::now());
                 [Signal::SIGTERM, Signal::SIGCONT].into_iter().for_each(|signal| guard.signal(signal));
             }
         }
         Ok(failure)
     }
-}
-
-fn is_output_closed() -> bool {
-    let stdout = io::stdout();
-    poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::empty())], 0_u8).is_ok_and(|ready| ready > 0)
 }

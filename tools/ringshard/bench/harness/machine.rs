@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::hint::{black_box, spin_loop};
+use std::io::{self, Write};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
@@ -24,7 +25,7 @@ pub struct Machine {
     pub kernel: String,
     /// Process `n` of a case is pinned to the `n`th, if there are enough.
     pub cores: Vec<usize>,
-    pub pinned: bool,
+    pub is_pinned: bool,
     /// One reading, which every latency includes.
     pub clock_ns: f64,
     #[serde(skip)]
@@ -60,7 +61,11 @@ impl Machine {
             cores = asked.to_vec();
         }
         let lease = pinned.then(|| lease(asked, processes.max(2).min(cores.len()))).and_then(|lease| {
-            lease.inspect_err(|error| eprintln!("warning: the benchmark runs unpinned: {error}")).ok()
+            lease
+                .inspect_err(|error| {
+                    drop(writeln!(io::stderr(), "warning: the benchmark runs unpinned: {error}"))
+                })
+                .ok()
         });
         pinned = lease.is_some();
         if let Some(lease) = lease.as_ref().filter(|_| asked.is_empty()) {
@@ -79,7 +84,7 @@ impl Machine {
             cpu: cpu.unwrap_or(std::env::consts::ARCH).to_owned(),
             kernel: fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().to_owned(),
             cores,
-            pinned,
+            is_pinned: pinned,
             _lease: lease,
             clock_ns: (0..20).map(clock).min().unwrap_or(0) as f64 / 1000.0,
         })
@@ -114,7 +119,7 @@ impl Machine {
         const STOP: u64 = u64::MAX;
 
         let [first, second, ..] = self.cores[..] else { return Ok(None) };
-        let pin = |core| if self.pinned { pin(core) } else { Ok(()) };
+        let pin = |core| if self.is_pinned { pin(core) } else { Ok(()) };
         // A line's latency depends on its address, so several take turns.
         let lines: [[Line; 2]; 32] = Default::default();
         let line = |round: u64, way: usize| &lines[(round / 256) as usize % lines.len()][way].0;
@@ -157,7 +162,7 @@ impl Machine {
 
 impl std::fmt::Display for Machine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { cpu, kernel, cores, pinned, clock_ns, .. } = self;
+        let Self { cpu, kernel, cores, is_pinned: pinned, clock_ns, .. } = self;
         let shown = cores.iter().take(8).map(usize::to_string).collect::<Vec<_>>().join(",");
         let (more, pinned) =
             (if cores.len() > 8 { ",..." } else { "" }, if *pinned { "pinned to" } else { "unpinned on" });

@@ -85,7 +85,7 @@ pub fn play_if_child(play: impl FnOnce(&Scope, &Case, Part) -> Result<Outcome>) 
 pub fn in_processes(machine: &Machine, case: &Case) -> Result<Vec<Outcome>> {
     let parts = case.parts();
     let children = parts.iter().enumerate().map(|(index, part)| {
-        let core = (machine.pinned && parts.len() <= machine.cores.len()).then(|| machine.cores[index]);
+        let core = (machine.is_pinned && parts.len() <= machine.cores.len()).then(|| machine.cores[index]);
         (format!("{part:?}").to_lowercase(), core, (case, part))
     });
     let outcomes: Vec<Outcome> = run_children("messaging", children)?;

@@ -30,8 +30,7 @@ impl<'a> Row<'a> {
             recorded.for_each(|&(ns, count)| latencies.saturating_record_n(ns, count));
             rates.push(sample.outcomes.iter().map(|outcome| outcome.messages_per_s).sum::<f64>());
         }
-        rates.sort_by(f64::total_cmp);
-        Some(Self { case, passes: rates.len(), latencies, messages_per_s: *rates.get(rates.len() / 2)? })
+        Some(Self { case, passes: rates.len(), latencies, messages_per_s: median(rates)? })
     }
 
     pub fn bytes_per_s(&self) -> f64 {
@@ -83,4 +82,16 @@ pub fn table(rows: &[Row<'_>]) -> String {
         line(&row.case.contestant(), &size, &word(row.case.wait), &row.passes.to_string(), figures);
     }
     text
+}
+
+/// The upper one of two in the middle.
+pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
+}
+
+/// Whether the cores were near in most of the passes in which they stayed put, if there were any.
+pub fn is_usually_near(passes: impl Iterator<Item = Option<bool>>) -> Option<bool> {
+    passes.flatten().map(|is_near| if is_near { 1 } else { -1 }).reduce(|a, b| a + b).map(|lead| lead >= 0)
 }
