@@ -312,7 +312,8 @@ impl Waiter {
                     break Some(found);
                 }
                 self.admit(patience).and_then(|()| interrupt::check(false))?;
-                let sleep = if slept_on.replace(armed) == Some(armed) { SLEEP } else { FIRST_SLEEP };
+                let is_first = slept_on.replace(armed) != Some(armed);
+                let sleep = if is_first && armed.may_be_missed() { FIRST_SLEEP } else { SLEEP };
                 self.bell.sleep(armed, sleep.min(timeout - waited));
             }
         };
