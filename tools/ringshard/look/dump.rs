@@ -77,9 +77,10 @@ impl Dump {
                             ring.index
                         )?;
                     }
+                    // To leave out acknowledged tasks while following would make gaps with no warning.
                     let is_wanted = |record: &&Record| {
                         self.type_id.is_none_or(|id| id == record.type_id)
-                            && (record.deliveries.is_some() || !is_first)
+                            && (record.deliveries.is_some() || self.follow)
                     };
                     for record in batch.records.iter().filter(is_wanted) {
                         let (name, fields) = match decoders.get(&record.type_id) {
