@@ -149,7 +149,10 @@ class Table:
         self._native.flush()
 
     def end_step(self, max_lead: int | None = None) -> None:
-        """Flushes, counts a step, and waits while over `max_lead` steps ahead of the slowest worker."""
+        """Flushes, counts a step, and waits while over `max_lead` steps ahead of the slowest worker.
+
+        A handle is a worker from its first `push`, `pull` or `flush`, and starts at the slowest one's count.
+        """
         self._native.end_step(max_lead)
 
     def set_learning_rate(self, lr: float) -> None:

@@ -44,9 +44,8 @@ def test_steps_bags_and_checkpoints(tmp_path):
 
 def test_a_worker_leads_by_no_more_steps_than_it_asks():
     with Table.create("t", 4, 1) as slow, slow.serve(), Table("t", timeout=0.05) as fast:
-        slow.end_step()
-        for _ in range(2):
-            fast.end_step()
+        slow.flush()
+        fast.end_step(1)
         pytest.raises(TimeoutError, fast.end_step, 1)
         for _ in range(3):
             slow.end_step()
