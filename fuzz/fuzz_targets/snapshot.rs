@@ -16,7 +16,7 @@ use std::hint::black_box;
 use std::sync::LazyLock;
 
 use kinds::{KINDS, NAME};
-use ringshard::inspect::{Fields, Folder, Inspector};
+use ringshard::inspect::{Collect, Fields, Folder, Inspector};
 use ringshard::shard::{Split, Table};
 use ringshard::{Framer, Result};
 use tempfile::TempDir;
@@ -120,5 +120,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     black_box(folder.open(NAME).and_then(|file| read(&file, given.as_ref())).ok());
     // Nobody has the copy open, so this does not sleep.
     black_box(folder.diagnose(None).unwrap());
-    black_box(folder.collect(NAME, false, true).unwrap());
+    black_box(folder.collect(NAME, Collect::default().dry_run(true)).unwrap());
 });
