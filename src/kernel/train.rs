@@ -199,30 +199,17 @@ impl<'a> Rows<'a> {
         // Hiding where the gradients live keeps the compiler from copying each into a vector on the stack.
         let gradients = std::hint::black_box(gradients);
         let row = |id| self.matrix.checked(id);
-        // SAFETY: every arm passes a checked row for each input, and the caller vouches for `gradients`.
-        unsafe {
-            // With a known count the inner loop unrolls.
-            match self.tile.inputs {
-                [a] => self.apply_to::<S, V>(simd, &[row(a)], gradients),
-                [a, b] => self.apply_to::<S, V>(simd, &[a, b].map(row), gradients),
-                [a, b, c] => self.apply_to::<S, V>(simd, &[a, b, c].map(row), gradients),
-                [a, b, c, d] => self.apply_to::<S, V>(simd, &[a, b, c, d].map(row), gradients),
-                [a, b, c, d, e] => self.apply_to::<S, V>(simd, &[a, b, c, d, e].map(row), gradients),
-                [a, b, c, d, e, f] => self.apply_to::<S, V>(simd, &[a, b, c, d, e, f].map(row), gradients),
-                inputs => {
-                    let (mut stack, heap);
-                    let rows = if inputs.len() <= 16 {
-                        stack = [std::ptr::null_mut(); 16];
-                        stack.iter_mut().zip(inputs).for_each(|(place, id)| *place = row(id));
-                        &stack[..inputs.len()]
-                    } else {
-                        heap = Vec::from_iter(inputs.iter().map(row));
-                        &heap[..]
-                    };
-                    self.apply_to::<S, V>(simd, rows, gradients);
-                }
-            }
-        }
+        let (mut stack, heap);
+        let rows = if self.tile.inputs.len() <= 16 {
+            stack = [std::ptr::null_mut(); 16];
+            stack.iter_mut().zip(self.tile.inputs).for_each(|(place, id)| *place = row(id));
+            &stack[..self.tile.inputs.len()]
+        } else {
+            heap = Vec::from_iter(self.tile.inputs.iter().map(row));
+            &heap[..]
+        };
+        // SAFETY: there is a checked row for each input, and the caller vouches for `gradients`.
+        unsafe { self.apply_to::<S, V>(simd, rows, gradients) }
     }
 
     /// # Safety
