@@ -4,6 +4,8 @@ use std::cmp::Ordering;
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
+use crate::sys::cache::prefetch_for_writing;
+
 const TAG_BYTES: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -63,6 +65,14 @@ impl Key {
     /// Another resource, under the same reservation.
     pub fn renamed(&self, name: &str) -> Self {
         Self::new(name, self.terms().clone())
+    }
+
+    /// Fetches the count that cloning or dropping this key changes.
+    #[inline]
+    pub fn prefetch(&self) {
+        if let Some(whole) = &self.whole {
+            prefetch_for_writing(Arc::as_ptr(whole).cast::<u8>().wrapping_sub(size_of::<[usize; 2]>()));
+        }
     }
 
     /// As a number that sorts as a short name does.

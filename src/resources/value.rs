@@ -22,10 +22,32 @@ use crate::{Error, Result};
 /// assert_eq!(free.to_string(), "cores:[0-0,3-3];cpus:2.5");
 /// # Ok::<(), ringshard::Error>(())
 /// ```
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Default, PartialEq, Eq, Hash)]
 pub struct Resources {
     /// Sorted by key. None is empty, and those of one name have one type.
     pub(super) entries: Vec<Resource>,
+}
+
+/// How many entries ahead a key is fetched. Atomic counts do not overlap their cache misses by themselves.
+const AHEAD: usize = 12;
+
+impl Clone for Resources {
+    fn clone(&self) -> Self {
+        let copy = |(index, entry): (usize, &Resource)| {
+            self.entries.get(index + AHEAD).inspect(|later| later.key.prefetch());
+            entry.clone()
+        };
+        Self { entries: self.entries.iter().enumerate().map(copy).collect() }
+    }
+}
+
+impl Drop for Resources {
+    fn drop(&mut self) {
+        while let Some(index) = self.entries.len().checked_sub(AHEAD) {
+            self.entries[index].key.prefetch();
+            self.entries.pop();
+        }
+    }
 }
 
 /// Looks for a key from `start` on. The place is nearly always the next, so the steps grow from there.
