@@ -215,8 +215,10 @@ impl<'a> Worker<'a> {
         for first in (span.start..span.end - 1).step_by(room) {
             let inputs = (span.end - 1 - first).min(room);
             outputs.clear();
-            let path = self.tree.iter().flat_map(|tree| tree.path(word));
-            outputs.extend(path.map(|(node, code)| (self.plan.first_node() as u32 + node, code == 0)));
+            if let Some(tree) = &self.tree {
+                let first_node = self.plan.first_node() as u32;
+                tree.path(word).for_each(|(node, code)| outputs.push((first_node + node, code == 0)));
+            }
             if self.plan.settings.negative > 0 {
                 outputs.push((words + word, true));
                 let drawn = (0..self.plan.settings.negative).map(|_| noise.take(1)[0]);
@@ -229,9 +231,12 @@ impl<'a> Worker<'a> {
                     named[0] = self.entering(centre);
                     named[1..].iter_mut().zip(outputs).for_each(|(row, output)| *row = output.0);
                     for start in (0..inputs).step_by(Window::MAX_INPUTS) {
-                        let count = Window::MAX_INPUTS.min(room - start);
-                        contexts[start..][..count]
-                            .copy_from_slice(&self.contexts(first + start, centre)[..count]);
+                        let (place, words) = (&mut contexts[start..], self.contexts(first + start, centre));
+                        // A copy of a known size needs no call.
+                        match place.first_chunk_mut() {
+                            Some(whole) => *whole = words,
+                            None => place.copy_from_slice(&words[..place.len()]),
+                        }
                     }
                     window.positives = outputs.iter().rfold(0, |bits, output| bits << 1 | u8::from(output.1));
                     window.positives |= if index < last { Window::GOES_ON } else { 0 };
