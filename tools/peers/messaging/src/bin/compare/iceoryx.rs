@@ -23,11 +23,15 @@ struct Ports {
 impl Link for Ports {
     #[inline(always)]
     fn send(&mut self, size: usize, number: u64) -> Result<()> {
-        // SAFETY: shared memory is never uninitialised, and any bits are bytes.
-        let mut sample = unsafe { self.publisher.loan_slice_uninit(size)?.assume_init() };
-        fill(sample.payload_mut(), number);
-        sample.send()?;
-        Ok(())
+        loop {
+            // SAFETY: shared memory is never uninitialised, and any bits are bytes.
+            let mut sample = unsafe { self.publisher.loan_slice_uninit(size)?.assume_init() };
+            fill(sample.payload_mut(), number);
+            // A full buffer drops the sample until the subscriber has connected.
+            if sample.send()? > 0 || size == 1 {
+                return Ok(());
+            }
+        }
     }
 
     #[inline(always)]
