@@ -4,6 +4,7 @@
 #
 # usage: [ROUNDS=3] tools/peers/collectives.sh [--op OP,...] [--passes N] [--size SIZE,...] [--touch]
 set -euo pipefail
+[[ ${1:-} != --help ]] || exec sed -n '2,5s/^# \?//p' "$0"
 
 root=$(cd "$(dirname "$0")/../.." && pwd)
 here=$root/tools/peers/collectives
