@@ -37,6 +37,11 @@ def test_a_dead_rank_is_named(tmp_path, segments, monkeypatch, size, hosts):
     assert hosts == 2 or os.listdir(segments) == []
 
 
+def test_a_rank_whose_sockets_close_slowly_is_named(tmp_path, segments, monkeypatch):
+    monkeypatch.setenv("TWO_HOSTS", "1")
+    on_ranks("slow_death", 3, tmp_path / "store", ["0", "0", "-9"])
+
+
 def test_p8_initialising_twice_under_torchrun():
     run(
         "-m",

@@ -245,6 +245,17 @@ def death():
     pytest.raises(RuntimeError, model(torch.ones(2)).sum().backward).match(rf"rank {last} \(pid \d+.*died")
 
 
+def slow_death():
+    """A dying process's sockets close one by one, so a call may fail before the others show who died."""
+    dist.barrier()
+    if dist.get_rank() == 2:
+        time.sleep(0.2)
+        dist.group.WORLD._all.between = None
+        time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGKILL)
+    assert pytest.raises(ringshard.PeerDied, dist.all_reduce, torch.ones(1)).value.peer.rank == 2
+
+
 def main(rank, body, size=None, store=None):
     where = {"init_method": store, "rank": rank, "world_size": size} if store else {}
     if "TWO_HOSTS" in os.environ:

@@ -5,6 +5,7 @@ They take flat tensors, and number the ranks as the process group does.
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,6 +23,8 @@ from ._tensors import NOTHING, as_bytes, element, from_bytes, join
 
 # A Gloo tag of our own, for finding out who has gone.
 _PROBE_TAG = 0x7253_0000
+# A dying rank's sockets close one by one, so the probe may find nobody at first. These add up to 2 s.
+_PROBE_PAUSES_S = [0.001 * 2**power for power in range(11)]
 _LAST_WORD_PATIENCE = timedelta(milliseconds=300)
 
 
@@ -138,9 +141,16 @@ class Hosts:
             except RuntimeError:
                 yield rank
 
+    def _wait_for_gone(self) -> list[int]:
+        for pause in _PROBE_PAUSES_S:
+            if (gone := list(self._gone())) or self.everyone is None:
+                return gone
+            time.sleep(pause)
+        return list(self._gone())
+
     def _find_culprit(self) -> Error | None:
         """A rank that leaves says so in the store, and whose death made it. A silent one has died."""
-        members, gone = self.here.members, list(self._gone())
+        members, gone = self.here.members, self._wait_for_gone()
         dead = []
         for rank in gone:
             try:
