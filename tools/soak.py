@@ -427,7 +427,7 @@ def main() -> None:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.join()
-    print("nothing was lost, torn or hung")
+    print("nothing was torn or hung, or lost except what a killed consumer had already got")
 
 
 if __name__ == "__main__":
