@@ -1,9 +1,11 @@
 //! What the Python package needs beyond the public API. The two are released together, so nothing here, and no
 //! hidden method that the feature `binding` adds, is kept stable for anyone else.
 
-pub use crate::group::Pulse;
-pub use crate::ring::interrupt::interruptible;
+pub use crate::group::LivenessProbe;
 pub use crate::spool::{Item, Spool, SpoolReceiver, SpoolSender};
+pub use crate::sys::pages::{Alias, PrivateCopy};
+pub use crate::sys::thread::is_main_thread;
+pub use crate::wait::interrupt::interruptible;
 
 #[doc(hidden)]
 impl crate::Error {
@@ -14,4 +16,9 @@ impl crate::Error {
     pub fn timed_out(message: &str) -> Self {
         Self::TimedOut { message: message.into(), peer: None }
     }
+}
+
+/// Waits until `is_done`, for a change that nobody announces. Returns false after `timeout`, or if it is interrupted.
+pub fn retry(timeout: std::time::Duration, mut is_done: impl FnMut() -> bool) -> bool {
+    matches!(crate::wait::retry(Some(timeout).into(), || Ok(is_done().then_some(()))), Ok(Some(())))
 }

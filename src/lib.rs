@@ -9,12 +9,13 @@ compile_error!("ringshard runs on Linux, on x86-64 and little-endian aarch64");
 
 mod channel;
 mod error;
-mod ring;
+mod protocol;
 mod segment;
 #[cfg(any(feature = "binding", feature = "inspect"))]
 #[allow(missing_debug_implementations)]
 mod spool;
 mod sys;
+mod wait;
 
 #[cfg(feature = "binding")]
 #[doc(hidden)]
@@ -36,12 +37,12 @@ pub mod word2vec;
 #[cfg(feature = "tokio")]
 pub use channel::Async;
 pub use channel::{
-    Broadcast, Caller, Claim, Client, ExternalLane, FrameClaim, Kept, Queue, Received, Receiver, Replier,
-    RequestId, Selectable, Sender, Server, Service, Task, WorkQueue, WorkReceiver, select,
+    Broadcast, Caller, Claim, Client, ExternalLane, FrameClaim, Kept, OwnedClaim, Queue, Received, Receiver,
+    Replier, RequestId, Selectable, Sender, Server, Service, Task, WorkQueue, WorkReceiver, select,
 };
 pub use error::{Error, PeerInfo, PeerState, Result};
 pub use message::{Frame, Framer, Message, Untyped};
-pub use ring::{Canceller, Wait};
+pub use wait::{Canceller, Wait};
 /// The version whose traits a [`Message`] needs. To derive them, depend on `zerocopy@0.8` with its feature `derive`.
 pub use zerocopy;
 

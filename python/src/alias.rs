@@ -6,14 +6,15 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::ptr;
+
 use std::sync::{Arc, Weak};
 
 use pyo3::prelude::*;
 use ringshard::Sender;
+use ringshard::binding::Alias;
 
 use crate::memory::{self, Array, Dtype};
-use crate::pages::{Loan, Pages};
+use crate::pages::RingView;
 
 /// A record takes less than this beyond its payload.
 const RECORD_BYTES: usize = 128;
@@ -21,17 +22,17 @@ const RECORD_BYTES: usize = 128;
 /// The arrays that one sender has handed out.
 #[derive(Default)]
 pub struct Claimed {
-    alias: Option<Arc<Pages>>,
+    alias: Option<Arc<Alias>>,
     /// Oldest first, each with the position of its record.
-    loans: VecDeque<(Weak<Loan>, u64)>,
+    views: VecDeque<(Weak<RingView>, u64)>,
 }
 
 impl Claimed {
     /// To be called before each attempt to write a message of `bytes`.
     #[inline]
     pub fn make_way(&mut self, sender: &Sender, bytes: usize) {
-        while self.loans.pop_front_if(|(loan, _)| loan.strong_count() == 0).is_some() {}
-        if let Some((_, oldest)) = self.loans.front() {
+        while self.views.pop_front_if(|(view, _)| view.strong_count() == 0).is_some() {}
+        if let Some((_, oldest)) = self.views.front() {
             let (capacity, tail) = (sender.memory().len() as u64, sender.position());
             let needed = (bytes as u64).min(capacity) + RECORD_BYTES as u64;
             let start =
@@ -44,9 +45,9 @@ impl Claimed {
 
     /// Cuts every array that is still alive loose from the ring.
     pub fn evict(&mut self) {
-        for loan in self.loans.drain(..).filter_map(|(loan, _)| loan.upgrade()) {
+        for view in self.views.drain(..).filter_map(|(view, _)| view.upgrade()) {
             // SAFETY: it is alive, and later claims get another alias.
-            unsafe { loan.copy().install() };
+            unsafe { view.copy().install() };
             self.alias = None;
         }
     }
@@ -58,19 +59,16 @@ impl Claimed {
         sender: &Sender,
         claim: *const [u8],
     ) -> PyResult<Array<'py>> {
-        let ring = sender.memory();
         let alias = match &mut self.alias {
             Some(alias) => alias,
-            none => none.insert(Arc::new(Pages::alias(ring)?)),
+            none => none.insert(Arc::new(Alias::of(sender.memory())?)),
         };
-        let start = alias.0.end - (ring.addr() + ring.len() - claim.addr());
-        assert!(alias.0.start <= start && start + claim.len() <= alias.0.end);
-        let bytes = ptr::slice_from_raw_parts(ptr::with_exposed_provenance(start), claim.len());
-        // SAFETY: just checked to lie in the alias. Rust has no reference to the claim until it is committed.
+        let bytes = alias.translate(claim);
+        // SAFETY: `translate` checked that they lie in the alias. Rust has no reference to the claim until it is committed.
         unsafe {
-            let loan = Loan::new(bytes, alias.clone());
-            self.loans.push_back((Arc::downgrade(&loan), sender.position()));
-            memory::view(dtype, &[claim.len()], bytes, true, loan)
+            let view = RingView::new(bytes, alias.clone());
+            self.views.push_back((Arc::downgrade(&view), sender.position()));
+            memory::view(dtype, &[claim.len()], bytes, true, view)
         }
     }
 }

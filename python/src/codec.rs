@@ -65,12 +65,12 @@ fn number_dtype(py: Python<'_>, index: usize) -> PyResult<Dtype<'_>> {
 }
 
 /// A message's type, and what goes before its values.
-pub struct Heading {
+pub struct Preamble {
     pub of: MessageType,
     pub prefix: Vec<u8>,
 }
 
-impl Heading {
+impl Preamble {
     pub fn of_array(settings: &Settings, dtype: &Dtype<'_>, shape: &[usize]) -> PyResult<Self> {
         let (py, plain) = (dtype.py(), |of| Ok(Self { of, prefix: Vec::new() }));
         let given = settings.types.iter().map(Py::get).find(|given| given.dtype.bind(py).is_equiv_to(dtype));
@@ -104,15 +104,15 @@ impl Heading {
     }
 }
 
-/// The heading and the values of what the user sends.
+/// The preamble and the values of what the user sends.
 #[inline]
-pub fn encode<'py>(settings: &Settings, message: &Bound<'py, PyAny>) -> PyResult<(Heading, Memory<'py>)> {
-    let bytes = |memory| (Heading { of: u8::TYPE, prefix: Vec::new() }, memory);
+pub fn encode<'py>(settings: &Settings, message: &Bound<'py, PyAny>) -> PyResult<(Preamble, Memory<'py>)> {
+    let bytes = |memory| (Preamble { of: u8::TYPE, prefix: Vec::new() }, memory);
     if message.is_exact_instance_of::<PyBytes>() {
         return Memory::of_buffer(message).map(bytes);
     } else if let Ok(array) = message.cast_exact::<PyUntypedArray>() {
         let values = Memory::of_array(array)?;
-        return Ok((Heading::of_array(settings, &array.dtype(), array.shape())?, values));
+        return Ok((Preamble::of_array(settings, &array.dtype(), array.shape())?, values));
     }
     let plain = helper(message.py(), "as_message")?.call1((message,))?;
     if plain.is_exact_instance_of::<PyUntypedArray>() {

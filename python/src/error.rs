@@ -29,7 +29,7 @@ pub fn peers<'py>(py: Python<'py>, all: &[PeerInfo]) -> PyResult<Vec<Bound<'py, 
 /// The error of a call on a handle that this process has closed.
 pub fn closed() -> PyErr {
     // This ends a daemon thread without a traceback.
-    if IS_EXITING.load(Relaxed) && !crate::wait::is_main_thread() {
+    if IS_EXITING.load(Relaxed) && !ringshard::binding::is_main_thread() {
         return PySystemExit::new_err(());
     }
     exception(Error::Invalid("this handle is closed".into()))

@@ -44,7 +44,7 @@ fn reduction(op: &str) -> PyResult<Reduction> {
 }
 
 impl Shared for ringshard::group::Group {}
-impl Shared for ringshard::binding::Pulse {}
+impl Shared for ringshard::binding::LivenessProbe {}
 
 fn forked<T>() -> Result<T> {
     Err(Error::Invalid("a rank cannot be shared with a forked child".into()))
@@ -121,8 +121,8 @@ impl Group {
         Ok((group.rank(), group.ids().to_vec()))
     }
 
-    fn pulse(&self, py: Python<'_>) -> PyResult<Pulse> {
-        Ok(Pulse(Handle::with(self.0.take(py)?.pulse(), forked)))
+    fn liveness_probe(&self, py: Python<'_>) -> PyResult<LivenessProbe> {
+        Ok(LivenessProbe(Handle::with(self.0.take(py)?.liveness_probe(), forked)))
     }
 
     fn set_timeout(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
@@ -238,10 +238,10 @@ impl Group {
 }
 
 #[pyclass(frozen, module = "ringshard._native")]
-pub struct Pulse(Handle<ringshard::binding::Pulse>);
+pub struct LivenessProbe(Handle<ringshard::binding::LivenessProbe>);
 
 #[pymethods]
-impl Pulse {
+impl LivenessProbe {
     /// Raises `PeerDied` or `PeerLeft` if `rank` has gone.
     fn check(&self, py: Python<'_>, rank: usize) -> PyResult<()> {
         self.0.take(py)?.check(rank).or_raise()

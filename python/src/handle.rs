@@ -11,11 +11,11 @@ use pyo3::prelude::*;
 use ringshard::{Canceller, Error, Result};
 
 use crate::error::{Raise, closed};
-use crate::process::{CLOSE_PATIENCE, Close, close_at_exit, forks, lock};
-use crate::wait::{AT_ONCE, Flags, blocking, patiently};
+use crate::process::{CLOSE_TIMEOUT, Close, close_at_exit, forks, lock};
+use crate::wait::{AT_ONCE, Flags, blocking, call_or_wait};
 
 /// How often a thread that waits for its turn looks for signals. A call that cannot wait does wait this long.
-const TURN_PATIENCE: Duration = Duration::from_millis(20);
+const TURN_TIMEOUT: Duration = Duration::from_millis(20);
 
 fn thread() -> usize {
     thread_local!(static MARK: u8 = const { 0 });
@@ -98,10 +98,10 @@ impl<H: Send> Local<H> {
         let counts = &[&self.flags.waiting, &self.flags.newcomers][..1 + usize::from(is_new)];
         counts.iter().for_each(|count| _ = count.fetch_add(1, Relaxed));
         is_new.then(|| self.nudge());
-        let patience = if *timeout == AT_ONCE { TURN_PATIENCE } else { timeout.unwrap_or(Duration::MAX) };
+        let limit = if *timeout == AT_ONCE { TURN_TIMEOUT } else { timeout.unwrap_or(Duration::MAX) };
         let taken = loop {
-            let left = patience.saturating_sub(started.elapsed());
-            self.await_turn(py, left.min(TURN_PATIENCE), |turn| turn.is_for(me));
+            let left = limit.saturating_sub(started.elapsed());
+            self.await_turn(py, left.min(TURN_TIMEOUT), |turn| turn.is_for(me));
             if self.is_closed() {
                 break Err(closed());
             } else if let Some(value) = self.try_take() {
@@ -144,7 +144,7 @@ impl<H: Send> Close for Local<H> {
         if self.forks == forks() {
             if lock(&self.turn).user.is_some_and(|user| user != thread()) {
                 self.nudge();
-                self.await_turn(py, CLOSE_PATIENCE, |turn| turn.user.is_none());
+                self.await_turn(py, CLOSE_TIMEOUT, |turn| turn.user.is_none());
             }
             let held = (lock(&self.waker).take(), lock(&self.turn).idle.take());
             py.detach(|| drop(held));
@@ -233,9 +233,9 @@ impl<H: Send> Lent<H> {
         (self.value.as_mut().expect("not used after a failure"), &self.local.flags)
     }
 
-    /// As [`patiently`]. `call` may be made several times, with other threads' calls between.
+    /// As [`call_or_wait`]. `call` may be made several times, with other threads' calls between.
     #[inline]
-    pub fn patiently<T: Send>(
+    pub fn call_or_wait<T: Send>(
         &mut self,
         py: Python<'_>,
         is_quick: bool,
@@ -245,7 +245,7 @@ impl<H: Send> Lent<H> {
         loop {
             let (yields, started) = (self.yields, timeout.map(|_| Instant::now()));
             let (value, flags) = self.parts();
-            match patiently(py, flags, yields, is_quick, timeout, |timeout| call(value, timeout)) {
+            match call_or_wait(py, flags, yields, is_quick, timeout, |timeout| call(value, timeout)) {
                 Err(Error::Cancelled) if !PyErr::occurred(py) && !self.local.is_closed() => {}
                 done => return done.or_raise(),
             }

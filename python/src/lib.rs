@@ -82,7 +82,7 @@ mod _native {
         after_fork, before_fork,
         channel::{MessageType, Options},
         close_all,
-        group::{Group, Pulse},
+        group::{Group, LivenessProbe},
         main,
         queue::{Queue, sweep_queues},
         receiver::{Receiver, Task, WorkReceiver},

@@ -11,33 +11,25 @@ use std::ptr::{self, NonNull};
 
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::PyTypeError;
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyMemoryView};
 use pyo3::{ffi, intern};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::error::invalid;
-use crate::pages::Loan;
+use crate::pages::RingView;
 
 pub type Array<'py> = Bound<'py, PyUntypedArray>;
 pub type Dtype<'py> = Bound<'py, PyArrayDescr>;
-
-/// An export of an object's buffer, which keeps it from being resized.
-struct Export(Box<ffi::Py_buffer>);
-
-impl Drop for Export {
-    fn drop(&mut self) {
-        // SAFETY: it was filled by `PyObject_GetBuffer`. It is not `Send`, and its `Memory` has the GIL.
-        unsafe { ffi::PyBuffer_Release(&mut *self.0) };
-    }
-}
 
 /// Contiguous bytes that a Python object owns.
 pub struct Memory<'py> {
     bytes: NonNull<[u8]>,
     is_writable: bool,
-    _export: Option<Export>,
+    /// Keeps the object from being resized.
+    _export: Option<PyUntypedBuffer>,
     _owner: Bound<'py, PyAny>,
 }
 
@@ -54,13 +46,17 @@ impl<'py> Memory<'py> {
         if let Ok(bytes) = object.cast_exact::<PyBytes>().map(PyBytesMethods::as_bytes) {
             return Ok(Self::new(object, bytes.as_ptr().cast_mut(), bytes.len(), false));
         }
-        let mut view = Box::new(ffi::Py_buffer::new());
-        // SAFETY: both pointers are valid, and this thread has the GIL.
-        if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, ffi::PyBUF_ANY_CONTIGUOUS) } != 0 {
-            return Err(PyErr::fetch(object.py()));
+        let export = PyUntypedBuffer::get(object).or_else(|_| {
+            // pyo3 wants a shape and strides, which scalars and ctypes' objects leave out.
+            PyUntypedBuffer::get(
+                &PyMemoryView::from(object)?.call_method1(intern!(object.py(), "cast"), ("B",))?,
+            )
+        })?;
+        if !export.is_c_contiguous() && !export.is_fortran_contiguous() {
+            return Err(PyBufferError::new_err("the buffer is not contiguous"));
         }
-        let memory = Self::new(object, view.buf.cast(), view.len as usize, false);
-        Ok(Self { _export: Some(Export(view)), ..memory })
+        let memory = Self::new(object, export.buf_ptr().cast(), export.len_bytes(), false);
+        Ok(Self { _export: Some(export), ..memory })
     }
 
     /// The bytes of an array of plain values in C order, or else of such a copy, which is not writable.
@@ -225,7 +221,7 @@ pub fn lend_message<'py, O: Any + Send + Sync>(
     let owner = std::sync::Arc::new(owner);
     let bytes = bytes(&owner);
     // SAFETY: as in `lend`, and the callers' owners are messages.
-    unsafe { view(dtype, shape, bytes, false, Loan::new(bytes, owner.clone())) }
+    unsafe { view(dtype, shape, bytes, false, RingView::new(bytes, owner.clone())) }
 }
 
 /// A writable array of bytes that takes over `owner`.

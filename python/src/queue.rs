@@ -7,7 +7,6 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use ringshard::Error;
@@ -15,8 +14,8 @@ use ringshard::binding::{Spool, SpoolReceiver, SpoolSender};
 
 use crate::error::{Raise, closed, invalid};
 use crate::item::{Picklers, unpickle};
-use crate::process::{CLOSE_PATIENCE, Close, close_at_exit, forks, lock};
-use crate::wait::{AT_ONCE, Flags, LARGE_BYTES, blocking, patiently, seconds};
+use crate::process::{CLOSE_TIMEOUT, Close, close_at_exit, forks, lock};
+use crate::wait::{AT_ONCE, Flags, LARGE_BYTES, blocking, call_or_wait, seconds};
 
 /// What one process has open. Its mutexes are only locked under the GIL.
 struct Attached {
@@ -85,11 +84,10 @@ impl Close for Shared {
     fn close(&self, py: Python<'_>) {
         self.released.is_closed.store(true, Relaxed);
         lock(&self.attached).iter().for_each(|attached| attached.flags.is_closed.store(true, Relaxed));
-        let is_in_use =
-            || lock(&self.attached).as_ref().is_some_and(|attached| Arc::strong_count(attached) > 1);
-        let started = Instant::now();
-        while is_in_use() && started.elapsed() < CLOSE_PATIENCE {
-            py.detach(|| std::thread::sleep(Duration::from_millis(1)));
+        let attached = lock(&self.attached).as_ref().map_or_else(Weak::new, Arc::downgrade);
+        let is_idle = || attached.strong_count() <= 1;
+        if !is_idle() {
+            py.detach(|| ringshard::binding::retry(CLOSE_TIMEOUT, is_idle));
         }
         self.release();
     }
@@ -166,7 +164,7 @@ impl Queue {
             let sender = lock(&attached.senders).pop();
             let mut sender = sender.map_or_else(|| attached.spool.sender().map(Box::new), Ok).or_raise()?;
             let is_quick = parts.iter().map(|part| part.len()).sum::<usize>() < LARGE_BYTES;
-            let sent = patiently(py, &attached.flags, false, is_quick, timeout, |timeout| {
+            let sent = call_or_wait(py, &attached.flags, false, is_quick, timeout, |timeout| {
                 sender.send(parts, timeout)
             });
             lock(&attached.senders).push(sender);
@@ -188,7 +186,7 @@ impl Queue {
             || attached.spool.receiver().inspect(|receiver| lock(&attached.slots).push(receiver.slot()));
         let receiver = lock(&attached.receivers).pop();
         let mut receiver = receiver.map_or_else(|| attach().map(Box::new), Ok).or_raise()?;
-        let taken = patiently(py, &attached.flags, false, true, timeout, |timeout| receiver.take(timeout));
+        let taken = call_or_wait(py, &attached.flags, false, true, timeout, |timeout| receiver.take(timeout));
         let object =
             taken.or_raise().and_then(|()| unpickle(py, receiver.item().ok_or(Error::Empty).or_raise()?));
         lock(&attached.receivers).push(receiver);

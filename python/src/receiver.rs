@@ -29,7 +29,7 @@ macro_rules! receive {
 /// Waits until `try_recv` has a message. A `Received` that is forgotten is handed out again.
 macro_rules! next {
     ($py:expr, $end:expr, $timeout:expr) => {
-        $end.patiently($py, true, $timeout, |end, timeout| {
+        $end.call_or_wait($py, true, $timeout, |end, timeout| {
             $crate::receiver::receive!(end, timeout).map(std::mem::forget)
         })
         .and_then(|()| $end.try_recv::<ringshard::Untyped>().or_raise())
@@ -137,7 +137,7 @@ impl WorkReceiver {
     fn recv(&self, py: Python<'_>, timeout: Option<f64>, copy: bool) -> PyResult<Task> {
         let mut timeout = seconds(timeout)?;
         let mut end = self.handle.lend(py, &mut timeout, || Error::Empty)?;
-        let task = end.patiently(py, true, timeout, |end, timeout| receive!(end, timeout))?;
+        let task = end.call_or_wait(py, true, timeout, |end, timeout| receive!(end, timeout))?;
         let record = (task.type_id(), task.bytes());
         let form = Form::of(py, &self.settings, record, |of| task.check(of), || task.type_name())?;
         let deliveries = task.deliveries();

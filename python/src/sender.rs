@@ -4,16 +4,16 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use ringshard::{Canceller, Error};
+use ringshard::{Canceller, Error, OwnedClaim};
 
 use crate::alias::Claimed;
 use crate::channel::{Options, Settings};
-use crate::codec::{self, Heading};
+use crate::codec::{self, Preamble};
 use crate::error::{Raise, invalid, peers};
 use crate::handle::{Handle, Lent, Shared};
 use crate::memory::{self, Array};
 use crate::process::lock;
-use crate::wait::{AT_ONCE, LARGE_BYTES, seconds};
+use crate::wait::{LARGE_BYTES, seconds};
 
 struct End {
     /// Dropped first: its arrays must be loose before another sender gets the ring.
@@ -48,11 +48,11 @@ impl Sender {
     /// Raises `TimedOut` after `timeout` seconds, or `Full` if that is 0.
     #[pyo3(signature = (message, timeout = None))]
     fn send(&self, py: Python<'_>, message: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
-        let ((heading, values), mut timeout) = (codec::encode(&self.settings, message)?, seconds(timeout)?);
+        let ((preamble, values), mut timeout) = (codec::encode(&self.settings, message)?, seconds(timeout)?);
         let (mut end, values) = (self.handle.lend(py, &mut timeout, Error::full)?, values.bytes());
-        end.patiently(py, values.len() < LARGE_BYTES, timeout, |end, timeout| {
-            end.claimed.make_way(&end.sender, heading.bytes(values.len()));
-            heading.write(&mut end.sender, values, timeout)
+        end.call_or_wait(py, values.len() < LARGE_BYTES, timeout, |end, timeout| {
+            end.claimed.make_way(&end.sender, preamble.bytes(values.len()));
+            preamble.write(&mut end.sender, values, timeout)
         })
     }
 
@@ -68,22 +68,20 @@ impl Sender {
     ) -> PyResult<Claim> {
         let (py, (dtype, shape, bytes), mut timeout) =
             (shape.py(), codec::requested(shape, dtype)?, seconds(timeout)?);
-        let heading = Heading::of_array(&self.settings, &dtype, &shape)?;
-        let (mut end, total) = (self.handle.lend(py, &mut timeout, Error::full)?, heading.bytes(bytes));
-        end.patiently(py, true, timeout, |end, timeout| {
+        let preamble = Preamble::of_array(&self.settings, &dtype, &shape)?;
+        let (mut end, total) = (self.handle.lend(py, &mut timeout, Error::full)?, preamble.bytes(bytes));
+        let mut claim = end.call_or_wait(py, true, timeout, |end, timeout| {
             end.claimed.make_way(&end.sender, total);
-            end.sender.claim_as(&heading.of, total, timeout).map(drop)
+            end.sender.claim_as(&preamble.of, total, timeout).map(ringshard::Claim::into_owned)
         })?;
         let End { claimed, sender } = &mut *end;
-        let mut claim = sender.claim_as(&heading.of, total, AT_ONCE).or_raise()?;
-        let (prefix, values) = claim.split_at_mut(heading.prefix.len());
-        prefix.copy_from_slice(&heading.prefix);
+
+        let (prefix, values) = claim.split_at_mut(preamble.prefix.len());
+        prefix.copy_from_slice(&preamble.prefix);
         let values: *const [u8] = &values[..bytes];
-        // It stays open for the inspector. Claiming the same again, to commit it, finds the same bytes.
-        std::mem::forget(claim);
         let root = claimed.array(&numpy::dtype::<u8>(py), sender, values)?;
         let array = codec::shaped(&root, &dtype, &shape)?;
-        Ok(Claim(Mutex::new(Some(Open { end, heading, total, arrays: [root, array].map(Bound::unbind) }))))
+        Ok(Claim(Mutex::new(Some(Open { claim, end, arrays: [root, array].map(Bound::unbind) }))))
     }
 
     /// Waits until `count` receivers are attached.
@@ -110,9 +108,9 @@ impl Sender {
 }
 
 struct Open {
+    /// Dropped first, so that the next thread finds the sender free.
+    claim: OwnedClaim<[u8]>,
     end: Lent<End>,
-    heading: Heading,
-    total: usize,
     /// The bytes, which are the base of every view, and the user's array.
     arrays: [Py<numpy::PyUntypedArray>; 2],
 }
@@ -126,7 +124,7 @@ impl Open {
         if !commits || memory::references(&root) > 2 || memory::references(&array) > 2 {
             self.end.claimed.evict();
         }
-        let claim = self.end.sender.claim_as(&self.heading.of, self.total, AT_ONCE).or_raise()?;
+        let claim = self.end.sender.resume(self.claim).or_raise()?;
         if commits {
             claim.commit();
         }

@@ -38,10 +38,10 @@ impl Client {
         message: &Bound<'_, PyAny>,
         mut timeout: Option<Duration>,
     ) -> PyResult<(Lent<ringshard::Client>, u64)> {
-        let (py, (heading, values)) = (message.py(), codec::encode(&self.settings, message)?);
+        let (py, (preamble, values)) = (message.py(), codec::encode(&self.settings, message)?);
         let (mut end, values) = (self.handle.lend(py, &mut timeout, Error::full)?, values.bytes());
-        let id = end.patiently(py, values.len() < LARGE_BYTES, timeout, |end, timeout| {
-            end.send_with(|sender| heading.write(sender, values, timeout))
+        let id = end.call_or_wait(py, values.len() < LARGE_BYTES, timeout, |end, timeout| {
+            end.send_with(|sender| preamble.write(sender, values, timeout))
         })?;
         Ok((end, id.number()))
     }
@@ -152,11 +152,11 @@ impl Server {
     /// Answers a request, in any order. A reply to a client that has gone is dropped.
     #[pyo3(signature = (caller, message, timeout = None))]
     fn reply(&self, caller: &Caller, message: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
-        let (py, mut timeout, (heading, values)) =
+        let (py, mut timeout, (preamble, values)) =
             (message.py(), seconds(timeout)?, codec::encode(&self.settings, message)?);
         let (mut end, values) = (self.handle.lend(py, &mut timeout, Error::full)?, values.bytes());
-        end.patiently(py, values.len() < LARGE_BYTES, timeout, |end, timeout| {
-            end.replier(caller.0).send_within(timeout, |sender| heading.write(sender, values, timeout))
+        end.call_or_wait(py, values.len() < LARGE_BYTES, timeout, |end, timeout| {
+            end.replier(caller.0).send_within(timeout, |sender| preamble.write(sender, values, timeout))
         })
     }
 

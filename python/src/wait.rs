@@ -5,9 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use nix::unistd::{getpid, gettid};
 use pyo3::prelude::*;
-use ringshard::binding::interruptible;
+use ringshard::binding::{interruptible, is_main_thread};
 use ringshard::{Error, Result, Wait};
 
 use crate::error::{choose, invalid};
@@ -27,10 +26,6 @@ pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
 
 pub fn mode(name: &Bound<'_, PyAny>) -> PyResult<Wait> {
     choose("wait", name.extract()?, &[("adaptive", Wait::Adaptive), ("spin", Wait::Spin)])
-}
-
-pub fn is_main_thread() -> bool {
-    gettid() == getpid()
 }
 
 /// Runs Python's signal handlers, if this is the main thread. What they raise is left for [`Error::Cancelled`].
@@ -56,16 +51,16 @@ pub fn blocking<T: Send>(
     call: impl FnOnce() -> T + Send,
 ) -> T {
     let flags = flags.clone();
-    let is_interrupted = move |is_thorough| {
-        let rivals = if is_thorough { &flags.waiting } else { &flags.newcomers };
-        is_thorough && is_signalled() || flags.is_closed.load(Relaxed) || yields && rivals.load(Relaxed) > 0
+    let is_interrupted = move |is_probe| {
+        let rivals = if is_probe { &flags.waiting } else { &flags.newcomers };
+        is_probe && is_signalled() || flags.is_closed.load(Relaxed) || yields && rivals.load(Relaxed) > 0
     };
     py.detach(|| interruptible(is_interrupted, call))
 }
 
 /// Makes a call that takes a timeout. If it `is_quick`, it keeps the GIL unless it has to wait.
 #[inline]
-pub fn patiently<T: Send>(
+pub fn call_or_wait<T: Send>(
     py: Python<'_>,
     flags: &Arc<Flags>,
     yields: bool,

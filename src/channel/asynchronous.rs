@@ -7,7 +7,7 @@ use tokio::net::unix::pipe;
 use tokio::task::coop::consume_budget;
 
 use super::{Client, Received, Receiver, Replier, RequestId, Selectable, Sender, Server, Task, WorkReceiver};
-use crate::ring::Patience;
+use crate::wait::Deadline;
 use crate::{Error, Message, Result};
 
 /// A handle whose waits are `async`, on a tokio runtime with I/O enabled. Every call is cancel-safe:
@@ -56,7 +56,7 @@ impl Registration {
         consume_budget().await;
         loop {
             match sender.try_send(message) {
-                Err(Error::Full { .. }) => sender.waiter.admit(Patience::Endless)?,
+                Err(Error::Full { .. }) => sender.waiter.admit(Deadline::Never)?,
                 sent => return sent,
             }
             self.readable(sender.pollable()?).await?;
@@ -94,7 +94,7 @@ impl<H: Selectable> Async<H> {
     pub async fn ready(&mut self) -> Result<()> {
         consume_budget().await;
         while !self.handle.is_ready() {
-            self.handle.parts().waiter.admit(Patience::Endless)?;
+            self.handle.parts().waiter.admit(Deadline::Never)?;
             self.message.readable(self.handle.pollable()?).await?;
         }
         Ok(())

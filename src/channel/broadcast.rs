@@ -4,9 +4,8 @@ use super::inbox::Inbox;
 use super::member::Channel;
 use super::options::{Options, option_methods};
 use super::{Receiver, Sender};
-use crate::ring::Follower;
-use crate::segment::Kind;
-use crate::sys::Region;
+use crate::protocol::broadcast::CopyingReceiver;
+use crate::segment::{Kind, SlotToken};
 use crate::{Error, Result};
 
 /// A channel on which every receiver gets every message that is sent after it attaches. The slowest
@@ -65,9 +64,7 @@ impl Broadcast {
     /// Attaches the sender. To lose nothing at the start, call [`Sender::wait_for_receivers`].
     pub fn sender(&self) -> Result<Sender> {
         let channel = Channel::open(&self.options, Kind::Broadcast)?;
-        Sender::new(channel, |channel, _| {
-            channel.broadcast_ring().writer(channel.message_bell(), channel.segment.origin())
-        })
+        Sender::new(channel, |channel, token| channel.broadcast_ring().writer(token, channel.message_event()))
     }
 
     /// Attaches a receiver.
@@ -75,21 +72,20 @@ impl Broadcast {
         let channel = Channel::open(&self.options, Kind::Broadcast)?;
         // Before the sender can know of this receiver, or one that came and went would be missed.
         let watch = channel.watch_senders()?;
-        let (member, (reader, follower)) = channel.join_receivers(|channel, slot| {
-            let (ring, origin) = (channel.broadcast_ring(), channel.segment.origin());
-            let index = slot - channel.geometry.receiver_slots().start;
+        let (member, (reader, copier)) = channel.join_receivers(|channel, token| {
+            let ring = channel.broadcast_ring();
             let opened = if self.lossy {
-                let private = Region::anonymous(Follower::private_bytes(channel.geometry.capacity));
+                let private = SlotToken::private(CopyingReceiver::private_bytes(channel.geometry.capacity));
                 let private = private.map_err(|cause| Error::io("map a private ring", cause))?;
-                private.prefault();
-                Follower::new(ring, index, self.from_latest, &private, origin)
-                    .map(|(follower, reader)| (reader, Some(follower)))
+                private.1.prefault();
+                CopyingReceiver::new(ring, token, self.from_latest, private)
+                    .map(|(copier, reader)| (reader, Some(copier)))
             } else {
-                ring.reader(index, self.from_latest, origin).map(|reader| (reader, None))
+                ring.reader(token, self.from_latest).map(|reader| (reader, None))
             };
             opened.map_err(|damage| channel.damaged(damage))
         })?;
-        let bell = member.channel.message_bell();
-        Ok(Receiver::new(Inbox::of_one(member, watch, reader, follower), bell))
+        let event = member.channel.message_event();
+        Ok(Receiver::new(Inbox::of_one(member, watch, reader, copier), event))
     }
 }

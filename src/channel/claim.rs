@@ -4,7 +4,8 @@ use std::ops::{Deref, DerefMut};
 
 use crate::Message;
 use crate::message::FrameBuilder;
-use crate::ring::Reserved;
+use crate::protocol::broadcast::AnyFlow;
+use crate::protocol::spsc::{Detached, Reserved};
 
 /// Room for one message in the ring. It starts with whatever bytes were there, so write every
 /// field. Nobody sees it before [`commit`](Self::commit). If it is dropped, or the process dies,
@@ -31,7 +32,7 @@ use crate::ring::Reserved;
 /// first.commit();
 /// ```
 #[must_use = "nothing is sent until the claim is committed"]
-pub struct Claim<'a, T: ?Sized>(pub(super) Reserved<'a, T>);
+pub struct Claim<'a, T: ?Sized>(pub(super) Reserved<'a, T, AnyFlow>);
 
 impl<T: ?Sized> Claim<'_, T> {
     /// Sends the message.
@@ -42,6 +43,11 @@ impl<T: ?Sized> Claim<'_, T> {
 
     /// Sends nothing. Dropping the claim does the same.
     pub fn abort(self) {}
+
+    /// Keeps the claim, and stops borrowing the sender.
+    pub fn into_owned(self) -> OwnedClaim<T> {
+        OwnedClaim(self.0.detach())
+    }
 }
 
 impl<T> Claim<'_, [T]> {
@@ -72,6 +78,51 @@ impl<T: ?Sized> DerefMut for Claim<'_, T> {
     }
 }
 
+/// A [`Claim`] that does not borrow its sender, so that it can be stored, or filled on another thread. Give it back to
+/// [`Sender::resume`](crate::Sender::resume) to commit it; dropping it aborts.
+///
+/// Meanwhile the sender's other sends and claims fail with [`Error::Busy`](crate::Error::Busy). If the sender is dropped
+/// first, the memory stays valid, and no other sender gets its place until the claim goes too.
+///
+/// ```
+/// let queue = ringshard::Queue::named("doc-owned-claim");
+/// let mut sender = queue.sender()?;
+///
+/// let mut frame = sender.claim_slice::<[u8]>(640 * 480)?.into_owned();
+/// let camera = std::thread::spawn(move || {
+///     frame.fill(7);
+///     frame
+/// });
+/// sender.resume(camera.join().unwrap())?.commit();
+///
+/// assert_eq!(queue.receiver()?.recv::<[u8]>()?[0], 7);
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[must_use = "nothing is sent until the claim is resumed and committed"]
+pub struct OwnedClaim<T: ?Sized>(pub(super) Detached<T>);
+
+impl<T: ?Sized> Deref for OwnedClaim<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: ?Sized> DerefMut for OwnedClaim<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+impl<T: ?Sized> std::fmt::Debug for OwnedClaim<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("OwnedClaim").finish_non_exhaustive()
+    }
+}
+
 /// The room in a ring where [`Sender::claim_frame`](crate::Sender::claim_frame) builds a frame.
 ///
 /// ```
@@ -82,7 +133,7 @@ impl<T: ?Sized> DerefMut for Claim<'_, T> {
 /// let frame: FrameBuilder<u32, FrameClaim> = sender.claim_frame(&mut framer, 256)?;
 /// # Ok::<(), ringshard::Error>(())
 /// ```
-pub struct FrameClaim<'a>(pub(super) Reserved<'a, [u8]>);
+pub struct FrameClaim<'a>(pub(super) Reserved<'a, [u8], AnyFlow>);
 
 impl Deref for FrameClaim<'_> {
     type Target = [u8];

@@ -10,7 +10,7 @@ use super::select::{Parts, sealed::Source};
 use super::service::ReplyTo;
 use super::{Received, Receiver, RequestId, Sender, stall};
 use crate::message::record::HEADER_BYTES;
-use crate::ring::{Canceller, Patience};
+use crate::wait::{Canceller, Deadline};
 use crate::{Error, Message, PeerInfo, Result, Untyped};
 
 /// Sends requests to a [`Service`](crate::Service), and receives the replies in place.
@@ -46,26 +46,24 @@ impl Client {
     pub(super) fn new(channel: Channel) -> Result<Self> {
         let server = channel.watch_receivers()?;
         let requests = Sender::on_lane(channel)?;
-        let member = requests.outlet.member.clone();
+        let member = requests.downstream.member.clone();
         let (channel, slot) = (&member.channel, member.peer.slot());
         let first_wanted = RequestId(requests.writer.position() + 1);
         // Relaxed: a server that misses it only sends a reply that is dropped.
         channel.first_request(slot).store(first_wanted.0, Relaxed);
-        let mut reader = channel
-            .reply_lane(slot)
-            .reader(channel.segment.origin())
-            .map_err(|damage| channel.damaged(damage))?;
+        let mut reader =
+            channel.reply_lane(slot).reader(member.peer.token()).map_err(|damage| channel.damaged(damage))?;
         // The server may be waiting for the room that a predecessor's replies take.
         reader.skip_all().map_err(|damage| channel.damaged(damage))?;
-        let bell = channel.reply_bell(slot);
-        let replies = Receiver::new(Inbox::of_one(member, server, reader, None), bell);
+        let event = channel.reply_event(slot);
+        let replies = Receiver::new(Inbox::of_one(member, server, reader, None), event);
         Ok(Self { requests, replies, answered: RequestId(0), first_wanted })
     }
 
     /// Sends a request and waits for its reply. Replies to earlier requests are dropped.
     #[inline]
     pub fn call<Q: Message + ?Sized, R: Message + ?Sized>(&mut self, request: &Q) -> Result<Received<'_, R>> {
-        self.call_with(request, Patience::Endless)
+        self.call_with(request, Deadline::Never)
     }
 
     /// As [`call`](Self::call), but fails with [`Error::TimedOut`] if either wait outlasts `timeout`.
@@ -75,7 +73,7 @@ impl Client {
         request: &Q,
         timeout: Duration,
     ) -> Result<Received<'_, R>> {
-        self.call_with(request, Patience::For(timeout))
+        self.call_with(request, Deadline::After(timeout))
     }
 
     /// Sends a request, and waits only for room.
@@ -109,13 +107,13 @@ impl Client {
     /// Waits for the next reply, in the order in which the server sent them.
     #[inline]
     pub fn recv<T: Message + ?Sized>(&mut self) -> Result<(RequestId, Received<'_, T>)> {
-        self.receive(Patience::Endless)
+        self.receive(Deadline::Never)
     }
 
     /// As [`recv`](Self::recv), but fails with [`Error::Empty`] instead of waiting.
     #[inline]
     pub fn try_recv<T: Message + ?Sized>(&mut self) -> Result<(RequestId, Received<'_, T>)> {
-        self.receive(Patience::None)
+        self.receive(Deadline::Now)
     }
 
     /// As [`recv`](Self::recv), but fails with [`Error::TimedOut`] after `timeout`.
@@ -124,7 +122,7 @@ impl Client {
         &mut self,
         timeout: Duration,
     ) -> Result<(RequestId, Received<'_, T>)> {
-        self.receive(Patience::For(timeout))
+        self.receive(Deadline::After(timeout))
     }
 
     /// The server, if it is alive now.
@@ -146,49 +144,49 @@ impl Client {
     fn call_with<Q: Message + ?Sized, R: Message + ?Sized>(
         &mut self,
         request: &Q,
-        patience: Patience,
+        deadline: Deadline,
     ) -> Result<Received<'_, R>> {
-        self.first_wanted = self.send_with(|sender| sender.write(request, patience))?;
-        Ok(self.receive(patience)?.1)
+        self.first_wanted = self.send_with(|sender| sender.write(request, deadline))?;
+        Ok(self.receive(deadline)?.1)
     }
 
     #[inline]
-    fn receive<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<(RequestId, Received<'_, T>)> {
-        self.skip_to_reply(patience)?;
-        Ok((self.answered, self.replies.receive(patience)?))
+    fn receive<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<(RequestId, Received<'_, T>)> {
+        self.skip_to_reply(deadline)?;
+        Ok((self.answered, self.replies.receive(deadline)?))
     }
 
-    /// Unwanted records may never end, so patience is checked after each ring's worth.
+    /// Unwanted records may never end, so the deadline is checked after each ring's worth.
     #[inline]
-    fn skip_to_reply(&mut self, patience: Patience) -> Result<()> {
+    fn skip_to_reply(&mut self, deadline: Deadline) -> Result<()> {
         let mut started = None;
         loop {
             for _ in 0..=self.replies.inbox.member.channel.geometry.capacity / HEADER_BYTES {
-                if self.is_at_reply(patience)? {
+                if self.is_at_reply(deadline)? {
                     return Ok(());
                 }
             }
-            match patience {
-                Patience::Endless => {}
-                Patience::For(timeout) if started.get_or_insert_with(Instant::now).elapsed() < timeout => {}
+            match deadline {
+                Deadline::Never => {}
+                Deadline::After(timeout) if started.get_or_insert_with(Instant::now).elapsed() < timeout => {}
                 _ => break,
             }
         }
         let Receiver { waiter, inbox, .. } = &mut self.replies;
         // This arms the descriptor, whose timer brings the caller back.
-        waiter.until(Patience::None, |_| Ok(None::<()>))?;
-        Err(stall::no_message(&inbox.member, &inbox.watch, 0, patience))
+        waiter.until(Deadline::Now, |_| Ok(None::<()>))?;
+        Err(stall::no_message(&inbox.member, &inbox.watch, 0, deadline))
     }
 
     /// Waits for a record, and consumes it unless it is a wanted reply.
     #[inline]
-    fn is_at_reply(&mut self, patience: Patience) -> Result<bool> {
-        if self.replies.next::<Untyped>(patience)?.type_id() == ReplyTo::TYPE.id {
-            self.answered = RequestId(self.replies.receive::<ReplyTo>(patience)?.request);
+    fn is_at_reply(&mut self, deadline: Deadline) -> Result<bool> {
+        if self.replies.next::<Untyped>(deadline)?.type_id() == ReplyTo::TYPE.id {
+            self.answered = RequestId(self.replies.receive::<ReplyTo>(deadline)?.request);
         } else if self.answered >= self.first_wanted {
             return Ok(true);
         } else {
-            self.replies.receive::<Untyped>(patience)?;
+            self.replies.receive::<Untyped>(deadline)?;
         }
         Ok(false)
     }
@@ -199,11 +197,11 @@ impl Source for Client {
         self.replies.parts()
     }
 
-    fn has_message(&mut self, is_glance: bool) -> Result<bool> {
-        if !self.replies.has_message(is_glance)? {
+    fn has_message(&mut self, is_quick: bool) -> Result<bool> {
+        if !self.replies.has_message(is_quick)? {
             return Ok(false);
         }
-        match self.skip_to_reply(Patience::None) {
+        match self.skip_to_reply(Deadline::Now) {
             Err(Error::Empty) => Ok(false),
             found => found.map(|()| true),
         }
@@ -212,6 +210,6 @@ impl Source for Client {
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Client of {}", self.requests.outlet.member.channel.segment.place())
+        write!(f, "Client of {}", self.requests.downstream.member.channel.segment.place())
     }
 }

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::member::Member;
-use crate::ring::layout::lane::ROOM;
+use crate::protocol::spsc::layout::lane::ROOM;
 
 /// A place on a [`Queue`](crate::Queue) that is kept for a program that uses Agrona's
 /// `OneToOneRingBuffer` or Aeron's `aeron_spsc_rb`. That program maps [`bytes`](Self::bytes) at
 /// [`offset`](Self::offset) of [`path`](Self::path).
 ///
-/// It holds no lock and rings no bell. So its death goes unnoticed, and a sleeping ringshard peer sees
+/// It holds no lock and wakes nobody. So its death goes unnoticed, and a sleeping ringshard peer sees
 /// its progress only after up to 16 ms. The place, and the queue, stay until [`close`](Self::close).
 ///
 /// ```

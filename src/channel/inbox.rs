@@ -3,22 +3,24 @@
 use std::sync::Arc;
 
 use super::member::Member;
-use crate::ring::{Follower, Look, Reader, Record};
+use crate::protocol::broadcast::CopyingReceiver;
+use crate::protocol::spsc::{Reader, Record};
 use crate::segment::{Role, Watch};
+use crate::wait::Poll;
 use crate::{Error, Result};
 
 pub(super) struct Inbox {
     pub readers: Vec<Reader>,
     /// The reader whose turn it is. It is out of range only while there is none.
     pub current: usize,
-    /// The reader that the last glance took in besides the current one.
-    glanced: usize,
+    /// The reader that the last quick poll checked besides the current one.
+    polled: usize,
     /// For each sender's slot, the index of its lane's reader. Empty if there is only ever one.
     reader_of: Vec<Option<usize>>,
     /// For each reader of a lane, its sender's slot.
     slots: Vec<usize>,
     /// A lossy receiver's, which feeds the one reader.
-    pub follower: Option<Box<Follower>>,
+    pub copier: Option<Box<CopyingReceiver>>,
     pub watch: Watch,
     pub member: Arc<Member>,
 }
@@ -31,10 +33,10 @@ impl Inbox {
         let mut inbox = Self {
             readers,
             current: 0,
-            glanced: 0,
+            polled: 0,
             reader_of,
             slots: Vec::new(),
-            follower: None,
+            copier: None,
             watch,
             member,
         };
@@ -42,9 +44,14 @@ impl Inbox {
         Ok(inbox)
     }
 
-    pub fn of_one(member: Arc<Member>, watch: Watch, reader: Reader, follower: Option<Follower>) -> Self {
-        let (reader_of, slots, follower) = (Vec::new(), Vec::new(), follower.map(Box::new));
-        Self { readers: vec![reader], current: 0, glanced: 0, reader_of, slots, follower, watch, member }
+    pub fn of_one(
+        member: Arc<Member>,
+        watch: Watch,
+        reader: Reader,
+        copier: Option<CopyingReceiver>,
+    ) -> Self {
+        let (reader_of, slots, copier) = (Vec::new(), Vec::new(), copier.map(Box::new));
+        Self { readers: vec![reader], current: 0, polled: 0, reader_of, slots, copier, watch, member }
     }
 
     /// The slot of the sender whose lane has the turn.
@@ -55,8 +62,8 @@ impl Inbox {
     #[inline(always)]
     fn seek(&mut self, index: usize) -> Result<Option<Record>> {
         let Some(reader) = self.readers.get_mut(index) else { return Ok(None) };
-        let found = match (reader.seek(), &mut self.follower) {
-            (Ok(None), Some(follower)) => follower.refill(reader),
+        let found = match (reader.seek(), &mut self.copier) {
+            (Ok(None), Some(copier)) => copier.refill(reader),
             (found, _) => found,
         };
         found.map_err(|damage| self.member.channel.damaged(damage))
@@ -74,7 +81,7 @@ impl Inbox {
                 if index > 0 {
                     channel.prepare_rings(slot)?;
                 }
-                let reader = channel.lane(slot).reader(channel.segment.origin());
+                let reader = channel.lane(slot).reader(self.member.peer.token());
                 let mut reader = reader.map_err(|damage| channel.damaged(damage))?;
                 if channel.options.manual_release {
                     reader.release_manually();
@@ -89,7 +96,7 @@ impl Inbox {
 
     /// Prepares to wait, having read all that the current reader had.
     #[inline]
-    pub fn settle(&mut self, backs_off: bool) {
+    pub fn prepare_to_wait(&mut self, backs_off: bool) {
         let Some(reader) = self.readers.get_mut(self.current) else { return };
         reader.begin_turn();
         let pauses = reader.back_off();
@@ -101,15 +108,15 @@ impl Inbox {
 
     /// Whether a record has come. If so, its reader is the current one.
     #[inline(always)]
-    pub fn has_record(&mut self, look: Look) -> Result<bool> {
-        if look != Look::Glance || self.watch.is_stale() || self.follower.is_some() {
-            return Ok(self.look(look)?.is_some());
+    pub fn has_record(&mut self, poll: Poll) -> Result<bool> {
+        if poll != Poll::Quick || self.watch.is_stale() || self.copier.is_some() {
+            return Ok(self.poll(poll)?.is_some());
         }
         // One other lane at a time, so that idle senders do not slow down a busy one.
         if self.readers.len() > 1 {
-            self.glanced = if self.glanced + 1 < self.readers.len() { self.glanced + 1 } else { 0 };
-            if self.readers[self.glanced].is_ready() {
-                self.current = self.glanced;
+            self.polled = if self.polled + 1 < self.readers.len() { self.polled + 1 } else { 0 };
+            if self.readers[self.polled].is_ready() {
+                self.current = self.polled;
                 self.readers[self.current].begin_turn();
             }
         }
@@ -119,8 +126,8 @@ impl Inbox {
     /// Finds a message, and makes its reader the current one. Fails, rather than find none, if the
     /// senders have gone or one has died.
     #[inline(never)]
-    pub fn look(&mut self, look: Look) -> Result<Option<Record>> {
-        if look == Look::Probe {
+    pub fn poll(&mut self, poll: Poll) -> Result<Option<Record>> {
+        if poll == Poll::Probe {
             self.watch.probe()?;
             self.open_new_lanes()?;
             // The other lanes may never run dry, so a death waits only for its own.
@@ -128,7 +135,7 @@ impl Inbox {
                 self.watch.report()?;
             }
         }
-        // The rings are read after the census, so a sender's messages all come before its end.
+        // The rings are read after the scan, so a sender's messages all come before its end.
         let found = self.next_turn()?;
         if found.is_none() {
             self.watch.report()?;

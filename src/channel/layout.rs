@@ -4,7 +4,7 @@
 //! ```text
 //!  | control: 4,096 | a broadcast's cursors | ring 0 | ring 1 | ...
 //!
-//!  a ring:  | data: the capacity | trailer: 4,096 | a work queue's tickets: capacity / 8 |
+//!  a ring:  | data: the capacity | trailer: 4,096 | a work queue's task states: capacity / 8 |
 //! ```
 //!
 //! Sender `n` has ring `n`. A service's client `n` has ring `2n` for requests and `2n + 1` for
@@ -13,7 +13,8 @@
 
 use std::ops::Range;
 
-use crate::ring::layout::{MAX_CAPACITY, MIN_CAPACITY, broadcast};
+use crate::protocol::broadcast::layout as broadcast;
+use crate::protocol::spsc::layout::{MAX_CAPACITY, MIN_CAPACITY};
 use crate::segment::layout::{Header, PAGE_BYTES, Parameters, body_offset};
 use crate::segment::{Kind, Role};
 use crate::sys::HUGE_PAGE_BYTES;
@@ -22,11 +23,11 @@ use crate::sys::HUGE_PAGE_BYTES;
 pub(crate) const MAX_PEERS: usize = 1024;
 
 /// In the control page: where receivers sleep.
-pub(crate) const MESSAGE_BELL: usize = 0;
+pub(crate) const MESSAGE_EVENT: usize = 0;
 /// In the control page: how many messages of a work queue have been given back.
 pub(crate) const RETURNS: usize = 128;
 /// In the trailer of a lane of replies: where the client sleeps.
-pub(crate) const REPLY_BELL: usize = 1024;
+pub(crate) const REPLY_EVENT: usize = 1024;
 /// There too: requests with a lower id came from an earlier client.
 pub(crate) const FIRST_REQUEST: usize = 1032;
 
@@ -112,8 +113,8 @@ impl Geometry {
         (cursors + bytes).next_multiple_of(align) + index * self.ring_bytes().next_multiple_of(align)
     }
 
-    /// The offset and size of a work queue's tickets for a ring.
-    pub fn tickets(&self, index: usize) -> (usize, usize) {
+    /// The offset and size of a work queue's task states for a ring.
+    pub fn task_states(&self, index: usize) -> (usize, usize) {
         (self.ring(index) + self.capacity + PAGE_BYTES, self.capacity / 8)
     }
 

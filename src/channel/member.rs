@@ -3,14 +3,19 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::layout::{FIRST_REQUEST, Geometry, MESSAGE_BELL, REPLY_BELL, RETURNS};
+use super::layout::{FIRST_REQUEST, Geometry, MESSAGE_EVENT, REPLY_EVENT, RETURNS};
 use super::options::Options;
-use crate::ring::layout::Holder;
-use crate::ring::layout::lane::TRAILER_BYTES;
-use crate::ring::{Bell, BroadcastRing, Damage, Lane, Seeker, Waiter};
+use crate::protocol::broadcast::BroadcastRing;
+use crate::protocol::claims::layout::Holder;
+use crate::protocol::claims::{Returns, TaskReader, holders};
+use crate::protocol::spsc::layout::lane::TRAILER_BYTES;
+use crate::protocol::spsc::{Damage, Lane};
 use crate::segment::layout::{PAGE_BYTES, Status};
-use crate::segment::{Awaited, Blueprint, Doorbells, Kind, Peer, Role, Segment, Since, Types, Watch};
-use crate::sys::Word;
+use crate::segment::{
+    Awaited, Kind, Peer, Role, Segment, Since, SlotToken, Spec, Types, Watch, wake_pollers,
+};
+use crate::sys::{Region, Word};
+use crate::wait::{EventCount, Waiter, WakePollers};
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -26,7 +31,7 @@ impl Channel {
         let control = |geometry: &Geometry| (geometry.control(), PAGE_BYTES + geometry.broadcast_control().1);
         let first_rings =
             asked.rings_of(asked.sender_slots().start).map(|index| (asked.ring(index), asked.ring_bytes()));
-        let blueprint = Blueprint {
+        let spec = Spec {
             slots: asked.slots(),
             parameters: asked.parameters(),
             bytes: asked.bytes(),
@@ -34,7 +39,7 @@ impl Channel {
             durable: matches!(kind, Kind::Queue | Kind::WorkQueue),
             group_access: options.group_access,
         };
-        let segment = Segment::open(options.place()?, kind, Some(&blueprint), has_unread)?;
+        let segment = Segment::open(options.place()?, kind, Some(&spec), has_unread)?;
         let geometry = Geometry::of(segment.header());
         let geometry = geometry.ok_or_else(|| segment.misfit())?;
         options.check(segment.place(), &asked, &geometry)?;
@@ -60,19 +65,20 @@ impl Channel {
         Ok(())
     }
 
-    fn doorbells(&self, slots: Range<usize>, awaited: Awaited) -> Doorbells {
-        Doorbells::new(&self.segment, slots, awaited)
+    fn wake_pollers(&self, slots: Range<usize>, awaited: Awaited) -> WakePollers {
+        wake_pollers(&self.segment, slots, awaited)
     }
 
     /// The lane on which the sender in `slot` sends.
     pub fn lane(&self, slot: usize) -> Lane {
-        let lane = lane(&self.segment, &self.geometry, self.geometry.rings_of(slot).start);
-        lane.knocking(self.doorbells(slot..slot + 1, Awaited::Room))
+        lane(&self.segment, &self.geometry, slot)
+            .waking_pollers(self.wake_pollers(slot..slot + 1, Awaited::Room))
     }
 
     /// The lane on which the client in `slot` is answered.
     pub fn reply_lane(&self, slot: usize) -> Lane {
-        lane(&self.segment, &self.geometry, self.geometry.rings_of(slot).start + 1)
+        let memory = lane_memory(&self.segment, &self.geometry, self.geometry.rings_of(slot).start + 1);
+        Lane::new(&memory, self.geometry.receiver_slots().start, slot)
     }
 
     fn reply_word(&self, slot: usize, offset: usize) -> Word {
@@ -80,39 +86,45 @@ impl Channel {
         self.segment.region().word(ring + self.geometry.capacity + offset)
     }
 
-    pub fn reply_bell(&self, slot: usize) -> Bell {
-        Bell::new(self.reply_word(slot, REPLY_BELL))
-            .knocking(Some(self.doorbells(slot..slot + 1, Awaited::Message)))
+    pub fn reply_event(&self, slot: usize) -> EventCount {
+        EventCount::new(self.reply_word(slot, REPLY_EVENT))
+            .waking_pollers(Some(self.wake_pollers(slot..slot + 1, Awaited::Message)))
     }
 
     pub fn first_request(&self, slot: usize) -> Word {
         self.reply_word(slot, FIRST_REQUEST)
     }
 
-    pub fn returns(&self) -> Word {
-        self.segment.region().word(self.geometry.control() + RETURNS)
+    pub fn returns(&self) -> Returns {
+        Returns(self.segment.region().word(self.geometry.control() + RETURNS))
     }
 
-    /// A search by `me` for the work that the sender in `slot` sends.
-    pub fn seeker(&self, slot: usize, me: Holder) -> Seeker {
-        let (offset, bytes) = self.geometry.tickets(self.geometry.rings_of(slot).start);
-        let tickets = self.segment.region().part(offset, bytes);
-        Seeker::new(&self.lane(slot), tickets, self.returns(), self.message_bell(), me, self.segment.origin())
+    /// A receiver's reader of the tasks that the sender in `slot` sends.
+    pub fn task_reader(&self, slot: usize, receiver: &Peer) -> TaskReader {
+        let (offset, bytes) = self.geometry.task_states(self.geometry.rings_of(slot).start);
+        let task_states = self.segment.region().part(offset, bytes);
+        TaskReader::new(
+            receiver.token(),
+            receiver.generation(),
+            &self.lane(slot),
+            task_states,
+            self.returns(),
+            self.message_event(),
+        )
     }
 
     /// For the work that the sender in `slot` sends: the slot of the receiver that holds the oldest
     /// task, and how many tasks near the head are held.
     pub fn held_tasks(&self, slot: usize) -> Option<(usize, u64)> {
-        let index = self.geometry.rings_of(slot).start;
-        let (lane, (offset, bytes)) =
-            (lane(&self.segment, &self.geometry, index), self.geometry.tickets(index));
-        let tickets = self.segment.region().part(offset, bytes);
-        let mut slots = lane.holders(&tickets).map(Holder::slot);
+        let lane = lane(&self.segment, &self.geometry, slot);
+        let (offset, bytes) = self.geometry.task_states(self.geometry.rings_of(slot).start);
+        let task_states = self.segment.region().part(offset, bytes);
+        let mut slots = holders(&lane, &task_states).map(Holder::slot);
         let oldest = slots.next().filter(|slot| self.geometry.receiver_slots().contains(slot))?;
         Some((oldest, 1 + slots.count() as u64))
     }
 
-    /// It knocks at no doorbell, and so allocates nothing.
+    /// It wakes no poller, and so allocates nothing.
     pub fn bare_broadcast_ring(&self) -> BroadcastRing {
         let (region, (control, bytes)) = (self.segment.region(), self.geometry.broadcast_control());
         BroadcastRing::new(
@@ -122,12 +134,13 @@ impl Channel {
     }
 
     pub fn broadcast_ring(&self) -> BroadcastRing {
-        self.bare_broadcast_ring().knocking(self.doorbells(self.geometry.sender_slots(), Awaited::Room))
+        self.bare_broadcast_ring()
+            .waking_pollers(self.wake_pollers(self.geometry.sender_slots(), Awaited::Room))
     }
 
-    pub fn message_bell(&self) -> Bell {
-        let bell = Bell::new(self.segment.region().word(self.geometry.control() + MESSAGE_BELL));
-        bell.knocking(Some(self.doorbells(self.geometry.receiver_slots(), Awaited::Message)))
+    pub fn message_event(&self) -> EventCount {
+        let event = EventCount::new(self.segment.region().word(self.geometry.control() + MESSAGE_EVENT));
+        event.waking_pollers(Some(self.wake_pollers(self.geometry.receiver_slots(), Awaited::Message)))
     }
 
     pub fn watch_receivers(&self) -> Result<Watch> {
@@ -151,19 +164,19 @@ impl Channel {
     /// Takes a sender's slot. `prepare` runs before anyone is told.
     pub fn join_senders<T>(
         self,
-        prepare: impl FnOnce(&Self, usize) -> Result<T, Damage>,
+        prepare: impl FnOnce(&Self, &SlotToken) -> Result<T, Damage>,
     ) -> Result<(Arc<Member>, T)> {
         let (role, slots) = (self.geometry.roles().0, self.geometry.sender_slots());
-        self.join(role, slots, |channel, slot| {
-            channel.prepare_rings(slot)?;
-            prepare(channel, slot).map_err(|damage| channel.damaged(damage))
+        self.join(role, slots, |channel, token| {
+            channel.prepare_rings(token.slot())?;
+            prepare(channel, token).map_err(|damage| channel.damaged(damage))
         })
     }
 
     /// Takes a receiver's slot. `prepare` runs before anyone is told.
     pub fn join_receivers<T>(
         self,
-        prepare: impl FnOnce(&Self, usize) -> Result<T>,
+        prepare: impl FnOnce(&Self, &SlotToken) -> Result<T>,
     ) -> Result<(Arc<Member>, T)> {
         let (role, slots) = (self.geometry.roles().1, self.geometry.receiver_slots());
         self.prepare_rings(self.geometry.sender_slots().start)?;
@@ -174,17 +187,23 @@ impl Channel {
         self,
         role: Role,
         slots: Range<usize>,
-        prepare: impl FnOnce(&Self, usize) -> Result<T>,
+        prepare: impl FnOnce(&Self, &SlotToken) -> Result<T>,
     ) -> Result<(Arc<Member>, T)> {
-        let (peer, prepared) = Peer::join(&self.segment, role, slots, |slot| prepare(&self, slot))?;
+        let (peer, prepared) = Peer::join(&self.segment, role, slots, |token| prepare(&self, token))?;
         let member = Member { peer, types: self.segment.types(), channel: self };
         member.wake_other_end();
         Ok((Arc::new(member), prepared))
     }
 }
 
-fn lane(segment: &Segment, geometry: &Geometry, index: usize) -> Lane {
-    Lane::new(&segment.region().part(geometry.ring(index), geometry.capacity + TRAILER_BYTES))
+fn lane_memory(segment: &Segment, geometry: &Geometry, index: usize) -> Region {
+    segment.region().part(geometry.ring(index), geometry.capacity + TRAILER_BYTES)
+}
+
+/// The lane on which the sender in `slot` sends.
+fn lane(segment: &Segment, geometry: &Geometry, slot: usize) -> Lane {
+    let memory = lane_memory(segment, geometry, geometry.rings_of(slot).start);
+    Lane::new(&memory, slot, geometry.receiver_slots().start)
 }
 
 /// The slots of the senders whose rings exist.
@@ -196,12 +215,12 @@ fn senders_seen<'a>(segment: &'a Segment, geometry: &Geometry) -> impl Iterator<
 fn has_unread(segment: &Segment) -> bool {
     Geometry::of(segment.header()).is_none_or(|geometry| {
         (0..geometry.slots()).any(|slot| segment.state(slot).status() == Status::External)
-            || senders_seen(segment, &geometry)
-                .any(|slot| lane(segment, &geometry, geometry.rings_of(slot).start).has_unread())
+            || senders_seen(segment, &geometry).any(|slot| lane(segment, &geometry, slot).has_unread())
     })
 }
 
-/// A handle shares this with the messages that it keeps, so its slot is held until the last goes.
+/// A handle shares this with the messages that it keeps, so it stays attached until the last goes. Each
+/// drops its end of the ring first.
 pub(super) struct Member {
     pub peer: Peer,
     pub types: Types,
@@ -213,9 +232,9 @@ impl Member {
         self.channel.geometry.sender_slots().contains(&self.peer.slot())
     }
 
-    pub fn waiter(&self, bell: Bell, awaited: Awaited) -> Waiter {
+    pub fn waiter(&self, event: EventCount, awaited: Awaited) -> Waiter {
         let Channel { segment, options, .. } = &self.channel;
-        Waiter::new(bell, options.wait, segment.origin()).signing(self.peer.sign(), awaited as u64)
+        Waiter::new(event, options.wait, segment.origin()).reporting(self.peer.blocked_on(), awaited as u64)
     }
 
     pub fn other_role(&self) -> Role {
@@ -227,17 +246,17 @@ impl Member {
     fn wake_other_end(&self) {
         let (channel, kind) = (&self.channel, self.channel.geometry.kind);
         if self.is_sender() {
-            channel.message_bell().wake();
+            channel.message_event().wake_all();
             if kind == Kind::Service {
-                channel.reply_lane(self.peer.slot()).room_bell().wake();
+                channel.reply_lane(self.peer.slot()).room_event().wake_all();
             }
         } else if kind == Kind::Broadcast {
-            channel.broadcast_ring().room_bell().wake();
+            channel.broadcast_ring().room_event().wake_all();
         } else {
             for slot in senders_seen(&channel.segment, &channel.geometry) {
-                channel.lane(slot).room_bell().wake();
+                channel.lane(slot).room_event().wake_all();
                 if kind == Kind::Service {
-                    channel.reply_bell(slot).wake();
+                    channel.reply_event(slot).wake_all();
                 }
             }
         }
@@ -249,7 +268,7 @@ impl Drop for Member {
         let Channel { segment, geometry, .. } = &self.channel;
         if segment.origin().is_here() {
             if geometry.kind == Kind::Broadcast && !self.is_sender() {
-                self.channel.broadcast_ring().leave(self.peer.slot() - geometry.receiver_slots().start);
+                self.channel.broadcast_ring().leave(self.peer.token());
             }
             self.peer.close();
             self.wake_other_end();

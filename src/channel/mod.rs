@@ -7,6 +7,7 @@ mod binding;
 mod broadcast;
 mod claim;
 mod client;
+mod downstream;
 mod external;
 mod inbox;
 pub(crate) mod layout;
@@ -26,7 +27,7 @@ mod work_receiver;
 #[cfg(feature = "tokio")]
 pub use asynchronous::Async;
 pub use broadcast::Broadcast;
-pub use claim::{Claim, FrameClaim};
+pub use claim::{Claim, FrameClaim, OwnedClaim};
 pub use client::Client;
 pub use external::ExternalLane;
 pub use queue::Queue;

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 
 use super::layout::{Geometry, MAX_PEERS};
-use crate::ring::Wait;
-use crate::ring::layout::{MAX_CAPACITY, MIN_CAPACITY};
+use crate::protocol::spsc::layout::{MAX_CAPACITY, MIN_CAPACITY};
 use crate::segment::{Kind, Place};
+use crate::wait::Wait;
 use crate::{Error, Result};
 
 const DEFAULT_CAPACITY: usize = 1 << 20;

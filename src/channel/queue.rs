@@ -58,13 +58,13 @@ impl Queue {
     /// Attaches the receiver. It goes on from the first message that no earlier one released.
     pub fn receiver(&self) -> Result<Receiver> {
         let (member, ()) = Channel::open(&self.options, Kind::Queue)?.join_receivers(|_, _| Ok(()))?;
-        let bell = member.channel.message_bell();
-        Ok(Receiver::new(Inbox::of_lanes(member)?, bell))
+        let event = member.channel.message_event();
+        Ok(Receiver::new(Inbox::of_lanes(member)?, event))
     }
 
     /// Keeps a sender's place and lane for a Java or C program.
     pub fn external_sender(&self) -> Result<ExternalLane> {
-        let member = self.sender()?.outlet.member;
+        let member = self.sender()?.downstream.member;
         let slot = member.peer.slot();
         Ok(ExternalLane::new(member, slot))
     }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::member::Member;
-use crate::ring::{Pinned, Taken};
+use crate::protocol::spsc::{Pinned, Taken};
 use crate::segment::Types;
 use crate::{Message, Result, Untyped};
 

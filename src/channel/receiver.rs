@@ -10,8 +10,9 @@ use super::stall;
 use crate::Error;
 use crate::message::MessageType;
 use crate::message::record::Header;
-use crate::ring::{Bell, Canceller, Look, Patience, Reader, Record, Waiter};
+use crate::protocol::spsc::{Reader, Record};
 use crate::segment::{Awaited, Types};
+use crate::wait::{Canceller, Deadline, EventCount, Poll, Waiter};
 use crate::{Message, PeerInfo, Result, Untyped};
 
 /// Receives from a [`Queue`](crate::Queue) or a [`Broadcast`](crate::Broadcast), in place.
@@ -51,11 +52,11 @@ fn peek<T: Message + ?Sized>(reader: &Reader) -> Option<Record> {
 }
 
 impl Receiver {
-    pub(super) fn new(inbox: Inbox, bell: Bell) -> Self {
+    pub(super) fn new(inbox: Inbox, event: EventCount) -> Self {
         let channel = &inbox.member.channel;
         Self {
             types: channel.segment.types(),
-            waiter: inbox.member.waiter(bell, Awaited::Message),
+            waiter: inbox.member.waiter(event, Awaited::Message),
             has_caught_up: false,
             inbox,
         }
@@ -64,26 +65,26 @@ impl Receiver {
     /// Waits for the next message. Its space is freed when the result is dropped.
     #[inline(always)]
     pub fn recv<T: Message + ?Sized>(&mut self) -> Result<Received<'_, T>> {
-        self.receive(Patience::Endless)
+        self.receive(Deadline::Never)
     }
 
     /// As [`recv`](Self::recv), but fails with [`Error::Empty`] instead of waiting.
     #[inline(always)]
     pub fn try_recv<T: Message + ?Sized>(&mut self) -> Result<Received<'_, T>> {
-        self.receive(Patience::None)
+        self.receive(Deadline::Now)
     }
 
     /// As [`recv`](Self::recv), but fails with [`Error::TimedOut`] after `timeout`.
     #[inline(always)]
     pub fn recv_timeout<T: Message + ?Sized>(&mut self, timeout: Duration) -> Result<Received<'_, T>> {
-        self.receive(Patience::For(timeout))
+        self.receive(Deadline::After(timeout))
     }
 
     /// Waits for one message, then calls `handler` on it and on those that are ready, `max` in all.
     /// Returns how many there were. A message of another type ends the batch.
     #[inline]
     pub fn recv_batch<T: Message + ?Sized>(&mut self, max: usize, handler: impl FnMut(&T)) -> Result<usize> {
-        self.receive_batch(Patience::Endless, max, handler)
+        self.receive_batch(Deadline::Never, max, handler)
     }
 
     /// As [`recv_batch`](Self::recv_batch), but fails with [`Error::Empty`] instead of waiting.
@@ -93,7 +94,7 @@ impl Receiver {
         max: usize,
         handler: impl FnMut(&T),
     ) -> Result<usize> {
-        self.receive_batch(Patience::None, max, handler)
+        self.receive_batch(Deadline::Now, max, handler)
     }
 
     /// As [`recv_batch`](Self::recv_batch), but fails with [`Error::TimedOut`] after `timeout`.
@@ -104,7 +105,7 @@ impl Receiver {
         timeout: Duration,
         handler: impl FnMut(&T),
     ) -> Result<usize> {
-        self.receive_batch(Patience::For(timeout), max, handler)
+        self.receive_batch(Deadline::After(timeout), max, handler)
     }
 
     /// With [`manual_release`](crate::Queue::manual_release), frees all that has been received and is
@@ -118,7 +119,7 @@ impl Receiver {
     /// How many messages a [lossy](crate::Broadcast::lossy) receiver has missed so far. It goes up just
     /// before the first message after a gap is received.
     pub fn missed(&self) -> u64 {
-        self.inbox.follower.as_ref().map_or(0, |follower| follower.missed())
+        self.inbox.copier.as_ref().map_or(0, |copier| copier.missed())
     }
 
     /// The senders that are alive now.
@@ -132,8 +133,8 @@ impl Receiver {
     }
 
     #[inline(always)]
-    pub(super) fn receive<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<Received<'_, T>> {
-        let record = self.next::<T>(patience)?;
+    pub(super) fn receive<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<Received<'_, T>> {
+        let record = self.next::<T>(deadline)?;
         let Inbox { readers, current, member, .. } = &mut self.inbox;
         match readers[*current].take(record) {
             Some(taken) => Ok(Received { taken, member, types: &self.types }),
@@ -144,7 +145,7 @@ impl Receiver {
     #[inline(always)]
     fn receive_batch<T: Message + ?Sized>(
         &mut self,
-        patience: Patience,
+        deadline: Deadline,
         max: usize,
         mut handler: impl FnMut(&T),
     ) -> Result<usize> {
@@ -159,9 +160,9 @@ impl Receiver {
         }
         // Batches from a backlog may never wait, and must still hear of deaths.
         if self.waiter.is_probe_due() {
-            self.await_message(&T::TYPE, patience)?;
+            self.await_message(&T::TYPE, deadline)?;
         }
-        let (first, mut count) = (self.next::<T>(patience)?, 0);
+        let (first, mut count) = (self.next::<T>(deadline)?, 0);
         loop {
             let before = count;
             count += self.inbox.readers[self.inbox.current].read_turn(max - count, accept, &mut handler);
@@ -185,7 +186,7 @@ impl Receiver {
 
     /// The next record of the current reader, which has `T`'s id.
     #[inline(always)]
-    pub(super) fn next<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<Record> {
+    pub(super) fn next<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<Record> {
         if T::TYPE.id != Untyped::ID {
             self.types.check(&T::TYPE)?;
         }
@@ -193,30 +194,30 @@ impl Receiver {
             if let Some(record) = self.inbox.readers.get(self.inbox.current).and_then(peek::<T>) {
                 return Ok(record);
             }
-            self.await_message(&T::TYPE, patience)?;
+            self.await_message(&T::TYPE, deadline)?;
         }
     }
 
     /// Returns once there is a record to peek at. After its arrival this does as little as it can.
     #[inline(never)]
-    fn await_message(&mut self, wanted: &MessageType, patience: Patience) -> Result<()> {
+    fn await_message(&mut self, wanted: &MessageType, deadline: Deadline) -> Result<()> {
         let Self { inbox, waiter, types, has_caught_up } = self;
-        waiter.admit(patience)?;
+        waiter.admit(deadline)?;
         if !std::mem::take(has_caught_up)
             && inbox.readers.get(inbox.current).is_some_and(Reader::is_ready)
-            && let Some(record) = inbox.look(waiter.next_look())?
+            && let Some(record) = inbox.poll(waiter.next_poll())?
         {
             let (id, bytes) = (record.type_id(), record.payload_bytes());
             let is_wanted = wanted.id == Untyped::ID
                 || wanted.id == id && wanted.exact_size.is_none_or(|size| size == bytes);
             return if is_wanted { Ok(()) } else { Err(types.wrong_type(wanted, id, bytes)) };
         }
-        inbox.settle(patience != Patience::None);
-        if waiter.until(patience, |look| Ok(inbox.has_record(look)?.then_some(())))?.is_some() {
+        inbox.prepare_to_wait(deadline != Deadline::Now);
+        if waiter.until(deadline, |poll| Ok(inbox.has_record(poll)?.then_some(())))?.is_some() {
             return Ok(());
         }
         let kept = inbox.readers.iter().map(Reader::kept).fold(0, u64::saturating_add);
-        Err(stall::no_message(&inbox.member, &inbox.watch, kept, patience))
+        Err(stall::no_message(&inbox.member, &inbox.watch, kept, deadline))
     }
 }
 
@@ -225,16 +226,16 @@ impl Source for Receiver {
         Parts { waiter: &mut self.waiter, member: &self.inbox.member }
     }
 
-    fn has_message(&mut self, is_glance: bool) -> Result<bool> {
+    fn has_message(&mut self, is_quick: bool) -> Result<bool> {
         let Self { inbox, waiter, .. } = self;
         if inbox.readers.get(inbox.current).and_then(Reader::peek).is_some() {
             return Ok(true);
         }
-        // A glance at a busy lane would start a new turn, and starve the others.
-        let found = if is_glance {
-            inbox.look(Look::Thorough)
+        // A quick poll of a busy lane would start a new turn, and starve the others.
+        let found = if is_quick {
+            inbox.poll(Poll::Full)
         } else {
-            waiter.until(Patience::None, |look| inbox.look(look))
+            waiter.until(Deadline::Now, |poll| inbox.poll(poll))
         };
         Ok(found?.is_some())
     }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use super::member::Member;
 use super::{Client, Receiver, Server, WorkReceiver};
-use crate::ring::{Patience, Waiter};
 use crate::segment::Awaited;
 use crate::sys::process::wait_readable;
+use crate::wait::{Deadline, Waiter};
 use crate::{Error, Result};
 
-/// Rounds of glances before `select` sleeps: a few microseconds.
-const GLANCES: usize = 256;
+/// Rounds of quick polls before `select` sleeps: a few microseconds.
+const QUICK_POLLS: usize = 256;
 
 /// What every receiving handle has.
 #[allow(missing_debug_implementations, reason = "it cannot be named")]
@@ -25,8 +25,8 @@ pub(super) mod sealed {
     pub trait Source {
         fn parts(&mut self) -> super::Parts<'_>;
 
-        /// Consumes no message. Unless it is a glance, finding none arms the descriptor.
-        fn has_message(&mut self, is_glance: bool) -> crate::Result<bool>;
+        /// Consumes no message. Unless it is a quick poll, finding none arms the descriptor.
+        fn has_message(&mut self, is_quick: bool) -> crate::Result<bool>;
     }
 }
 
@@ -52,7 +52,7 @@ pub trait Selectable: sealed::Source {
     /// descriptor again. Never read from it.
     fn pollable(&mut self) -> Result<BorrowedFd<'_>> {
         let Parts { waiter, member } = self.parts();
-        waiter.pollable(|| member.channel.segment.fit_doorbell(member.peer.slot(), Awaited::Message))
+        waiter.pollable(|| member.channel.segment.make_wake_fifo(member.peer.slot(), Awaited::Message))
     }
 
     /// Whether `try_recv` has a message or an error other than [`Error::Empty`] to give. If not, the
@@ -67,8 +67,8 @@ impl Selectable for WorkReceiver {}
 impl Selectable for Client {}
 impl Selectable for Server {}
 
-fn is_ready<S: Selectable + ?Sized>(handle: &mut S, is_glance: bool) -> bool {
-    let found = handle.parts().waiter.admit(Patience::None).and_then(|()| handle.has_message(is_glance));
+fn is_ready<S: Selectable + ?Sized>(handle: &mut S, is_quick: bool) -> bool {
+    let found = handle.parts().waiter.admit(Deadline::Now).and_then(|()| handle.has_message(is_quick));
     found.unwrap_or_else(|error| {
         handle.parts().waiter.defer(error);
         true
@@ -101,19 +101,19 @@ pub fn select(handles: &mut [&mut dyn Selectable], timeout: Option<Duration>) ->
     let first = ((u128::from(TURN.get()) * handles.len() as u128) >> 64) as usize;
     let (timeout, started) = (timeout.unwrap_or(Duration::MAX), Instant::now());
     for round in 0.. {
-        // The first round is thorough if a probe is due, since busy handles may never get further.
+        // The first round is a full poll if a probe is due, since busy handles may never get further.
         for index in (first..handles.len()).chain(0..first) {
             let handle = &mut *handles[index];
-            let is_glance = round < GLANCES && (round > 0 || !handle.parts().waiter.is_probe_due());
-            if !is_glance {
+            let is_quick = round < QUICK_POLLS && (round > 0 || !handle.parts().waiter.is_probe_due());
+            if !is_quick {
                 handle.pollable()?;
             }
-            if is_ready(handle, is_glance) {
+            if is_ready(handle, is_quick) {
                 return Ok(index);
             }
         }
-        if round >= GLANCES {
-            handles.iter_mut().try_for_each(|handle| handle.parts().waiter.admit(Patience::Endless))?;
+        if round >= QUICK_POLLS {
+            handles.iter_mut().try_for_each(|handle| handle.parts().waiter.admit(Deadline::Never))?;
             let Some(left) = timeout.checked_sub(started.elapsed()) else { break };
             let descriptors =
                 handles.iter_mut().map(|handle| handle.pollable()).collect::<Result<Vec<_>>>()?;

@@ -2,17 +2,20 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+
 use std::time::Duration;
 
 use zerocopy::KnownLayout;
 
+use super::downstream::Downstream;
 use super::member::{Channel, Member};
-use super::{Claim, FrameClaim, stall};
+use super::{Claim, FrameClaim, OwnedClaim, stall};
 use crate::message::{FrameBuilder, MessageType};
-use crate::ring::{Canceller, Damage, Look, Patience, Reserved, Waiter, Writer};
-use crate::segment::layout::Status;
-use crate::segment::{Awaited, Kind, Types, Watch};
+use crate::protocol::spsc::{Damage, Reserved, Writer};
+use crate::wait::{Canceller, Deadline, Waiter};
+
+use crate::protocol::broadcast::AnyFlow;
+use crate::segment::{Awaited, Kind, SlotToken, Types, Watch};
 use crate::{Error, Frame, Framer, Message, PeerInfo, Result, Untyped};
 
 /// Sends on a channel: a copy with [`send`](Self::send), or in place with [`claim`](Self::claim).
@@ -35,80 +38,76 @@ use crate::{Error, Frame, Framer, Message, PeerInfo, Result, Untyped};
 /// # Ok::<(), ringshard::Error>(())
 /// ```
 pub struct Sender {
-    pub(super) writer: Writer,
+    pub(super) writer: Writer<AnyFlow>,
     types: Types,
     /// The key of a type that is registered and needs no padding, so that sending it checks neither.
     plain_type: u64,
     pub(super) waiter: Waiter,
-    pub(super) outlet: Outlet,
-}
-
-/// What a sender knows of the other end.
-pub(super) struct Outlet {
-    pub watch: Watch,
-    pub member: Arc<Member>,
-    /// On a lane of replies: the client's slot, and the request that is being answered.
-    pub answering: Option<(usize, u64)>,
+    pub(super) downstream: Downstream,
 }
 
 impl Sender {
     pub(super) fn on_lane(channel: Channel) -> Result<Self> {
-        Self::new(channel, |channel, slot| {
-            channel.lane(slot).writer(channel.message_bell(), channel.segment.origin())
-        })
+        Self::new(channel, |channel, token| channel.lane(token.slot()).writer(token, channel.message_event()))
     }
 
     pub(super) fn new(
         channel: Channel,
-        writer: impl FnOnce(&Channel, usize) -> Result<Writer, Damage>,
+        writer: impl FnOnce(&Channel, &SlotToken) -> Result<Writer<AnyFlow>, Damage>,
     ) -> Result<Self> {
         let watch = channel.watch_receivers()?;
         let (member, writer) = channel.join_senders(writer)?;
         Ok(Self::assemble(member, watch, writer))
     }
 
-    pub(super) fn assemble(member: Arc<Member>, watch: Watch, writer: Writer) -> Self {
+    pub(super) fn assemble(member: Arc<Member>, watch: Watch, writer: Writer<AnyFlow>) -> Self {
         let channel = &member.channel;
         let (types, waiter) =
-            (channel.segment.types(), member.waiter(writer.room_bell().clone(), Awaited::Room));
+            (channel.segment.types(), member.waiter(writer.room_event().clone(), Awaited::Room));
         let writer = writer.aligned(channel.options.align.unwrap_or(1));
-        Self { writer, types, plain_type: 0, waiter, outlet: Outlet { watch, member, answering: None } }
+        Self {
+            writer,
+            types,
+            plain_type: 0,
+            waiter,
+            downstream: Downstream { watch, member, answering: None },
+        }
     }
 
     /// Sends a copy of `message`, and waits for room if need be.
     #[inline(always)]
     pub fn send<T: Message + ?Sized>(&mut self, message: &T) -> Result<()> {
-        self.write(message, Patience::Endless)
+        self.write(message, Deadline::Never)
     }
 
     /// As [`send`](Self::send), but fails with [`Error::Full`] instead of waiting.
     #[inline(always)]
     pub fn try_send<T: Message + ?Sized>(&mut self, message: &T) -> Result<()> {
-        self.write(message, Patience::None)
+        self.write(message, Deadline::Now)
     }
 
     /// As [`send`](Self::send), but fails with [`Error::TimedOut`] after `timeout`.
     #[inline(always)]
     pub fn send_timeout<T: Message + ?Sized>(&mut self, message: &T, timeout: Duration) -> Result<()> {
-        self.write(message, Patience::For(timeout))
+        self.write(message, Deadline::After(timeout))
     }
 
     /// Waits for room for a `T`, to be written in place.
     #[inline(always)]
     pub fn claim<T: Message>(&mut self) -> Result<Claim<'_, T>> {
-        self.claim_bytes(Some(size_of::<T>()), Patience::Endless)
+        self.claim_bytes(Some(size_of::<T>()), Deadline::Never)
     }
 
     /// As [`claim`](Self::claim), but fails with [`Error::Full`] instead of waiting.
     #[inline(always)]
     pub fn try_claim<T: Message>(&mut self) -> Result<Claim<'_, T>> {
-        self.claim_bytes(Some(size_of::<T>()), Patience::None)
+        self.claim_bytes(Some(size_of::<T>()), Deadline::Now)
     }
 
     /// As [`claim`](Self::claim), but fails with [`Error::TimedOut`] after `timeout`.
     #[inline(always)]
     pub fn claim_timeout<T: Message>(&mut self, timeout: Duration) -> Result<Claim<'_, T>> {
-        self.claim_bytes(Some(size_of::<T>()), Patience::For(timeout))
+        self.claim_bytes(Some(size_of::<T>()), Deadline::After(timeout))
     }
 
     /// As [`claim`](Self::claim), for a slice of `len` elements or a struct that ends in one.
@@ -117,7 +116,7 @@ impl Sender {
         &mut self,
         len: usize,
     ) -> Result<Claim<'_, T>> {
-        self.claim_bytes(T::size_for_metadata(len), Patience::Endless)
+        self.claim_bytes(T::size_for_metadata(len), Deadline::Never)
     }
 
     /// As [`claim_slice`](Self::claim_slice), but fails with [`Error::Full`] instead of waiting.
@@ -126,7 +125,7 @@ impl Sender {
         &mut self,
         len: usize,
     ) -> Result<Claim<'_, T>> {
-        self.claim_bytes(T::size_for_metadata(len), Patience::None)
+        self.claim_bytes(T::size_for_metadata(len), Deadline::Now)
     }
 
     /// As [`claim_slice`](Self::claim_slice), but fails with [`Error::TimedOut`] after `timeout`.
@@ -136,7 +135,13 @@ impl Sender {
         len: usize,
         timeout: Duration,
     ) -> Result<Claim<'_, T>> {
-        self.claim_bytes(T::size_for_metadata(len), Patience::For(timeout))
+        self.claim_bytes(T::size_for_metadata(len), Deadline::After(timeout))
+    }
+
+    /// Takes back a claim that [`Claim::into_owned`] gave away, to commit it. It fails if the claim is another
+    /// sender's, which is then aborted.
+    pub fn resume<T: ?Sized>(&mut self, claim: OwnedClaim<T>) -> Result<Claim<'_, T>> {
+        self.writer.attach(claim.0).map(Claim)
     }
 
     /// Waits for room for a [`Frame`] of up to `max_bytes`, and starts it in place.
@@ -145,7 +150,7 @@ impl Sender {
         framer: &'a mut Framer<M>,
         max_bytes: usize,
     ) -> Result<FrameBuilder<'a, M, FrameClaim<'a>>> {
-        framer.begin(FrameClaim(self.reserve(&Frame::<M>::TYPE, max_bytes, Patience::Endless)?))
+        framer.begin(FrameClaim(self.reserve(&Frame::<M>::TYPE, max_bytes, Deadline::Never)?))
     }
 
     /// As [`claim_frame`](Self::claim_frame), but fails with [`Error::Full`] instead of waiting.
@@ -154,7 +159,7 @@ impl Sender {
         framer: &'a mut Framer<M>,
         max_bytes: usize,
     ) -> Result<FrameBuilder<'a, M, FrameClaim<'a>>> {
-        framer.begin(FrameClaim(self.reserve(&Frame::<M>::TYPE, max_bytes, Patience::None)?))
+        framer.begin(FrameClaim(self.reserve(&Frame::<M>::TYPE, max_bytes, Deadline::Now)?))
     }
 
     /// As [`claim_frame`](Self::claim_frame), but fails with [`Error::TimedOut`] after `timeout`.
@@ -164,23 +169,23 @@ impl Sender {
         max_bytes: usize,
         timeout: Duration,
     ) -> Result<FrameBuilder<'a, M, FrameClaim<'a>>> {
-        framer.begin(FrameClaim(self.reserve(&Frame::<M>::TYPE, max_bytes, Patience::For(timeout))?))
+        framer.begin(FrameClaim(self.reserve(&Frame::<M>::TYPE, max_bytes, Deadline::After(timeout))?))
     }
 
     /// Waits until `count` receivers are attached, or fails with [`Error::TimedOut`].
     pub fn wait_for_receivers(&mut self, count: usize, timeout: Option<Duration>) -> Result<()> {
-        let Outlet { watch, member, .. } = &mut self.outlet;
-        let (channel, patience) = (&member.channel, timeout.map_or(Patience::Endless, Patience::For));
+        let Downstream { watch, member, .. } = &mut self.downstream;
+        let (channel, deadline) = (&member.channel, timeout.map_or(Deadline::Never, Deadline::After));
         if count > channel.geometry.receivers {
             let (place, most) = (channel.segment.place(), channel.geometry.receivers);
             return Err(Error::Invalid(format!(
                 "{place} can have {most} receiver(s), so it will never have {count}"
             )));
         }
-        self.waiter.admit(patience)?;
+        self.waiter.admit(deadline)?;
         watch.probe()?;
-        let arrived = self.waiter.until(patience, |look| {
-            watch.update(look == Look::Probe)?;
+        let arrived = self.waiter.until(deadline, |poll| {
+            watch.update(poll)?;
             watch.check_named()?;
             Ok((watch.present() >= count).then_some(()))
         })?;
@@ -194,14 +199,14 @@ impl Sender {
     /// Asks the kernel about the receivers now. Fails once with [`Error::PeerDied`] for each that
     /// has died, and with [`Error::Removed`] if nobody can reach this channel any more.
     pub fn check(&mut self) -> Result<()> {
-        self.waiter.admit(Patience::None)?;
-        self.outlet.watch.probe()?;
-        self.outlet.watch.report()
+        self.waiter.admit(Deadline::Now)?;
+        self.downstream.watch.probe()?;
+        self.downstream.watch.report()
     }
 
     /// The receivers that are alive now.
     pub fn peers(&self) -> Vec<PeerInfo> {
-        self.outlet.watch.peers()
+        self.downstream.watch.peers()
     }
 
     /// The size of the largest message that this channel can carry.
@@ -212,8 +217,8 @@ impl Sender {
     /// A descriptor for epoll or mio that becomes readable when there may be room, and every 16 ms so
     /// that deaths are noticed. A `try_` call that fails with [`Error::Full`] arms it. Never read from it.
     pub fn pollable(&mut self) -> Result<BorrowedFd<'_>> {
-        let Member { channel, peer, .. } = &*self.outlet.member;
-        self.waiter.pollable(|| channel.segment.fit_doorbell(peer.slot(), Awaited::Room))
+        let Member { channel, peer, .. } = &*self.downstream.member;
+        self.waiter.pollable(|| channel.segment.make_wake_fifo(peer.slot(), Awaited::Room))
     }
 
     /// A handle that ends this sender's waits.
@@ -222,12 +227,12 @@ impl Sender {
     }
 
     #[inline(always)]
-    pub(super) fn write<T: Message + ?Sized>(&mut self, message: &T, patience: Patience) -> Result<()> {
+    pub(super) fn write<T: Message + ?Sized>(&mut self, message: &T, deadline: Deadline) -> Result<()> {
         const { assert!(T::TYPE.id != Untyped::ID, "`Untyped` cannot be sent") };
         // No call takes the message, so that a small one goes from registers straight to the ring.
         let mut is_prepared = self.plain_type == T::TYPE.key();
         while !(is_prepared && self.writer.write_here(T::TYPE.id, message.as_bytes())) {
-            self.prepare(&T::TYPE, size_of_val(message), patience)?;
+            self.prepare(&T::TYPE, size_of_val(message), deadline)?;
             is_prepared = true;
         }
         Ok(())
@@ -235,13 +240,13 @@ impl Sender {
 
     /// Registers the type, and leaves the tail aligned for it and with room.
     #[inline(never)]
-    fn prepare(&mut self, message: &MessageType, bytes: usize, patience: Patience) -> Result<()> {
+    fn prepare(&mut self, message: &MessageType, bytes: usize, deadline: Deadline) -> Result<()> {
         self.types.check(message)?;
         if self.writer.is_always_aligned(message.align) {
             self.plain_type = message.key();
         }
         while !self.writer.fits(bytes, message.align) {
-            self.await_room(bytes, message.align, patience)?;
+            self.await_room(bytes, message.align, deadline)?;
         }
         Ok(())
     }
@@ -250,11 +255,11 @@ impl Sender {
     pub(super) fn claim_bytes<T: Message + ?Sized>(
         &mut self,
         bytes: Option<usize>,
-        patience: Patience,
+        deadline: Deadline,
     ) -> Result<Claim<'_, T>> {
         const { assert!(T::TYPE.id != Untyped::ID, "`Untyped` cannot be sent") };
         let bytes = bytes.unwrap_or(usize::MAX);
-        let claim = self.reserve(&T::TYPE, bytes, patience)?.cast(bytes).map(Claim);
+        let claim = self.reserve(&T::TYPE, bytes, deadline)?.cast(bytes).map(Claim);
         claim.ok_or_else(|| Error::Invalid(format!("{} needs more alignment than its fields do", T::TYPE)))
     }
 
@@ -263,67 +268,31 @@ impl Sender {
         &mut self,
         message: &MessageType,
         bytes: usize,
-        patience: Patience,
-    ) -> Result<Reserved<'_, [u8]>> {
+        deadline: Deadline,
+    ) -> Result<Reserved<'_, [u8], AnyFlow>> {
         self.types.check(message)?;
         if !self.writer.fits(bytes, message.align) {
-            self.await_room(bytes, message.align, patience)?;
+            self.await_room(bytes, message.align, deadline)?;
         }
         self.writer.reserve(message.id, bytes, message.align).ok_or(Error::Forked)
     }
 
     #[inline(never)]
-    pub(super) fn await_room(&mut self, bytes: usize, align: usize, patience: Patience) -> Result<()> {
-        let Self { writer, waiter, outlet, .. } = self;
-        waiter.admit(patience)?;
-        if writer.await_room(waiter, bytes, align, patience, |look| outlet.survey(look))? {
+    pub(super) fn await_room(&mut self, bytes: usize, align: usize, deadline: Deadline) -> Result<()> {
+        let Self { writer, waiter, downstream, .. } = self;
+        waiter.admit(deadline)?;
+        if writer.await_room(waiter, bytes, align, deadline, |poll| downstream.check_peers(poll))? {
             return Ok(());
         }
-        let channel = &outlet.member.channel;
+        let channel = &downstream.member.channel;
         let slowest = writer.slowest().filter(|_| channel.geometry.kind == Kind::Broadcast);
         let slowest = slowest.map(|(index, _)| channel.geometry.receiver_slots().start + index);
-        Err(stall::no_room(&outlet.member, writer, &outlet.watch, slowest, patience))
-    }
-}
-
-impl Outlet {
-    /// Fails if there is no point in waiting for room.
-    fn survey(&mut self, look: Look) -> Result<()> {
-        let Channel { segment, geometry, options } = &self.member.channel;
-        self.watch.update(look == Look::Probe)?;
-        if geometry.kind == Kind::Broadcast {
-            if look == Look::Probe {
-                let first = geometry.receiver_slots().start;
-                self.member
-                    .channel
-                    .bare_broadcast_ring()
-                    .drop_dead(|index| segment.is_locked(first + index))?;
-            }
-            return self.watch.check_named();
-        }
-        // Only the present client counts. A predecessor's death must not cost it a reply.
-        if let Some((slot, request)) = self.answering {
-            if request < self.member.channel.first_request(slot).load(Relaxed) {
-                return Err(Error::Closed);
-            }
-            return self.watch.check_named().and_then(|()| self.watch.require_peer());
-        }
-        if geometry.kind == Kind::Service && !options.keep_open {
-            return self.watch.report().and_then(|()| self.watch.require_peer());
-        }
-        // The death of one receiver among several is no reason to give up.
-        if geometry.receivers > 1 && self.watch.present() > 0 {
-            return self.watch.check_named();
-        }
-        self.watch.report()?;
-        let have_closed = self.watch.is_deserted()
-            && self.watch.states().all(|(_, state)| state.status() == Status::Closed);
-        if have_closed && !options.keep_open { Err(Error::Closed) } else { Ok(()) }
+        Err(stall::no_room(&downstream.member, writer, &downstream.watch, slowest, deadline))
     }
 }
 
 impl std::fmt::Debug for Sender {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Sender on {}", self.outlet.member.channel.segment.place())
+        write!(f, "Sender on {}", self.downstream.member.channel.segment.place())
     }
 }

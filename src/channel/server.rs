@@ -10,9 +10,9 @@ use super::member::{Channel, Member};
 use super::select::{Parts, sealed::Source};
 use super::service::ReplyTo;
 use super::{Received, Receiver, Sender};
-use crate::ring::{Canceller, Patience};
 use crate::segment::{Since, Watch};
 use crate::sys::Word;
+use crate::wait::{Canceller, Deadline};
 use crate::{Error, Message, PeerInfo, Result};
 
 /// Receives the requests of a [`Service`](crate::Service) in place, fairly between clients.
@@ -46,7 +46,7 @@ impl Replies {
     #[cold]
     fn open(&self, slot: usize) -> Result<(Sender, Word)> {
         let channel = &self.member.channel;
-        let writer = channel.reply_lane(slot).writer(channel.reply_bell(slot), channel.segment.origin());
+        let writer = channel.reply_lane(slot).writer(self.member.peer.token(), channel.reply_event(slot));
         let client = Watch::new(&channel.segment, slot..slot + 1, Since::Now)?;
         let mut sender =
             Sender::assemble(self.member.clone(), client, writer.map_err(|damage| channel.damaged(damage))?);
@@ -58,7 +58,7 @@ impl Replies {
 impl Server {
     pub(super) fn new(channel: Channel) -> Result<Self> {
         let (member, ()) = channel.join_receivers(|_, _| Ok(()))?;
-        let requests = Receiver::new(Inbox::of_lanes(member.clone())?, member.channel.message_bell());
+        let requests = Receiver::new(Inbox::of_lanes(member.clone())?, member.channel.message_event());
         let lanes = (0..member.channel.geometry.slots()).map(|_| None).collect();
         Ok(Self { replies: Replies { lanes, canceller: requests.canceller(), member }, requests })
     }
@@ -66,13 +66,13 @@ impl Server {
     /// Waits for the next request. Its space is freed when it is dropped.
     #[inline]
     pub fn recv<T: Message + ?Sized>(&mut self) -> Result<(Received<'_, T>, Replier<'_>)> {
-        self.receive(Patience::Endless)
+        self.receive(Deadline::Never)
     }
 
     /// As [`recv`](Self::recv), but fails with [`Error::Empty`] instead of waiting.
     #[inline]
     pub fn try_recv<T: Message + ?Sized>(&mut self) -> Result<(Received<'_, T>, Replier<'_>)> {
-        self.receive(Patience::None)
+        self.receive(Deadline::Now)
     }
 
     /// As [`recv`](Self::recv), but fails with [`Error::TimedOut`] after `timeout`.
@@ -81,7 +81,7 @@ impl Server {
         &mut self,
         timeout: Duration,
     ) -> Result<(Received<'_, T>, Replier<'_>)> {
-        self.receive(Patience::For(timeout))
+        self.receive(Deadline::After(timeout))
     }
 
     /// Answers a request later, in any order, or again.
@@ -100,11 +100,11 @@ impl Server {
     }
 
     #[inline]
-    fn receive<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<(Received<'_, T>, Replier<'_>)> {
-        let request = self.requests.next::<T>(patience)?.end();
+    fn receive<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<(Received<'_, T>, Replier<'_>)> {
+        let request = self.requests.next::<T>(deadline)?.end();
         let service = self.replies.member.channel.segment.header().id;
         let caller = Caller { service, slot: self.requests.inbox.current_slot(), request };
-        Ok((self.requests.receive(patience)?, Replier { replies: &mut self.replies, caller }))
+        Ok((self.requests.receive(deadline)?, Replier { replies: &mut self.replies, caller }))
     }
 }
 
@@ -113,8 +113,8 @@ impl Source for Server {
         self.requests.parts()
     }
 
-    fn has_message(&mut self, is_glance: bool) -> Result<bool> {
-        self.requests.has_message(is_glance)
+    fn has_message(&mut self, is_quick: bool) -> Result<bool> {
+        self.requests.has_message(is_quick)
     }
 }
 
@@ -169,25 +169,25 @@ impl Replier<'_> {
     /// As [`send`](Self::send), but fails with [`Error::Full`] instead of waiting.
     #[inline]
     pub fn try_send<T: Message + ?Sized>(self, reply: &T) -> Result<()> {
-        self.answer(Patience::None, |sender| sender.try_send(reply))
+        self.answer(Deadline::Now, |sender| sender.try_send(reply))
     }
 
     /// As [`send`](Self::send), but fails with [`Error::TimedOut`] after `timeout`.
     #[inline]
     pub fn send_timeout<T: Message + ?Sized>(self, reply: &T, timeout: Duration) -> Result<()> {
-        self.answer(Patience::For(timeout), |sender| sender.send_timeout(reply, timeout))
+        self.answer(Deadline::After(timeout), |sender| sender.send_timeout(reply, timeout))
     }
 
     /// Lends the [`Sender`] to this client, such as to write in place. All that it sends answers the request.
     #[inline]
     pub fn send_with(self, send: impl FnOnce(&mut Sender) -> Result<()>) -> Result<()> {
-        self.answer(Patience::Endless, send)
+        self.answer(Deadline::Never, send)
     }
 
     #[inline]
     pub(super) fn answer(
         self,
-        patience: Patience,
+        deadline: Deadline,
         send: impl FnOnce(&mut Sender) -> Result<()>,
     ) -> Result<()> {
         let Self { replies, caller: Caller { service, slot, request } } = self;
@@ -201,8 +201,8 @@ impl Replier<'_> {
         if request < first_request.load(Relaxed) {
             return Ok(());
         }
-        sender.outlet.answering = Some((slot, request));
-        match sender.write(&ReplyTo { request }, patience).and_then(|()| send(sender)) {
+        sender.downstream.answering = Some((slot, request));
+        match sender.write(&ReplyTo { request }, deadline).and_then(|()| send(sender)) {
             Err(Error::Closed | Error::PeerDied(_)) => Ok(()),
             sent => sent,
         }

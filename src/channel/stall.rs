@@ -4,8 +4,10 @@ use bytesize::ByteSize;
 
 use super::member::Member;
 use crate::error::Keeping;
-use crate::ring::{Patience, Writer};
+use crate::protocol::broadcast::AnyFlow;
+use crate::protocol::spsc::Writer;
 use crate::segment::{Kind, Role, Watch};
+use crate::wait::Deadline;
 use crate::{Error, PeerInfo, PeerState};
 
 /// The likeliest culprit among the watched peers, and a clause about it.
@@ -19,8 +21,8 @@ fn suspect(watch: &Watch, role: Role) -> (Option<PeerInfo>, String) {
 }
 
 #[cold]
-pub(super) fn no_message(member: &Member, senders: &Watch, kept: u64, patience: Patience) -> Error {
-    let Patience::For(timeout) = patience else { return Error::Empty };
+pub(super) fn no_message(member: &Member, senders: &Watch, kept: u64, deadline: Deadline) -> Error {
+    let Deadline::After(timeout) = deadline else { return Error::Empty };
     let (peer, clause) = suspect(senders, member.other_role());
     let channel = &member.channel;
     Error::waited(
@@ -36,10 +38,10 @@ pub(super) fn no_message(member: &Member, senders: &Watch, kept: u64, patience: 
 #[cold]
 pub(super) fn no_room(
     member: &Member,
-    writer: &Writer,
+    writer: &Writer<AnyFlow>,
     receivers: &Watch,
     slowest: Option<usize>,
-    patience: Patience,
+    deadline: Deadline,
 ) -> Error {
     let channel = &member.channel;
     let held = (channel.geometry.kind == Kind::WorkQueue).then(|| channel.held_tasks(member.peer.slot()));
@@ -47,7 +49,7 @@ pub(super) fn no_room(
         Some((holder, tasks)) => (Some(holder), tasks),
         None => (slowest, writer.slowest().map_or(0, |(_, kept)| kept)),
     };
-    let Patience::For(timeout) = patience else { return Error::Full { kept } };
+    let Deadline::After(timeout) = deadline else { return Error::Full { kept } };
     let (peer, clause) = match slowest.filter(|&slot| channel.segment.state(slot).is_present()) {
         Some(slot) => {
             let peer = channel.segment.describe(slot);

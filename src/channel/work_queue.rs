@@ -4,7 +4,7 @@ use super::member::Channel;
 use super::options::{Options, option_methods};
 use super::{Sender, WorkReceiver};
 use crate::Result;
-use crate::ring::layout::TICKET_SPAN;
+use crate::protocol::claims::layout::TASK_SPAN;
 use crate::segment::Kind;
 
 /// A channel on which each message goes to one of many receivers. If that one dies before it
@@ -51,7 +51,7 @@ impl WorkQueue {
     /// Attaches a sender. Each of its messages takes a multiple of 64 bytes, and is aligned to 64.
     pub fn sender(&self) -> Result<Sender> {
         let mut channel = Channel::open(&self.options, Kind::WorkQueue)?;
-        channel.options.align = Some(TICKET_SPAN);
+        channel.options.align = Some(TASK_SPAN);
         Sender::on_lane(channel)
     }
 

@@ -3,16 +3,17 @@
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+
 use std::time::Duration;
 
 use super::member::{Channel, Member};
 use super::select::{Parts, sealed::Source};
 use super::stall;
-use crate::ring::layout::Holder;
-use crate::ring::{Canceller, Held, Look, Offer, Patience, Seeker, Waiter};
+use crate::protocol::claims::layout::Holder;
+use crate::protocol::claims::{Candidate, Returns, TaskGuard, TaskReader};
 use crate::segment::{Awaited, Since, Types, Watch};
-use crate::sys::Word;
+use crate::wait::{Canceller, Deadline, Poll, Waiter};
+
 use crate::{Error, Message, PeerInfo, Result, Untyped};
 
 /// Takes messages from a [`WorkQueue`](crate::WorkQueue), in place. It may hold several at once.
@@ -39,12 +40,12 @@ pub struct WorkReceiver {
 
 struct Search {
     /// For each sender's slot that has been used, in order of discovery.
-    seekers: Vec<(usize, Seeker)>,
-    /// The seeker that had the last message.
+    readers: Vec<(usize, TaskReader)>,
+    /// The reader that had the last message.
     current: usize,
     senders: Watch,
     receivers: Watch,
-    returns: Word,
+    returns: Returns,
     returns_seen: u64,
     member: Arc<Member>,
 }
@@ -52,17 +53,17 @@ struct Search {
 impl Search {
     fn open_new_lanes(&mut self) -> Result<()> {
         let Member { channel, peer, .. } = &*self.member;
-        let me = Holder::new(peer.slot(), peer.generation());
+
         for (slot, _) in self.senders.states() {
-            if self.seekers.iter().all(|(known, _)| *known != slot) {
+            if self.readers.iter().all(|(known, _)| *known != slot) {
                 channel.prepare_rings(slot)?;
-                self.seekers.push((slot, channel.seeker(slot, me)));
+                self.readers.push((slot, channel.task_reader(slot, peer)));
             }
         }
         Ok(())
     }
 
-    fn find(&mut self, index: usize) -> Result<Option<Offer>> {
+    fn find(&mut self, index: usize) -> Result<Option<Candidate>> {
         let channel = &self.member.channel;
         let is_alive = |holder: Holder| {
             let state = channel
@@ -74,41 +75,41 @@ impl Search {
                 state.is_present() && Holder::new(holder.slot(), state.generation()) == holder
             })
         };
-        self.seekers[index].1.find(is_alive).map_err(|damage| channel.damaged(damage))
+        self.readers[index].1.find(is_alive).map_err(|damage| channel.damaged(damage))
     }
 
     /// Finds a message on the next lane that has one, and makes that the current one.
-    fn look(&mut self, look: Look) -> Result<Option<Offer>> {
-        if look == Look::Probe {
+    fn poll(&mut self, poll: Poll) -> Result<Option<Candidate>> {
+        if poll == Poll::Probe {
             self.senders.probe()?;
             self.receivers.probe()?;
         }
-        if self.senders.refresh() || look == Look::Probe {
+        if self.senders.refresh() || poll == Poll::Probe {
             self.open_new_lanes()?;
         }
-        // Acquire: pairs with the receiver that gave a message back.
-        let returns = self.returns.load(Acquire);
-        if self.receivers.refresh() | (returns != self.returns_seen) || look == Look::Probe {
+        let returns = self.returns.count();
+        let have_receivers_changed = self.receivers.refresh();
+        if have_receivers_changed || returns != self.returns_seen || poll == Poll::Probe {
             self.returns_seen = returns;
-            self.seekers.iter_mut().for_each(|(_, seeker)| seeker.rewind());
+            self.readers.iter_mut().for_each(|(_, reader)| reader.rewind());
         }
         // The other lanes may never run dry, so a death waits only for its own.
         if let Some(dead) = self.senders.unreported()
-            && let Some(index) = self.seekers.iter().position(|(slot, _)| *slot == dead)
+            && let Some(index) = self.readers.iter().position(|(slot, _)| *slot == dead)
             && self.find(index)?.is_none()
         {
             self.senders.report()?;
         }
-        let after = (self.current + 1).min(self.seekers.len());
-        for index in (after..self.seekers.len()).chain(0..after) {
-            if let Some(offer) = self.find(index)? {
+        let after = (self.current + 1).min(self.readers.len());
+        for index in (after..self.readers.len()).chain(0..after) {
+            if let Some(candidate) = self.find(index)? {
                 self.current = index;
-                return Ok(Some(offer));
+                return Ok(Some(candidate));
             }
         }
         self.senders.report()?;
         let is_over =
-            self.senders.is_deserted() && !self.seekers.iter().any(|(_, seeker)| seeker.may_get_more());
+            self.senders.is_deserted() && !self.readers.iter().any(|(_, reader)| reader.may_get_more());
         if is_over && !self.member.channel.options.keep_open { Err(Error::Closed) } else { Ok(None) }
     }
 }
@@ -118,9 +119,9 @@ impl WorkReceiver {
         let (member, ()) = channel.join_receivers(|_, _| Ok(()))?;
         let channel = &member.channel;
         let (types, waiter) =
-            (channel.segment.types(), member.waiter(channel.message_bell(), Awaited::Message));
+            (channel.segment.types(), member.waiter(channel.message_event(), Awaited::Message));
         let mut search = Search {
-            seekers: Vec::new(),
+            readers: Vec::new(),
             current: 0,
             senders: channel.watch_senders()?,
             receivers: Watch::new(&channel.segment, channel.geometry.receiver_slots(), Since::Now)?,
@@ -129,23 +130,23 @@ impl WorkReceiver {
             member,
         };
         search.open_new_lanes()?;
-        search.seekers.iter_mut().for_each(|(_, seeker)| seeker.rewind());
+        search.readers.iter_mut().for_each(|(_, reader)| reader.rewind());
         Ok(Self { search, types, waiter })
     }
 
     /// Waits for a message that no live receiver holds.
     pub fn recv<T: Message + ?Sized>(&mut self) -> Result<Task<T>> {
-        self.receive(Patience::Endless)
+        self.receive(Deadline::Never)
     }
 
     /// As [`recv`](Self::recv), but fails with [`Error::Empty`] instead of waiting.
     pub fn try_recv<T: Message + ?Sized>(&mut self) -> Result<Task<T>> {
-        self.receive(Patience::None)
+        self.receive(Deadline::Now)
     }
 
     /// As [`recv`](Self::recv), but fails with [`Error::TimedOut`] after `timeout`.
     pub fn recv_timeout<T: Message + ?Sized>(&mut self, timeout: Duration) -> Result<Task<T>> {
-        self.receive(Patience::For(timeout))
+        self.receive(Deadline::After(timeout))
     }
 
     /// Waits for one message, then hands it and those that are ready to `handler`, `max` in all.
@@ -156,7 +157,7 @@ impl WorkReceiver {
         mut handler: impl FnMut(Task<T>),
     ) -> Result<usize> {
         for count in 0..max {
-            match self.receive(if count == 0 { Patience::Endless } else { Patience::None }) {
+            match self.receive(if count == 0 { Deadline::Never } else { Deadline::Now }) {
                 Ok(task) => handler(task),
                 Err(error) if count == 0 => return Err(error),
                 Err(error) => {
@@ -178,33 +179,33 @@ impl WorkReceiver {
         self.waiter.canceller()
     }
 
-    fn receive<T: Message + ?Sized>(&mut self, patience: Patience) -> Result<Task<T>> {
+    fn receive<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<Task<T>> {
         let Self { search, types, waiter } = self;
-        waiter.admit(patience)?;
+        waiter.admit(deadline)?;
         if T::TYPE.id != Untyped::ID {
             types.check(&T::TYPE)?;
         }
-        let mut take = |look| {
-            while let Some(offer) = search.look(look)? {
-                let (id, bytes) = (offer.record.type_id(), offer.record.payload_bytes());
+        let mut take = |poll| {
+            while let Some(candidate) = search.poll(poll)? {
+                let (id, bytes) = (candidate.record.type_id(), candidate.record.payload_bytes());
                 if T::TYPE.id != id && T::TYPE.id != Untyped::ID {
                     // The lane keeps its turn, so that the next call gets this message.
-                    search.current = search.current.checked_sub(1).unwrap_or(search.seekers.len());
+                    search.current = search.current.checked_sub(1).unwrap_or(search.readers.len());
                     return Err(types.wrong_type(&T::TYPE, id, bytes));
                 }
-                if let Some(held) = search.seekers[search.current].1.take(offer) {
-                    return held.cast().map(Some).ok_or_else(|| types.wrong_type(&T::TYPE, id, bytes));
+                if let Some(guard) = search.readers[search.current].1.take(candidate) {
+                    return guard.cast().map(Some).ok_or_else(|| types.wrong_type(&T::TYPE, id, bytes));
                 }
             }
             Ok(None)
         };
         // A receiver that never has to wait must still hear of deaths.
-        let held = match take(waiter.next_look())? {
-            None => waiter.until(patience, take)?,
-            held => held,
+        let guard = match take(waiter.next_poll())? {
+            None => waiter.until(deadline, take)?,
+            guard => guard,
         };
-        let held = held.ok_or_else(|| stall::no_message(&search.member, &search.senders, 0, patience))?;
-        Ok(Task { held, member: search.member.clone() })
+        let guard = guard.ok_or_else(|| stall::no_message(&search.member, &search.senders, 0, deadline))?;
+        Ok(Task { guard, member: search.member.clone() })
     }
 }
 
@@ -213,13 +214,13 @@ impl Source for WorkReceiver {
         Parts { waiter: &mut self.waiter, member: &self.search.member }
     }
 
-    fn has_message(&mut self, is_glance: bool) -> Result<bool> {
+    fn has_message(&mut self, is_quick: bool) -> Result<bool> {
         let Self { search, waiter, .. } = self;
         let current = search.current;
-        let found = if is_glance {
-            search.look(Look::Glance)
+        let found = if is_quick {
+            search.poll(Poll::Quick)
         } else {
-            waiter.until(Patience::None, |look| search.look(look))
+            waiter.until(Deadline::Now, |poll| search.poll(poll))
         };
         search.current = current;
         Ok(found?.is_some())
@@ -252,26 +253,26 @@ impl fmt::Debug for WorkReceiver {
 #[must_use = "a task that is not acknowledged is delivered again"]
 pub struct Task<T: ?Sized> {
     /// Dropped before the slot is given up.
-    held: Held<T>,
+    guard: TaskGuard<T>,
     pub(super) member: Arc<Member>,
 }
 
 impl<T: ?Sized> Task<T> {
     /// Says that the work is done, and frees the message's space.
     pub fn ack(self) {
-        self.held.ack();
+        self.guard.ack();
     }
 
     /// How often the message has been delivered, this time included. It stops at 4,095.
     pub fn deliveries(&self) -> u32 {
-        self.held.deliveries().into()
+        self.guard.deliveries().into()
     }
 }
 
 impl Task<Untyped> {
     /// The id of the message's type.
     pub fn type_id(&self) -> i32 {
-        self.held.record().type_id()
+        self.guard.record().type_id()
     }
 
     /// Whether the message has `T`'s id.
@@ -289,7 +290,7 @@ impl<T: ?Sized> Deref for Task<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        &self.held
+        &self.guard
     }
 }
 

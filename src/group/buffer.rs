@@ -1,21 +1,19 @@
 //! Buffers in the group's memory, which collectives use where they lie.
 
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut, Index, IndexMut};
+use std::ops::{Deref, DerefMut};
 
 use zerocopy::FromBytes;
 
 use super::Group;
-use super::layout::{Operation, part_offset};
-use super::meeting::Senders;
-use crate::ring::layout::sheet::BODY;
-use crate::ring::{Arena, Part};
+use super::handle::Senders;
+use super::layout::Operation;
+use crate::protocol::barrier::layout::{BODY, part_offset};
+use crate::protocol::barrier::{OwnPart, ZeroCopyBuffer};
 use crate::segment::layout::{Parameters, body_offset};
-use crate::segment::{Blueprint, Kind, Place, Segment};
+use crate::segment::{Kind, Place, Segment, Spec};
 use crate::{Error, Message, Result};
 
-/// Up to this, a copy costs less than the step that ends a loan.
-const COPIED_BYTES: usize = 1 << 10;
 const MAX_BYTES: usize = 1 << 38;
 
 /// A slice in the group's memory, from [`Group::alloc`].
@@ -34,7 +32,7 @@ const MAX_BYTES: usize = 1 << 38;
 /// # Ok::<(), ringshard::Error>(())
 /// ```
 pub struct Buffer<T> {
-    part: Part,
+    part: OwnPart,
     _elements: PhantomData<T>,
 }
 
@@ -61,59 +59,6 @@ impl<T: Message> std::fmt::Debug for Buffer<T> {
     }
 }
 
-/// The arenas of which some rank may still lend its part, each with its number.
-#[derive(Default)]
-pub(super) struct Arenas {
-    all: Vec<(u16, Arena)>,
-    last_number: u16,
-    pub group_access: bool,
-}
-
-impl Arenas {
-    /// The number under which to lend `source`, or zero.
-    #[inline]
-    pub fn loan(&self, source: &[u8]) -> u16 {
-        let lent = self
-            .all
-            .iter()
-            .take_while(|_| source.len() > COPIED_BYTES)
-            .find(|(_, arena)| arena.is_own(source));
-        lent.map_or(0, |(number, _)| *number)
-    }
-
-    pub fn find(&self, number: u16) -> Option<usize> {
-        self.all.iter().position(|(found, _)| *found == number)
-    }
-
-    pub fn recall(&self, source: &[u8]) {
-        self.all.iter().for_each(|(_, arena)| arena.recall(source));
-    }
-
-    pub fn clear(&mut self) {
-        (self.all, self.last_number) = (Vec::new(), 0);
-    }
-
-    fn add(&mut self, arena: Arena) {
-        self.last_number = self.last_number.wrapping_add(1).max(1);
-        self.all.retain(|(number, arena)| *number != self.last_number && !arena.is_spent());
-        self.all.push((self.last_number, arena));
-    }
-}
-
-impl Index<usize> for Arenas {
-    type Output = Arena;
-
-    fn index(&self, index: usize) -> &Arena {
-        &self.all[index].1
-    }
-}
-
-impl IndexMut<usize> for Arenas {
-    fn index_mut(&mut self, index: usize) -> &mut Arena {
-        &mut self.all[index].1
-    }
-}
-
 impl Group {
     /// Gives every rank a [`Buffer`] of `len` zeros, up to 256 GiB. This is a collective. The memory comes from the
     /// segment folder's filesystem; if that lacks room, every rank gets an error, and the group stays usable.
@@ -123,7 +68,7 @@ impl Group {
             Error::Invalid(format!("a buffer holds up to 256 GiB, and not {len} {}", T::TYPE))
         })?;
         self.begin_on::<T>(Operation::Alloc, 0, len)?;
-        let (segment, number) = (&self.roll.segment, self.roll.epoch << 48 | self.completed);
+        let (segment, number) = (&self.members.segment, self.members.epoch << 48 | self.completed);
         let name = format!("buffer.{:016x}.{number:x}", segment.header().id);
         let place = Place::new(Some(segment.place().folder()), &name)?;
         let done = self.share_memory(&place, bytes);
@@ -132,14 +77,14 @@ impl Group {
         Ok(Buffer { part: self.end(&[], done)?, _elements: PhantomData })
     }
 
-    fn share_memory(&mut self, place: &Place, bytes: usize) -> Result<Part> {
+    fn share_memory(&mut self, place: &Place, bytes: usize) -> Result<OwnPart> {
         self.open(&[], Senders::All, |_, _| {})?;
         // Rank 0 goes first, or each would allocate it all in a race for the name.
-        let first = (self.rank() == 0).then(|| self.open_arena(place, bytes));
-        self.meet()?;
-        let segment = first.unwrap_or_else(|| self.open_arena(place, bytes));
-        self.steps.draft(BODY, 1)[0] = segment.is_ok().into();
-        self.meet()?;
+        let first = (self.rank() == 0).then(|| self.open_buffer_segment(place, bytes));
+        self.synchronise()?;
+        let segment = first.unwrap_or_else(|| self.open_buffer_segment(place, bytes));
+        self.steps.outgoing(BODY, 1)[0] = segment.is_ok().into();
+        self.synchronise()?;
         let segment = segment?;
         if let Some(rank) = (0..self.size()).find(|rank| self.steps.read::<u8>(*rank, BODY, 1) != [1]) {
             return Err(Error::no_space(format!(
@@ -147,27 +92,26 @@ impl Group {
                 self.size()
             )));
         }
-        let parts =
-            (0..self.size()).map(|rank| segment.region().part(part_offset(rank, bytes), bytes)).collect();
-        let (arena, part) =
-            Arena::new(parts, self.rank(), segment.region().word(body_offset(0)), segment.origin());
-        self.arenas.add(arena);
+        let (memory, origin) = (segment.region().clone(), segment.origin());
+        drop(segment);
+        let (shared, part) = ZeroCopyBuffer::new(memory, body_offset(0), bytes, &self.steps, origin);
+        self.zero_copy_buffers.add(shared);
         Ok(part)
     }
 
-    fn open_arena(&self, place: &Place, bytes: usize) -> Result<Segment> {
+    fn open_buffer_segment(&self, place: &Place, bytes: usize) -> Result<Segment> {
         let mut parameters = Parameters::default();
         (parameters[0], parameters[1]) = (self.size() as u64, bytes as u64);
         let (start, end) = (part_offset(0, bytes), part_offset(self.size(), bytes));
-        let blueprint = Blueprint {
+        let spec = Spec {
             slots: 0,
             parameters,
             bytes: end,
             allocated: vec![(body_offset(0), 8), (start, end - start)],
             durable: false,
-            group_access: self.arenas.group_access,
+            group_access: self.zero_copy_buffers.group_access,
         };
-        let segment = Segment::open(place.clone(), Kind::Buffer, Some(&blueprint), |_| false)?;
+        let segment = Segment::open(place.clone(), Kind::Buffer, Some(&spec), |_| false)?;
         if (segment.header().parameters, segment.header().bytes) != (parameters, end as u64) {
             return Err(segment.misfit());
         }

@@ -3,9 +3,9 @@
 use zerocopy::IntoBytes;
 
 use super::Group;
+use super::handle::Senders;
 use super::layout::Operation;
-use super::meeting::Senders;
-use super::transfer::Shipment;
+use super::transfer::Transfer;
 use crate::{Error, Message, Result};
 
 impl Group {
@@ -13,22 +13,22 @@ impl Group {
     pub fn broadcast<T: Message>(&mut self, root: usize, data: &mut [T]) -> Result<()> {
         self.begin_on::<T>(Operation::Broadcast, root, data.len())?;
         let (source, target) = if root == self.rank() { (&*data, &mut [][..]) } else { (&[][..], data) };
-        let mut shipment = self.shipment(source, Senders::Only(root));
-        let done = self.start(&mut shipment).and_then(|()| self.fill(&shipment, target, |_| 0));
-        self.end(shipment.source, done)
+        let mut transfer = self.transfer(source, Senders::Only(root));
+        let done = self.start(&mut transfer).and_then(|()| self.fill(&transfer, target, |_| 0));
+        self.end(transfer.source, done)
     }
 
     /// Puts every rank's `input`, all of one length, into the root's `output` by rank. The others' is left alone.
     pub fn gather<T: Message>(&mut self, root: usize, input: &[T], output: &mut [T]) -> Result<()> {
         let output = (root == self.rank()).then_some(output);
         self.begin_on::<T>(Operation::Gather, root, input.len())?;
-        self.collect(self.shipment(input, Senders::AllBut(root)), input, output)
+        self.collect(self.transfer(input, Senders::AllBut(root)), input, output)
     }
 
     /// Puts every rank's `input`, all of one length, into every rank's `output` by rank.
     pub fn all_gather<T: Message>(&mut self, input: &[T], output: &mut [T]) -> Result<()> {
         self.begin_on::<T>(Operation::AllGather, 0, input.len())?;
-        self.collect(self.shipment(input, Senders::All), input, Some(output))
+        self.collect(self.transfer(input, Senders::All), input, Some(output))
     }
 
     /// Cuts `input` into equal parts, one for each rank, and puts the parts for this rank into `output` by rank.
@@ -42,7 +42,7 @@ impl Group {
         }
         self.begin_on::<T>(Operation::AllToAll, 0, input.len())?;
         let own = self.cut(input, (0..size).map(|rank| (rank, count)));
-        self.collect(self.shipment(input, Senders::All).dealt(), own, Some(output))
+        self.collect(self.transfer(input, Senders::All).dealt(), own, Some(output))
     }
 
     /// As [`gather`](Self::gather), for inputs of any lengths. The root gets those lengths, and its `output` is
@@ -55,13 +55,13 @@ impl Group {
     ) -> Result<Vec<usize>> {
         let output = (root == self.rank()).then_some(output);
         self.begin_on::<T>(Operation::GatherUneven, root, input.len())?;
-        self.collect_uneven(self.shipment(input, Senders::AllBut(root)), input, output)
+        self.collect_uneven(self.transfer(input, Senders::AllBut(root)), input, output)
     }
 
     /// As [`all_gather`](Self::all_gather), for inputs of any lengths. It resizes `output`, and returns those lengths.
     pub fn all_gather_uneven<T: Message>(&mut self, input: &[T], output: &mut Vec<T>) -> Result<Vec<usize>> {
         self.begin_on::<T>(Operation::AllGatherUneven, 0, input.len())?;
-        self.collect_uneven(self.shipment(input, Senders::All), input, Some(output))
+        self.collect_uneven(self.transfer(input, Senders::All), input, Some(output))
     }
 
     /// As [`all_to_all`](Self::all_to_all), with a count for each rank. It resizes `output`, and returns how many
@@ -75,7 +75,7 @@ impl Group {
         check_counts(counts, self.size(), input.len())?;
         self.begin_on::<T>(Operation::AllToAllUneven, 0, input.len())?;
         let own = self.cut(input, counts.iter().copied().enumerate());
-        self.collect_uneven(self.shipment(input, Senders::All).dealt(), own, Some(output))
+        self.collect_uneven(self.transfer(input, Senders::All).dealt(), own, Some(output))
     }
 
     /// Sets the cuts from (rank, count) in the order of `input`. This rank's own is returned instead.
@@ -86,9 +86,9 @@ impl Group {
     ) -> &'a [T] {
         let (mut own, mut start) = (&input[..0], 0);
         self.cuts.clear();
-        self.cuts.resize(self.roll.slots.len(), 0..0);
+        self.cuts.resize(self.members.slots.len(), 0..0);
         for (rank, count) in shares {
-            if rank == self.roll.rank {
+            if rank == self.members.rank {
                 own = &input[start..][..count];
             } else {
                 self.cuts[rank] = start * size_of::<T>()..(start + count) * size_of::<T>();
@@ -102,12 +102,12 @@ impl Group {
     #[inline(always)]
     fn fill<T: Message>(
         &mut self,
-        shipment: &Shipment<'_>,
+        transfer: &Transfer<'_>,
         output: &mut [T],
         start: impl Fn(usize) -> usize,
     ) -> Result<()> {
         let output = output.as_mut_bytes();
-        self.finish(shipment, |sender, offset, part| {
+        self.finish(transfer, |sender, offset, part| {
             // A rank that wants nothing has no room.
             if let Some(target) = output
                 .get_mut(start(sender) * size_of::<T>() + offset..)
@@ -121,7 +121,7 @@ impl Group {
     #[inline]
     fn collect<T: Message>(
         &mut self,
-        mut shipment: Shipment<'_>,
+        mut transfer: Transfer<'_>,
         own: &[T],
         output: Option<&mut [T]>,
     ) -> Result<()> {
@@ -132,23 +132,23 @@ impl Group {
                 "the output must hold {count} elements from each of {size} ranks, not {found}"
             )));
         }
-        let done = self.start(&mut shipment).and_then(|()| {
-            let Some(output) = output else { return self.finish(&shipment, |_, _, _| {}) };
+        let done = self.start(&mut transfer).and_then(|()| {
+            let Some(output) = output else { return self.finish(&transfer, |_, _, _| {}) };
             output[self.rank() * count..][..count].as_mut_bytes().copy_from_slice(own.as_bytes());
-            self.fill(&shipment, output, |rank| rank * count)
+            self.fill(&transfer, output, |rank| rank * count)
         });
-        self.end(shipment.source, done)
+        self.end(transfer.source, done)
     }
 
     fn collect_uneven<T: Message>(
         &mut self,
-        mut shipment: Shipment<'_>,
+        mut transfer: Transfer<'_>,
         own: &[T],
         output: Option<&mut Vec<T>>,
     ) -> Result<Vec<usize>> {
-        let done = self.start(&mut shipment).and_then(|()| {
+        let done = self.start(&mut transfer).and_then(|()| {
             let Some(output) = output else {
-                return self.finish(&shipment, |_, _, _| {}).map(|()| Vec::new());
+                return self.finish(&transfer, |_, _, _| {}).map(|()| Vec::new());
             };
             let mut counts: Vec<_> = self.pieces.iter().map(|piece| piece.bytes / size_of::<T>()).collect();
             counts[self.rank()] = own.len();
@@ -162,9 +162,9 @@ impl Group {
                 .collect();
             self.make_room(output, total)?;
             output[starts[self.rank()]..][..own.len()].as_mut_bytes().copy_from_slice(own.as_bytes());
-            self.fill(&shipment, output, |rank| starts[rank]).map(|()| counts)
+            self.fill(&transfer, output, |rank| starts[rank]).map(|()| counts)
         });
-        self.end(shipment.source, done)
+        self.end(transfer.source, done)
     }
 }
 

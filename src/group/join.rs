@@ -5,23 +5,23 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use super::Group;
-use super::layout::{Geometry, Heading, MAX_CAPACITY, MAX_ID_BYTES, MAX_RANKS, Operation, card};
-use super::meeting::Senders;
-use super::roll::Roll;
+use super::handle::Senders;
+use super::layout::{Geometry, MAX_CAPACITY, MAX_ID_BYTES, MAX_RANKS, Operation, StepHeader, control};
+use super::membership::Membership;
 use crate::kernel::Kernels;
-use crate::ring::interrupt;
 use crate::segment::layout::Status;
-use crate::segment::{Blueprint, Kind, Peer, Place, Role, Segment};
+use crate::segment::{Kind, Peer, Place, Role, Segment, SlotToken, Spec};
+use crate::wait::{Deadline, retry};
 use crate::{Error, Result, Wait};
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(120);
-/// The default capacity is the largest, up to 1 MiB, with which all sheets fit in this.
-const SHEETS_BYTES: usize = 16 << 20;
+/// The default capacity is the largest, up to 1 MiB, with which all step buffers fit in this.
+const STEP_BUFFERS_BYTES: usize = 16 << 20;
 
 /// Joins a [`Group`].
 ///
@@ -135,32 +135,22 @@ impl GroupBuilder {
         let (asked, kernels) = (self.geometry(size)?, Kernels::new()?);
         let (place, timeout) =
             (Place::new(self.folder.as_deref(), &self.name)?, self.timeout.unwrap_or(JOIN_TIMEOUT));
-        let started = Instant::now();
-        let roll = loop {
-            match self.enrol(&place, asked)? {
-                Some(roll) => break roll,
-                None if started.elapsed() < timeout => {
-                    interrupt::check(true)?;
-                    std::thread::sleep(Duration::from_millis(2));
-                }
-                None => {
-                    let message = format!(
-                        "timed out after {timeout:?} waiting for the last members of an earlier group to leave {place}\n  \
-                         end them, or use another name"
-                    );
-                    return Err(Error::TimedOut { message, peer: None });
-                }
-            }
-        };
-        let mut group = Group::new(roll, self.wait, kernels);
-        group.arenas.group_access = self.group_access;
+        let members = retry(Deadline::After(timeout), || self.take_slot(&place, asked))?.ok_or_else(|| {
+            let message = format!(
+                "timed out after {timeout:?} waiting for the last members of an earlier group to leave {place}\n  \
+                 end them, or use another name"
+            );
+            Error::TimedOut { message, peer: None }
+        })?;
+        let mut group = Group::new(members, self.wait, kernels);
+        group.zero_copy_buffers.group_access = self.group_access;
         group.set_timeout(Some(timeout));
-        group.begin(Heading { operation: Operation::Join as u8, ..Heading::default() })?;
+        group.begin(StepHeader { operation: Operation::Join as u8, ..StepHeader::default() })?;
         group.open(&[], Senders::All, |_, _| {})?;
-        group.roll.show(card::LEFT_AT, group.steps.step());
+        group.members.show(control::LEFT_AT, group.steps.step());
         group.set_timeout(self.timeout);
 
-        let ids: Vec<_> = (0..size).map(|rank| group.roll.read_id(rank)).collect();
+        let ids: Vec<_> = (0..size).map(|rank| group.members.read_id(rank)).collect();
         for (rank, id) in ids.iter().enumerate() {
             if let Some(first) = ids[..rank].iter().position(|other| other == id) {
                 return Err(Error::Invalid(format!(
@@ -168,7 +158,7 @@ impl GroupBuilder {
                 )));
             }
         }
-        group.roll.ids = ids;
+        group.members.ids = ids;
         Ok(group)
     }
 
@@ -183,7 +173,7 @@ impl GroupBuilder {
             format!("a group's capacity runs up to 1 GiB, and cannot be {bytes} bytes")
         } else {
             let capacity =
-                self.capacity.unwrap_or((SHEETS_BYTES / 2 / size.next_power_of_two()).min(1 << 20));
+                self.capacity.unwrap_or((STEP_BUFFERS_BYTES / 2 / size.next_power_of_two()).min(1 << 20));
             return Ok(Geometry {
                 size,
                 capacity: capacity.next_power_of_two().max(Geometry::least_capacity(size)),
@@ -193,16 +183,16 @@ impl GroupBuilder {
     }
 
     /// Takes a slot. Returns nothing if it is worth trying again.
-    fn enrol(&self, place: &Place, asked: Geometry) -> Result<Option<Roll>> {
-        let blueprint = Blueprint {
+    fn take_slot(&self, place: &Place, asked: Geometry) -> Result<Option<Membership>> {
+        let spec = Spec {
             slots: asked.size,
             parameters: asked.parameters(),
             bytes: asked.bytes(),
-            allocated: vec![(asked.bell(), asked.lane(0) - asked.bell())],
+            allocated: vec![(asked.event(), asked.lane(0) - asked.event())],
             durable: false,
             group_access: self.group_access,
         };
-        let segment = Arc::new(Segment::open(place.clone(), Kind::Group, Some(&blueprint), |_| false)?);
+        let segment = Arc::new(Segment::open(place.clone(), Kind::Group, Some(&spec), |_| false)?);
         let found = Geometry::of(segment.header()).ok_or_else(|| segment.misfit())?;
         let status = |slot| segment.state(slot).status();
         let fits = found.size == asked.size && (self.capacity.is_none() || found == asked);
@@ -238,17 +228,17 @@ impl GroupBuilder {
         segment.allocate(0, found.lane(0))?;
         segment.region().part(0, found.lane(0)).prefault();
         let id = self.id.clone().unwrap_or_else(|| format!("{slot:00$}", (found.size - 1).to_string().len()));
-        let sign = |slot| match status(slot) {
+        let write_id = |_: &SlotToken| match status(slot) {
             Status::Unused => {
-                Roll::sign(&segment, &found, slot, &id);
+                Membership::write_id(&segment, &found, slot, &id);
                 Ok(())
             }
             _ => Err(Error::busy(String::new())),
         };
-        match Peer::join(&segment, Role::Rank, slot..slot + 1, sign) {
+        match Peer::join(&segment, Role::Rank, slot..slot + 1, write_id) {
             // Another process was quicker.
             Err(Error::Busy { .. }) => Ok(None),
-            joined => Ok(Some(Roll::new(segment.clone(), found, joined?.0))),
+            joined => Ok(Some(Membership::new(segment.clone(), found, joined?.0))),
         }
     }
 }

@@ -2,7 +2,7 @@
 //! as rank `n` has slot `n` for good; after a regroup its rank may be lower.
 //!
 //! ```text
-//!  | bell: 128 | a card for each slot: 384 | the accord | two sheets for each slot | tiles | lanes
+//!  | event count: 128 | a control block for each slot: 384 | the consensus | two step buffers for each slot | pair buffers | lanes
 //! ```
 //!
 //! The lane from slot `a` to slot `b` has the index `a * size + b`, and is a hole until one of them uses it.
@@ -15,25 +15,27 @@ use std::fmt;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::kernel::reduce::Reduction;
-use crate::ring::layout::{MIN_CAPACITY, accord, sheet};
+use crate::protocol::barrier::layout as step_buffer;
+use crate::protocol::consensus::layout as consensus;
+use crate::protocol::spsc::layout::MIN_CAPACITY;
 use crate::segment::layout::{Header, PAGE_BYTES, Parameters, body_offset, coded};
 use crate::sys::HUGE_PAGE_BYTES;
 
-pub(crate) const MAX_RANKS: usize = accord::MAX_SLOTS;
+pub(crate) const MAX_RANKS: usize = consensus::MAX_SLOTS;
 pub(crate) const MAX_ID_BYTES: usize = 248;
 pub(crate) const MAX_CAPACITY: usize = 1 << 30;
 pub(crate) const LINE_BYTES: usize = 64;
 
-/// Offsets within a card, which only its member writes.
-pub(crate) mod card {
+/// Offsets within a control block, which only its member writes.
+pub(crate) mod control {
     /// The length of the id, which follows.
     pub const ID: usize = 0;
     /// One more than the last epoch in which the member gave up, or zero.
     pub const GAVE_UP: usize = 256;
-    /// The epoch that it is in, which counts regroups. Only for show, like the words below.
+    /// The epoch that it is in, which counts regroups. Only inspectors read it, and the words below.
     pub const EPOCH: usize = 264;
     /// What it does outside collectives: an [`Operation`](super::Operation), and from bit 8 the other slot.
-    pub const ERRAND: usize = 272;
+    pub const OPERATION: usize = 272;
     /// The collectives that it has completed.
     pub const COMPLETED: usize = 320;
     /// The last step of the last collective that it has left.
@@ -44,7 +46,7 @@ pub(crate) mod card {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub size: usize,
-    /// The payload that a sheet holds. A power of two.
+    /// The payload that a step buffer holds. A power of two.
     pub capacity: usize,
 }
 
@@ -70,28 +72,28 @@ impl Geometry {
         parameters
     }
 
-    pub fn bell(&self) -> usize {
+    pub fn event(&self) -> usize {
         body_offset(self.size)
     }
 
-    pub fn card(&self, slot: usize) -> usize {
-        self.bell() + 128 + slot * card::BYTES
+    pub fn control(&self, slot: usize) -> usize {
+        self.event() + 128 + slot * control::BYTES
     }
 
     /// Its offset and size.
-    pub fn accord(&self) -> (usize, usize) {
-        (self.card(self.size), accord::record(self.size))
+    pub fn consensus(&self) -> (usize, usize) {
+        (self.control(self.size), consensus::record(self.size))
     }
 
-    /// The heading, a table of two words for each rank, and the payload.
-    pub fn sheet_bytes(&self) -> usize {
-        (sheet::BODY + 16 * self.size).next_multiple_of(2 * LINE_BYTES) + self.capacity
+    /// The header, a table of two words for each rank, and the payload.
+    pub fn step_buffer_bytes(&self) -> usize {
+        (step_buffer::BODY + 16 * self.size).next_multiple_of(2 * LINE_BYTES) + self.capacity
     }
 
     /// Their offset and size.
-    pub fn sheets(&self) -> (usize, usize) {
-        let (accord, bytes) = self.accord();
-        ((accord + bytes).next_multiple_of(PAGE_BYTES), 2 * self.size * self.sheet_bytes())
+    pub fn step_buffers(&self) -> (usize, usize) {
+        let (consensus, bytes) = self.consensus();
+        ((consensus + bytes).next_multiple_of(PAGE_BYTES), 2 * self.size * self.step_buffer_bytes())
     }
 
     /// The most that a rank copies in one step, where all ranks send.
@@ -100,14 +102,14 @@ impl Geometry {
     }
 
     /// Each half holds a rank's part of a chunk.
-    pub fn tile_bytes(&self) -> usize {
+    pub fn pair_buffer_bytes(&self) -> usize {
         2 * (self.chunk_bytes() / self.size / LINE_BYTES * LINE_BYTES)
     }
 
     /// Their offset and size. There is one for each ordered pair of slots.
-    pub fn tiles(&self) -> (usize, usize) {
-        let (sheets, bytes) = self.sheets();
-        (sheets + bytes, self.size * self.size * self.tile_bytes())
+    pub fn pair_buffers(&self) -> (usize, usize) {
+        let (step_buffers, bytes) = self.step_buffers();
+        (step_buffers + bytes, self.size * self.size * self.pair_buffer_bytes())
     }
 
     pub fn lane_capacity(&self) -> usize {
@@ -116,20 +118,14 @@ impl Geometry {
 
     /// The offset of the lane with this index. All before the first is allocated at creation.
     pub fn lane(&self, index: usize) -> usize {
-        let (tiles, bytes) = self.tiles();
-        (tiles + bytes).next_multiple_of(HUGE_PAGE_BYTES.min(self.capacity * 2))
+        let (pair_buffers, bytes) = self.pair_buffers();
+        (pair_buffers + bytes).next_multiple_of(HUGE_PAGE_BYTES.min(self.capacity * 2))
             + index * (self.lane_capacity() + PAGE_BYTES)
     }
 
     pub fn bytes(&self) -> usize {
         self.lane(self.size * self.size)
     }
-}
-
-/// The offset of a rank's part in a buffer's segment. No two share a page of any size in use.
-pub(crate) fn part_offset(rank: usize, bytes: usize) -> usize {
-    let align = if bytes >= HUGE_PAGE_BYTES / 2 { HUGE_PAGE_BYTES } else { 64 << 10 };
-    align + rank * bytes.max(1).next_multiple_of(align)
 }
 
 coded! {
@@ -170,23 +166,23 @@ impl Operation {
     }
 }
 
-/// What a rank posts with every step of a collective.
+/// What a rank arrives with at every step of a collective.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
-pub(crate) struct Heading {
+pub(crate) struct StepHeader {
     pub operation: u8,
     pub reduction: u8,
     pub root: u16,
     /// The core that it ran on.
     pub core: u16,
-    /// The number of the buffer that it lends instead of filling its sheet, or zero.
-    pub loan: u16,
+    /// The number of the buffer that it lends instead of filling its step buffer, or zero.
+    pub zero_copy: u16,
     /// The key of the elements' type, or zero.
     pub element: u64,
     pub count: u64,
 }
 
-impl Heading {
+impl StepHeader {
     /// Such as `all_reduce (sum) of 4 f32`, given the text of the elements' type.
     pub fn describe(&self, element: &str) -> impl fmt::Display {
         fmt::from_fn(move |f| {

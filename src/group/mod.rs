@@ -2,26 +2,28 @@
 
 mod buffer;
 mod gather;
+mod handle;
 mod join;
+mod lanes;
 pub(crate) mod layout;
-mod mail;
-mod meeting;
+mod membership;
+mod point_to_point;
 #[cfg(feature = "binding")]
-mod pulse;
+mod probe;
 mod reduce;
 mod regroup;
-mod roll;
 mod scatter;
 mod transfer;
+mod zero_copy;
 
 pub use buffer::Buffer;
 /// From the crate `half`, version 2.
 pub use half::{bf16, f16};
+pub use handle::Group;
 pub use join::GroupBuilder;
-pub use meeting::Group;
 #[cfg(feature = "binding")]
 #[doc(hidden)]
-pub use pulse::Pulse;
+pub use probe::LivenessProbe;
 pub use regroup::Regrouped;
 pub use scatter::Deal;
 

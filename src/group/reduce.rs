@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::handle::Senders;
 use super::layout::{LINE_BYTES, Operation};
-use super::meeting::Senders;
 use super::scatter::even_share;
 use super::transfer::{TINY_BYTES, in_round};
 use super::{Group, Number, Reduction};
 use crate::kernel::reduce::Inputs;
-use crate::ring::layout::sheet::BODY;
+use crate::protocol::barrier::layout::BODY;
 use crate::{Error, Result};
 
 /// Up to this, one step in which every rank combines everything beats two in which they share the work.
@@ -26,13 +26,18 @@ struct Shares {
     size: usize,
     /// Shares start at multiples of this many elements.
     unit: usize,
-    /// The elements that half a tile holds.
+    /// The elements that half a pair buffer holds.
     quota: usize,
 }
 
 impl Shares {
     fn new<T>(group: &Group, len: usize, unit: usize) -> Self {
-        Self { len, size: group.size(), unit, quota: group.roll.geometry.tile_bytes() / 2 / size_of::<T>() }
+        Self {
+            len,
+            size: group.size(),
+            unit,
+            quota: group.members.geometry.pair_buffer_bytes() / 2 / size_of::<T>(),
+        }
     }
 
     fn of(&self, rank: usize) -> Range<usize> {
@@ -56,7 +61,7 @@ impl Group {
     #[inline]
     pub fn all_reduce<T: Number>(&mut self, data: &mut [T], reduction: Reduction) -> Result<()> {
         self.begin_on::<T>(Operation::AllReduce, 0, data.len())?;
-        self.heading.reduction = reduction as u8;
+        self.header.reduction = reduction as u8;
         let done = if self.size() <= 2 || size_of_val(data) <= WHOLE_BYTES {
             self.reduce_whole(data, reduction, None)
         } else {
@@ -68,7 +73,7 @@ impl Group {
     /// Replaces the root's `data` with the combination of every rank's. The others' is left alone.
     pub fn reduce<T: Number>(&mut self, root: usize, data: &mut [T], reduction: Reduction) -> Result<()> {
         self.begin_on::<T>(Operation::Reduce, root, data.len())?;
-        self.heading.reduction = reduction as u8;
+        self.header.reduction = reduction as u8;
         let done = self.reduce_whole(data, reduction, Some(root));
         self.end(data.as_bytes(), done)
     }
@@ -90,22 +95,22 @@ impl Group {
             )));
         }
         self.begin_on::<T>(Operation::ReduceScatter, 0, input.len())?;
-        self.heading.reduction = reduction as u8;
+        self.header.reduction = reduction as u8;
         let mut run = || {
-            if let Some(arena) = self.open_shares(input, shares)? {
+            if let Some(shared) = self.open_shares(input, shares)? {
                 self.combine(reduction, Some(&input[own.clone()]), output, |sender| {
-                    self.lent(arena, sender, &own)
+                    self.lent(shared, sender, &own)
                 });
-                return self.meet();
+                return self.synchronise();
             }
             for round in 0..shares.rounds() {
                 if round > 0 {
                     self.pack_shares(input, shares, round);
-                    self.meet()?;
+                    self.synchronise()?;
                 }
                 let part = shares.in_round(rank, round);
                 let output = &mut output[part.start - own.start..][..part.len()];
-                let theirs = |sender| self.steps.read_tile(sender, 0, part.len());
+                let theirs = |sender| self.steps.read_from(sender, 0, part.len());
                 self.combine(reduction, Some(&input[part.clone()]), output, theirs);
             }
             Ok(())
@@ -128,12 +133,16 @@ impl Group {
     }
 
     #[inline]
-    fn lent<T: Number>(&self, arena: usize, rank: usize, range: &Range<usize>) -> &[T] {
-        let bytes = self.arenas[arena].read(rank, range.start * size_of::<T>()..range.end * size_of::<T>());
+    fn lent<T: Number>(&self, shared: usize, rank: usize, range: &Range<usize>) -> &[T] {
+        let bytes = self.zero_copy_buffers[shared].read(
+            &self.steps,
+            rank,
+            range.start * size_of::<T>()..range.end * size_of::<T>(),
+        );
         <[T]>::ref_from_bytes(bytes).expect("parts start on a page")
     }
 
-    /// As `open`, for a loan that must be as long as `data`.
+    /// As `open`, for a zero-copy buffer that must be as long as `data`.
     #[inline]
     fn open_on(&mut self, data: &[u8], senders: Senders, pack: impl Fn(&mut Self)) -> Result<Option<usize>> {
         match self.open(data, senders, |group, is_lent| {
@@ -141,10 +150,10 @@ impl Group {
                 pack(group)
             }
         })? {
-            Some(arena) if self.arenas[arena].bytes() != data.len() => {
+            Some(shared) if self.zero_copy_buffers[shared].bytes() != data.len() => {
                 Err(self.damaged("a loan has the wrong length"))
             }
-            arena => Ok(arena),
+            shared => Ok(shared),
         }
     }
 
@@ -162,23 +171,23 @@ impl Group {
         let quota = self.chunk_bytes / size_of::<T>();
         let pack = |group: &mut Self, part: &[T]| {
             if sends {
-                group.steps.draft(offset, size_of_val(part)).copy_from_slice(part.as_bytes());
+                group.steps.outgoing(offset, size_of_val(part)).copy_from_slice(part.as_bytes());
             }
         };
         let first = &data[in_round(data.len(), quota, 0)];
-        if let Some(arena) = self.open_on(data.as_bytes(), senders, |group| pack(group, first))? {
+        if let Some(shared) = self.open_on(data.as_bytes(), senders, |group| pack(group, first))? {
             if root.is_none() {
-                return self.reduce_lent(arena, data, reduction);
+                return self.reduce_lent(shared, data, reduction);
             } else if wants {
                 let all = 0..data.len();
-                self.combine(reduction, None, data, |sender| self.lent(arena, sender, &all));
+                self.combine(reduction, None, data, |sender| self.lent(shared, sender, &all));
             }
-            return self.meet();
+            return self.synchronise();
         }
         for (round, part) in data.chunks_mut(quota).enumerate() {
             if round > 0 {
                 pack(self, part);
-                self.meet()?;
+                self.synchronise()?;
             }
             if wants {
                 let count = part.len();
@@ -189,9 +198,9 @@ impl Group {
     }
 
     fn pack_shares<T: Number>(&mut self, input: &[T], shares: Shares, round: usize) {
-        for rank in (0..self.roll.slots.len()).filter(|rank| *rank != self.roll.rank) {
+        for rank in (0..self.members.slots.len()).filter(|rank| *rank != self.members.rank) {
             let part = input[shares.in_round(rank, round)].as_bytes();
-            self.steps.draft_tile(rank, 0, part.len()).copy_from_slice(part);
+            self.steps.outgoing_to(rank, 0, part.len()).copy_from_slice(part);
         }
     }
 
@@ -199,33 +208,33 @@ impl Group {
         self.open_on(input.as_bytes(), Senders::All, |group| group.pack_shares(input, shares, 0))
     }
 
-    /// Each rank combines its share. A tile carries an input in its first half, and in the second the result of the
+    /// Each rank combines its share. A pair buffer carries an input in its first half, and in the second the result of the
     /// round before.
     fn reduce_in_shares<T: Number>(&mut self, data: &mut [T], reduction: Reduction) -> Result<()> {
         let (shares, rank) = (Shares::new::<T>(self, data.len(), LINE_BYTES / size_of::<T>()), self.rank());
-        if let Some(arena) = self.open_shares(data, shares)? {
-            return self.reduce_lent(arena, data, reduction);
+        if let Some(shared) = self.open_shares(data, shares)? {
+            return self.reduce_lent(shared, data, reduction);
         }
         let (others, half) = ((0..shares.size).filter(|other| *other != rank), shares.quota * size_of::<T>());
         for round in 0..shares.rounds() {
             let part = &mut data[shares.in_round(rank, round)];
             let count = part.len();
-            self.combine(reduction, None, part, |sender| self.steps.read_tile(sender, 0, count));
+            self.combine(reduction, None, part, |sender| self.steps.read_from(sender, 0, count));
             for other in others.clone() {
-                self.steps.draft_tile(other, half, size_of_val(part)).copy_from_slice(part.as_bytes());
+                self.steps.outgoing_to(other, half, size_of_val(part)).copy_from_slice(part.as_bytes());
             }
             self.pack_shares(data, shares, round + 1);
-            self.meet()?;
+            self.synchronise()?;
             for other in others.clone() {
                 let part = &mut data[shares.in_round(other, round)];
-                part.copy_from_slice(self.steps.read_tile(other, half, part.len()));
+                part.copy_from_slice(self.steps.read_from(other, half, part.len()));
             }
         }
         Ok(())
     }
 
     /// Each rank combines its share of all the buffers, and writes the result to all of them.
-    fn reduce_lent<T: Number>(&mut self, arena: usize, data: &mut [T], reduction: Reduction) -> Result<()> {
+    fn reduce_lent<T: Number>(&mut self, shared: usize, data: &mut [T], reduction: Reduction) -> Result<()> {
         let (share, rank) = (
             Shares::new::<T>(self, data.len(), 2 * LINE_BYTES / size_of::<T>()).of(self.rank()),
             self.rank(),
@@ -233,12 +242,17 @@ impl Group {
         for start in share.clone().step_by(BLOCK_BYTES / size_of::<T>()) {
             let block = start..share.end.min(start + BLOCK_BYTES / size_of::<T>());
             self.combine(reduction, None, &mut data[block.clone()], |sender| {
-                self.lent(arena, sender, &block)
+                self.lent(shared, sender, &block)
             });
             for other in (0..self.size()).filter(|other| *other != rank) {
-                self.arenas[arena].write(other, start * size_of::<T>(), data[block.clone()].as_bytes());
+                self.zero_copy_buffers[shared].write(
+                    &self.steps,
+                    other,
+                    start * size_of::<T>(),
+                    data[block.clone()].as_bytes(),
+                );
             }
         }
-        self.meet()
+        self.synchronise()
     }
 }

@@ -1,9 +1,10 @@
 //! Going on without the ranks that are gone.
 
 use super::Group;
-use super::layout::{Operation, card};
+use super::layout::{Operation, control};
 use crate::Result;
-use crate::ring::{Accord, Look, Patience};
+use crate::protocol::consensus::Consensus;
+use crate::wait::{Deadline, Poll};
 
 /// What the ranks agreed on in [`Group::regroup`], where there is an example.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,47 +44,53 @@ impl Group {
     pub fn regroup(&mut self) -> Result<Regrouped> {
         self.admit_any()?;
         // Whoever has died already must not be taken in, and another rank may decide as soon as this one declares.
-        self.roll.survey(Look::Probe)?;
-        let (epoch, slot, (offset, bytes)) =
-            (self.roll.epoch + 1, self.roll.peer.slot(), self.roll.geometry.accord());
-        let accord = Accord::new(self.roll.segment.region().part(offset, bytes), slot);
-        accord.declare(epoch, self.completed);
-        self.give_up(Vec::new());
+        self.members.check_peers(Poll::Probe)?;
+        let epoch = self.members.epoch + 1;
+        let slot = self.members.peer.slot();
+        let (offset, bytes) = self.members.geometry.consensus();
+        let memory = self.members.segment.region().part(offset, bytes);
+        let mut consensus = Consensus::declare(memory, &mut self.steps, self.completed);
+        self.failure.get_or_insert_default();
+        self.members.give_up();
 
-        let Self { roll, waiter, .. } = self;
-        roll.show_errand(Some((Operation::Regroup, roll.rank)));
-        let verdict = waiter.yield_until(self.patience, |look| {
-            roll.survey(look).map(|()| accord.decide(epoch, &roll.slots, |slot| roll.is_gone(slot)))
+        let Self { members, waiter, .. } = self;
+        members.show_operation(Some((Operation::Regroup, members.rank)));
+        let decision = waiter.yield_until(self.deadline, |poll| {
+            members.check_peers(poll).map(|()| consensus.decide(|slot| members.is_gone(slot)))
         });
-        roll.show_errand(None);
-        let Some(verdict) = verdict? else {
-            let Patience::For(timeout) = self.patience else {
+        members.show_operation(None);
+        let Some(decision) = decision? else {
+            let Deadline::After(timeout) = self.deadline else {
                 unreachable!("only a timeout ends a wait early")
             };
             let is_late = |rank: &usize| {
-                !roll.is_gone(roll.slots[*rank]) && !accord.has_declared(roll.slots[*rank], epoch)
+                !members.is_gone(members.slots[*rank]) && !consensus.has_declared(members.slots[*rank])
             };
-            return Err(roll.timed_out(
+            return Err(members.timed_out(
                 timeout,
                 Operation::Regroup,
-                &Vec::from_iter((0..roll.slots.len()).filter(is_late)),
+                &Vec::from_iter((0..members.slots.len()).filter(is_late)),
             ));
         };
-        roll.bell.wake();
+        members.event.wake_all();
 
-        let rank = verdict.slots.iter().position(|one| *one == slot);
+        let rank = decision.slots.iter().position(|one| *one == slot);
         let rank =
-            rank.ok_or_else(|| roll.segment.corrupt("the other ranks have taken this one for dead"))?;
+            rank.ok_or_else(|| members.segment.corrupt("the other ranks have taken this one for dead"))?;
         let (previous_ranks, lost): (Vec<_>, Vec<_>) =
-            (0..roll.slots.len()).partition(|rank| verdict.slots.contains(&roll.slots[*rank]));
-        let ids = |ranks: &[usize]| ranks.iter().map(|rank| roll.ids[*rank].clone()).collect();
+            (0..members.slots.len()).partition(|rank| decision.slots.contains(&members.slots[*rank]));
+        let ids = |ranks: &[usize]| ranks.iter().map(|rank| members.ids[*rank].clone()).collect();
         let lost = ids(&lost);
-        (roll.ids, roll.slots, roll.rank, roll.epoch) = (ids(&previous_ranks), verdict.slots, rank, epoch);
-        roll.show(card::EPOCH, epoch);
-        roll.show(card::COMPLETED, verdict.completed);
-        (self.steps, self.completed, self.failure) = (roll.lockstep(), verdict.completed, None);
+        members.ids = ids(&previous_ranks);
+        members.slots = decision.slots;
+        members.rank = rank;
+        members.epoch = epoch;
+        members.show(control::EPOCH, epoch);
+        members.show(control::COMPLETED, decision.completed);
+        self.completed = decision.completed;
+        self.failure = None;
         self.neighbours.clear();
-        self.arenas.clear();
+        self.zero_copy_buffers.clear();
         Ok(Regrouped { lost, previous_ranks, completed: self.completed })
     }
 }

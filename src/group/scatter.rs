@@ -2,18 +2,13 @@
 
 use std::ops::Range;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::Group;
 use super::gather::check_counts;
+use super::handle::Senders;
 use super::layout::{LINE_BYTES, Operation};
-use super::meeting::Senders;
 use crate::{Error, Message, Result};
-
-/// Storage that suits any message's alignment.
-#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
-#[repr(C, align(64))]
-pub(super) struct Line([u8; LINE_BYTES]);
 
 /// Who gets which part of a [scattered](Group::scatter) list.
 ///
@@ -145,7 +140,7 @@ impl Group {
         if root != self.rank() {
             return self.deliver(root, &[]);
         }
-        let own = self.cut(elements, deal.shares(&self.roll.ids, root, elements.len())?);
+        let own = self.cut(elements, deal.shares(&self.members.ids, root, elements.len())?);
         self.deliver(root, elements).map(|_| own)
     }
 
@@ -158,14 +153,14 @@ impl Group {
     ) -> Result<Vec<&'a [u8]>> {
         self.begin_on::<u8>(Operation::ScatterBytes, root, elements.len())?;
         if root != self.rank() {
-            let place = self.roll.segment.place().clone();
+            let place = self.members.segment.place().clone();
             return unpack(self.deliver(root, &[])?)
                 .ok_or_else(|| place.corrupt("a scattered string is cut short"));
         }
         // Each string goes after its length.
         let (mut strings, mut own) = (elements.iter().map(AsRef::as_ref), Vec::new());
         let (mut packed, mut shares) = (Vec::new(), Vec::new());
-        for (rank, count) in deal.shares(&self.roll.ids, root, elements.len())? {
+        for (rank, count) in deal.shares(&self.members.ids, root, elements.len())? {
             let start = packed.len();
             for string in strings.by_ref().take(count) {
                 if rank == root {
@@ -184,24 +179,24 @@ impl Group {
     /// Moves the root's cuts, and returns the one for this rank.
     #[inline]
     fn deliver<T: Message>(&mut self, root: usize, elements: &[T]) -> Result<&[T]> {
-        let mut shipment =
-            self.shipment(elements, Senders::Only(root)).dealt().at_once(self.roll.geometry.capacity);
+        let mut transfer =
+            self.transfer(elements, Senders::Only(root)).dealt().at_once(self.members.geometry.capacity);
         let mut share = std::mem::take(&mut self.share);
-        let done = self.start(&mut shipment).and_then(|()| {
-            if shipment.is_in_place() {
+        let done = self.start(&mut transfer).and_then(|()| {
+            if transfer.is_in_place() {
                 return Ok(());
             }
             self.make_room(&mut share, self.pieces[root].bytes.div_ceil(LINE_BYTES))?;
-            self.finish(&shipment, |_, offset, part| {
+            self.finish(&transfer, |_, offset, part| {
                 share.as_mut_bytes()[offset..][..part.len()].copy_from_slice(part)
             })
         });
         self.share = share;
-        self.end(shipment.source, done)?;
+        self.end(transfer.source, done)?;
         let piece = self.pieces[root];
         Ok(match piece.bytes / size_of::<T>() {
             0 => &[],
-            count if shipment.is_in_place() => self.steps.read(root, piece.offset, count),
+            count if transfer.is_in_place() => self.steps.read(root, piece.offset, count),
             _ => <[T]>::ref_from_bytes(&self.share.as_bytes()[..piece.bytes])
                 .expect("lines are aligned for any message"),
         })

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 
 use super::{Inspector, Snapshot};
 use crate::segment::layout::{Fault, PRESENCE_LOCK};
-use crate::segment::{Place, Segment, annex};
+use crate::segment::{Place, Segment, sidecar};
 use crate::{Error, PeerState, Result};
 
 /// Where segments live. The [module](super) has an example.
@@ -145,7 +145,7 @@ impl Folder {
 
     /// Removes the FIFOs and spilled items of segments that were deleted by hand.
     pub fn collect_leftovers(&self) -> Result<()> {
-        // Listed first: a segment is older than its doorbells, so the second listing has it.
+        // Listed first: a segment is older than its wake-up FIFOs, so the second listing has it.
         let hidden = self.entries()?;
         let ids = self.names()?.into_iter().map(|name| match Inspector::open(self.0.join(name)) {
             Ok(file) => Some(format!(".{:016x}", file.header.id)),
@@ -160,7 +160,7 @@ impl Folder {
                 .is_some_and(|id| id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
                 && !self.0.join(name).is_symlink()
             {
-                annex::remove(&self.0.join(name));
+                sidecar::remove(&self.0.join(name));
             }
         }
         Ok(())

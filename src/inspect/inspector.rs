@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Peer, Snapshot, Spool, TypeInfo, ranks, rings, tables};
 use crate::channel::layout::Geometry;
-use crate::ring::layout::stamps;
+use crate::protocol::mpmc_log::layout as queue;
 use crate::segment::layout::{self, Fault, Header, Identity, State, Status, TypeDescription, slot};
 use crate::segment::{Awaited, Kind};
 use crate::shard::layout::Shape;
@@ -124,8 +124,8 @@ impl Inspector {
             Kind::Buffer | Kind::Ledger => {}
             Kind::Spool => {
                 let most = spool::layout::bound(header).ok_or_else(misfit)?;
-                let taken: u64 = self.read(spool::layout::CONTROL + stamps::TAKEN)?;
-                let sent = self.read::<u64>(spool::layout::CONTROL + stamps::SENT)? >> stamps::TRAIL_BITS;
+                let taken: u64 = self.read(spool::layout::CONTROL + queue::TAKEN)?;
+                let sent = self.read::<u64>(spool::layout::CONTROL + queue::SENT)? >> queue::LOG_BITS;
                 let max_items = Some(most).filter(|most| *most != u64::MAX);
                 snapshot.spool = Some(Spool { sent, waiting: sent.saturating_sub(taken), max_items });
             }

@@ -2,54 +2,58 @@
 
 use super::{Inspector, Rank, Snapshot};
 use crate::Result;
-use crate::group::layout::{Geometry, Heading, MAX_ID_BYTES, Operation, card};
-use crate::ring::layout::{accord, cursor, lane, sheet};
+use crate::group::layout::{Geometry, MAX_ID_BYTES, Operation, StepHeader, control};
+use crate::protocol::barrier::layout as step_buffer;
+use crate::protocol::consensus::layout as consensus;
+use crate::protocol::spsc::layout::{cursor, lane};
 use crate::segment::layout::MISFIT;
 
 /// One slot's words.
 struct Member {
-    card: [u64; card::BYTES / 8],
+    control: [u64; control::BYTES / 8],
     declared: u64,
     /// The last that it posted.
     step: u64,
-    heading: Heading,
+    header: StepHeader,
 }
 
 impl Member {
     fn read(file: &Inspector, geometry: &Geometry, slot: usize) -> Result<Self> {
-        let sheet = |parity: usize| geometry.sheets().0 + (2 * slot + parity) * geometry.sheet_bytes();
-        let [even, odd] = [0, 1].map(|parity| file.read::<u64>(sheet(parity) + sheet::STEP));
+        let step_buffer =
+            |parity: usize| geometry.step_buffers().0 + (2 * slot + parity) * geometry.step_buffer_bytes();
+        let [even, odd] = [0, 1].map(|parity| file.read::<u64>(step_buffer(parity) + step_buffer::STEP));
         let step = even?.max(odd?);
         Ok(Self {
             step,
-            heading: file.read(sheet(step as usize & 1) + sheet::HEADING)?,
-            card: file.read(geometry.card(slot))?,
-            declared: file.read(geometry.accord().0 + accord::record(slot) + accord::DECLARED)?,
+            header: file.read(step_buffer(step as usize & 1) + step_buffer::HEADER)?,
+            control: file.read(geometry.control(slot))?,
+            declared: file.read(geometry.consensus().0 + consensus::record(slot) + consensus::DECLARED)?,
         })
     }
 
     fn word(&self, offset: usize) -> u64 {
-        self.card[offset / 8]
+        self.control[offset / 8]
     }
 
     fn id(&self) -> String {
-        let text = &zerocopy::IntoBytes::as_bytes(&self.card)[card::ID + 8..];
-        String::from_utf8_lossy(&text[..(self.word(card::ID) as usize).min(MAX_ID_BYTES)]).into_owned()
+        let text = &zerocopy::IntoBytes::as_bytes(&self.control)[control::ID + 8..];
+        String::from_utf8_lossy(&text[..(self.word(control::ID) as usize).min(MAX_ID_BYTES)]).into_owned()
     }
 }
 
-/// The slot of each rank, by the last verdict. A member's own card lags while it is stopped in a regroup.
+/// The slot of each rank, by the last decision. A member's own control block lags while it is stopped in a regroup.
 fn slots(file: &Inspector, geometry: &Geometry) -> Result<Vec<usize>> {
-    let start = geometry.accord().0;
-    let bits: [u64; accord::MAX_SLOTS / 64] = match accord::unpack(file.read(start + accord::DECISION)?) {
-        (0, _) => [u64::MAX; _],
-        (_, winner) if winner < geometry.size => {
-            file.read(start + accord::record(winner) + accord::MEMBERS)?
-        }
-        (_, winner) => {
-            return Err(file.corrupt(format_args!("the decision at offset {start} names slot {winner}")));
-        }
-    };
+    let start = geometry.consensus().0;
+    let bits: [u64; consensus::MAX_SLOTS / 64] =
+        match consensus::unpack(file.read(start + consensus::DECISION)?) {
+            (0, _) => [u64::MAX; _],
+            (_, winner) if winner < geometry.size => {
+                file.read(start + consensus::record(winner) + consensus::PROPOSED_MEMBERS)?
+            }
+            (_, winner) => {
+                return Err(file.corrupt(format_args!("the decision at offset {start} names slot {winner}")));
+            }
+        };
     Ok((0..geometry.size).filter(|slot| bits[slot / 64] >> (slot % 64) & 1 == 1).collect())
 }
 
@@ -70,24 +74,24 @@ pub(super) fn read(file: &Inspector, taken: &[usize], segment: &Snapshot) -> Res
         |is_late: &dyn Fn(usize) -> bool| slots.iter().copied().filter(|slot| is_late(*slot)).collect();
 
     let rank = |(slot, member): (usize, &Member)| {
-        let has_given_up = member.word(card::GAVE_UP) > member.word(card::EPOCH);
-        let other = (member.word(card::ERRAND) >> 8) as usize;
-        let errand = Operation::from_code(member.word(card::ERRAND) as u32 & 0xff);
-        let [tail, head] = match errand.filter(|_| other < geometry.size) {
+        let has_given_up = member.word(control::GAVE_UP) > member.word(control::EPOCH);
+        let other = (member.word(control::OPERATION) >> 8) as usize;
+        let current = Operation::from_code(member.word(control::OPERATION) as u32 & 0xff);
+        let [tail, head] = match current.filter(|_| other < geometry.size) {
             Some(Operation::Send) => positions(file, &geometry, slot, other)?,
             Some(Operation::Recv) => positions(file, &geometry, other, slot)?,
             _ => [0; 2],
         };
-        let (operation, waits_for) = match errand {
+        let (operation, waits_for) = match current {
             Some(Operation::Regroup) => (
                 Some("regroup".into()),
                 those(&|other| is_alive(other) && members[other].declared < member.declared),
             ),
-            Some(errand) => (Some(errand.to_string()), those(&|slot| slot == other)),
-            None if member.step > member.word(card::LEFT_AT) && !has_given_up => {
+            Some(current) => (Some(current.to_string()), those(&|slot| slot == other)),
+            None if member.step > member.word(control::LEFT_AT) && !has_given_up => {
                 let element =
-                    segment.types.iter().find(|info| info.id == (member.heading.element >> 32) as i32);
-                let call = member.heading.describe(element.map_or("?", |info| &info.layout));
+                    segment.types.iter().find(|info| info.id == (member.header.element >> 32) as i32);
+                let call = member.header.describe(element.map_or("?", |info| &info.layout));
                 (Some(call.to_string()), those(&|other| members[other].step < member.step))
             }
             None => (None, Vec::new()),
@@ -96,7 +100,7 @@ pub(super) fn read(file: &Inspector, taken: &[usize], segment: &Snapshot) -> Res
             slot,
             rank: slots.iter().position(|one| *one == slot),
             id: taken.contains(&slot).then(|| member.id()),
-            completed: member.word(card::COMPLETED),
+            completed: member.word(control::COMPLETED),
             operation,
             has_given_up,
             waits_for: if is_alive(slot) { waits_for } else { Vec::new() },

@@ -5,7 +5,9 @@ use std::ops::Range;
 use super::{Cursor, Inspector, Peer, Ring};
 use crate::channel::layout::Geometry;
 use crate::message::record::{Header, PADDING};
-use crate::ring::layout::{BLOCK_BYTES, MAX_POSITION, Mark, broadcast, cursor, lane, room};
+use crate::protocol::broadcast::layout as broadcast;
+use crate::protocol::broadcast::layout::Latest;
+use crate::protocol::spsc::layout::{BLOCK_BYTES, MAX_POSITION, cursor, lane, room};
 use crate::segment::Kind;
 use crate::{PeerState, Result};
 
@@ -21,7 +23,7 @@ pub(super) struct Site {
     is_wiped: bool,
     /// Agrona's writers move the tail before they commit.
     pub has_early_tail: bool,
-    pub tickets: Option<usize>,
+    pub task_states: Option<usize>,
 }
 
 impl Site {
@@ -35,7 +37,7 @@ impl Site {
             is_broadcast: false,
             is_wiped: false,
             has_early_tail: false,
-            tickets: None,
+            task_states: None,
         }
     }
 
@@ -69,17 +71,17 @@ impl Site {
     pub fn intact_from(&self, file: &Inspector) -> Result<u64> {
         if self.is_broadcast {
             return Ok(self
-                .position(file, self.control + broadcast::HORIZON)?
+                .position(file, self.control + broadcast::TAIL_INTENT)?
                 .saturating_sub(self.capacity as u64));
         }
         self.position(file, self.control + if self.is_wiped { lane::CURSOR } else { lane::HEAD_CACHE })
     }
 
-    fn mark(&self, file: &Inspector) -> Result<Mark> {
-        let horizon = self.position(file, self.control + broadcast::HORIZON)?;
-        let mark = Mark::unpack(
-            file.read(self.control + broadcast::MARK)?,
-            horizon,
+    fn mark(&self, file: &Inspector) -> Result<Latest> {
+        let tail_intent = self.position(file, self.control + broadcast::TAIL_INTENT)?;
+        let mark = Latest::unpack(
+            file.read(self.control + broadcast::LATEST)?,
+            tail_intent,
             file.read(self.control + broadcast::SENT)?,
         );
         if mark.position < MAX_POSITION {
@@ -152,9 +154,9 @@ pub(super) fn read(
         for (is_reply, index) in [false, true].into_iter().zip(geometry.rings_of(sender)) {
             let (data, capacity) = (geometry.ring(index), geometry.capacity);
             let control = if is_broadcast { geometry.broadcast_control().0 } else { data + capacity };
-            let tickets = (geometry.kind == Kind::WorkQueue).then(|| geometry.tickets(index).0);
+            let task_states = (geometry.kind == Kind::WorkQueue).then(|| geometry.task_states(index).0);
             let has_early_tail = is_external(sender);
-            let site = Site { data, capacity, control, is_broadcast, is_wiped, has_early_tail, tickets };
+            let site = Site { data, capacity, control, is_broadcast, is_wiped, has_early_tail, task_states };
             let (writer, readers) =
                 if is_reply { (receivers.start, sender..sender + 1) } else { (sender, receivers.clone()) };
 

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use super::doctor::WATCH;
 use super::{Cursor, Finding, Peer, Ring, Snapshot, holdups, outages};
 use crate::PeerState;
-use crate::ring::layout::OVERHEAD_BYTES;
+use crate::protocol::spsc::layout::OVERHEAD_BYTES;
 
 /// A full ring is back-pressure, and no fault, if its receiver would empty it within this many watches.
 const SLOW_WATCHES: u64 = 4;

@@ -2,8 +2,8 @@
 
 use super::rings::Site;
 use super::{Inspector, Serving, ShardProgress, Snapshot, TableInfo, WorkerProgress};
-use crate::ring::layout::journal;
-use crate::shard::layout::{Progress, Served, Shape, card, refusal};
+use crate::protocol::redo_log::layout as redo_log;
+use crate::shard::layout::{Served, Shape, ShardState, control, refusal};
 use crate::{PeerState, Result};
 
 /// `taken` has the slots that have ever had a peer. The other lanes are holes.
@@ -18,7 +18,9 @@ pub(super) fn read(
         rows: shape.rows,
         columns: shape.columns,
         split: format!("{:?}", shape.split).to_lowercase(),
-        shard_columns: (0..shape.shards).map(|shard| parts[shape.part_of(shard)].columns.clone()).collect(),
+        shard_columns: (0..shape.shards)
+            .map(|shard| parts[shape.split.part_of(shard)].columns.clone())
+            .collect(),
         served: shape.served().map(|layout| serving(file, shape, &layout, taken, segment)).transpose()?,
     })
 }
@@ -35,7 +37,7 @@ fn serving(
     let is_live = |slot| segment.peer(slot).is_some_and(|peer| peer.state != PeerState::Dead);
     let mut workers = Vec::new();
     for &slot in taken.iter().filter(|slot| layout.worker_slots().contains(slot)) {
-        let steps = file.read(layout.card(slot) + card::CLOCK)?;
+        let steps = file.read(layout.control(slot) + control::CLOCK)?;
         let mut worker =
             WorkerProgress { slot, lag_bytes: 0, steps, steps_behind: None, cut_off_reason: None };
         for (index, shard) in shards.iter_mut().enumerate() {
@@ -66,8 +68,8 @@ fn serving(
 fn progress(file: &Inspector, layout: &Served, shard: usize) -> Result<ShardProgress> {
     let [_, (logs, _), ..] = layout.arrays;
     let log = logs + shard * layout.store.log_bytes();
-    let commit = file.read::<u64>(log + journal::COMMIT)? >> 1;
-    let Progress { updates, step, learning_rate, .. } = file.read(log + journal::notes(commit))?;
+    let commit = file.read::<u64>(log + redo_log::COMMIT)? >> 1;
+    let ShardState { updates, step, learning_rate, .. } = file.read(log + redo_log::metadata(commit))?;
     Ok(ShardProgress { updates, optimizer_step: step, learning_rate, lag_bytes: 0 })
 }
 

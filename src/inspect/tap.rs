@@ -7,7 +7,7 @@ use super::rings::Site;
 use super::{Inspector, Ring};
 use crate::Result;
 use crate::message::record::{HEADER_BYTES, Header, PADDING};
-use crate::ring::layout::{TICKET_SPAN, Ticket};
+use crate::protocol::claims::layout::{TASK_SPAN, TaskState};
 
 /// How much is read at a time, unless one record is larger.
 const BLOCK_BYTES: u64 = 256 << 10;
@@ -106,11 +106,11 @@ impl Tap<'_> {
         let wanted = BLOCK_BYTES.max(first.map_or(0, |first| first.stride() as u64));
         let mut block = vec![0; available.min(wanted) as usize];
         file.read_into(offset, &mut block)?;
-        let first_ticket = (offset - site.data) / TICKET_SPAN;
-        let mut tickets = Vec::<u64>::new();
-        if let Some(all) = site.tickets {
-            tickets.resize((offset - site.data + block.len()).div_ceil(TICKET_SPAN) - first_ticket, 0);
-            file.read_into(all + 8 * first_ticket, tickets.as_mut_bytes())?;
+        let first_ticket = (offset - site.data) / TASK_SPAN;
+        let mut task_states = Vec::<u64>::new();
+        if let Some(all) = site.task_states {
+            task_states.resize((offset - site.data + block.len()).div_ceil(TASK_SPAN) - first_ticket, 0);
+            file.read_into(all + 8 * first_ticket, task_states.as_mut_bytes())?;
         }
         if site.intact_from(file)? > start {
             self.next = tail;
@@ -134,10 +134,10 @@ impl Tap<'_> {
             }
             let Some(after) = body.get(header.stride() - HEADER_BYTES..) else { break };
             if header.type_id() != PADDING {
-                let ticket = tickets.get(position as usize % site.capacity / TICKET_SPAN - first_ticket);
-                let deliveries = match ticket.copied().map(Ticket::unpack) {
-                    Some(Ticket::Done(done)) if done >= position => None,
-                    Some(Ticket::Taken { deliveries, .. }) => Some(deliveries.into()),
+                let state = task_states.get(position as usize % site.capacity / TASK_SPAN - first_ticket);
+                let deliveries = match state.copied().map(TaskState::unpack) {
+                    Some(TaskState::Done(done)) if done >= position => None,
+                    Some(TaskState::Taken { deliveries, .. }) => Some(deliveries.into()),
                     _ => Some(0),
                 };
                 visit(position, header.type_id(), &body[..header.payload_bytes()], deliveries);

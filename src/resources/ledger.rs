@@ -12,15 +12,16 @@ use std::time::{Duration, Instant};
 use super::allot::{Grant, Pool};
 use super::{Resources, host};
 use crate::segment::layout::{Parameters, body_offset};
-use crate::segment::{Blueprint, Kind, Peer, Place, Role, Segment};
+use crate::segment::{Kind, Peer, Place, Role, Segment, SlotToken, Spec};
 use crate::sys::sync::fence;
+use crate::wait::{Deadline, retry, retry_every};
 use crate::{Error, PeerInfo, PeerState, Result};
 
 pub(crate) const NAME: &str = "ringshard.ledger";
 const SLOTS: usize = 4096;
 const RECORD_BYTES: usize = 16 << 10;
 /// Taking leases needs a few milliseconds, unless that process is stopped.
-const PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(20);
 
 const fn record_offset(slot: usize) -> usize {
@@ -111,7 +112,7 @@ impl Ledger {
     /// The ledger in this folder. The default is `$RINGSHARD_DIR`, or else the user's own folder in `/dev/shm`.
     pub fn open(folder: Option<&Path>) -> Result<Self> {
         let (parameters, bytes) = (Parameters::default(), record_offset(SLOTS));
-        let blueprint = Blueprint {
+        let spec = Spec {
             slots: SLOTS,
             parameters,
             bytes,
@@ -119,7 +120,7 @@ impl Ledger {
             durable: false,
             group_access: true,
         };
-        let segment = Segment::open(Place::new(folder, NAME)?, Kind::Ledger, Some(&blueprint), |_| false)?;
+        let segment = Segment::open(Place::new(folder, NAME)?, Kind::Ledger, Some(&spec), |_| false)?;
         if (segment.header().slots(), segment.header().bytes) != (SLOTS, bytes as u64) {
             return Err(segment.misfit());
         }
@@ -218,29 +219,34 @@ impl Ledger {
             }
             drop(lock);
             waiting(&refusal)?;
-            // Each look takes the lock, so it waits for a sign that one is worth it.
-            let (seen, started) = (records.len(), Instant::now());
-            while started.elapsed() < 10 * POLL && self.present()?.len() >= seen {
-                std::thread::sleep(POLL);
-            }
+            // Each attempt takes the lock, so it waits for a sign that one is worth it.
+            let has_anyone_left = || Ok((self.present()?.len() < records.len()).then_some(()));
+            retry_every(POLL, Deadline::After(10 * POLL), has_anyone_left)?;
         }
     }
 
+    /// Takes the ledger's lock. It gives up only if one holder keeps that for too long.
     fn lock(&self) -> Result<Peer> {
-        let mut since = (self.segment.state(0).generation(), Instant::now());
+        let attempt = || match Peer::join(&self.segment, Role::Keeper, 0..1, |_| Ok(())) {
+            Err(Error::Busy { .. }) => Ok(None),
+            Ok(_) if self.segment.is_unlinked() => Err(self.segment.removed()),
+            joined => joined.map(|(peer, ())| Some(peer)),
+        };
+        let mut generation = self.segment.state(0).generation();
+        let mut since = Instant::now();
         loop {
-            match Peer::join(&self.segment, Role::Keeper, 0..1, |_| Ok(())) {
-                Err(Error::Busy { .. }) => std::thread::sleep(Duration::from_micros(500)),
-                Ok(_) if self.segment.is_unlinked() => return Err(self.segment.removed()),
-                joined => return joined.map(|(peer, ())| peer),
+            if let Some(peer) = retry(Deadline::After(LOCK_TIMEOUT / 16), attempt)? {
+                return Ok(peer);
             }
-            if self.segment.state(0).generation() != since.0 {
-                since = (self.segment.state(0).generation(), Instant::now());
-            } else if since.1.elapsed() > PATIENCE {
-                let Some(peer) = self.segment.describe_locker(0, Role::Keeper) else { continue };
+            if self.segment.state(0).generation() != generation {
+                generation = self.segment.state(0).generation();
+                since = Instant::now();
+            } else if since.elapsed() > LOCK_TIMEOUT
+                && let Some(peer) = self.segment.describe_locker(0, Role::Keeper)
+            {
                 let (place, remedy) = (self.segment.place(), "continue that process, or end it");
                 let message = format!(
-                    "timed out after {PATIENCE:?} waiting for the ledger {place}: {peer} has its lock, and is {}\n  {remedy}",
+                    "timed out after {LOCK_TIMEOUT:?} waiting for the ledger {place}: {peer} has its lock, and is {}\n  {remedy}",
                     peer.state
                 );
                 return Err(Error::TimedOut { message, peer: Some(peer.into()) });
@@ -284,7 +290,8 @@ impl Ledger {
             )));
         }
         let first = (1..SLOTS).find(|slot| !self.segment.state(*slot).is_present()).unwrap_or(1);
-        let prepare = |slot| {
+        let prepare = |token: &SlotToken| {
+            let slot = token.slot();
             self.segment.allocate(record_offset(slot), 8 + text.len())?;
             // Pairs with the fence in `records`.
             fence(std::sync::atomic::Ordering::Release);

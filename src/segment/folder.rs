@@ -93,7 +93,7 @@ impl Place {
 
     pub fn io(&self, verb: &str, cause: io::Error) -> Error {
         let remedy = "the filesystem needs O_TMPFILE and fallocate; set RINGSHARD_DIR to a folder on tmpfs";
-        let is_unfit = cause.raw_os_error() == Some(libc::EOPNOTSUPP);
+        let is_unfit = cause.kind() == io::ErrorKind::Unsupported && cause.raw_os_error().is_some();
         Error::io(
             format!("{verb} {self}"),
             if is_unfit { io::Error::new(cause.kind(), format!("{cause}\n  {remedy}")) } else { cause },

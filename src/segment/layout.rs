@@ -36,7 +36,7 @@ pub(crate) const MAX_SLOTS: usize = 4096;
 
 pub(crate) const PRESENCE_LOCK: u64 = 0;
 /// A ledger's keeper first locks as many bytes from here on as its pid says.
-pub(crate) const SIGNED_LOCK: u64 = 1 << 32;
+pub(crate) const PID_LOCK: u64 = 1 << 32;
 
 const _: () = assert!(size_of::<Header>() == 256 && size_of::<TypeDescription>() == 256 && SLOTS == 36_864);
 
@@ -188,7 +188,7 @@ coded! {
         Closed = 2 "closed",
         Dead = 3 "dead",
         // Dead, and its identity has been moved aside for a successor's.
-        Buried = 4 "dead",
+        Replaced = 4 "dead",
         External = 5 "external",
     }
 }
@@ -199,8 +199,8 @@ pub(crate) mod slot {
     pub const STATE: usize = 0;
     /// How many of this slot's deaths a receiver has reported.
     pub const DEATHS_REPORTED: usize = 8;
-    /// A bit for each doorbell that the peer listens to.
-    pub const DOORBELLS: usize = 16;
+    /// A bit for each wake-up FIFO that the peer listens to.
+    pub const WAKE_FIFOS: usize = 16;
     /// The bit of what the peer is asleep for, or zero. Only for show.
     pub const AWAITED: usize = 24;
     /// The [`Identity`](super::Identity) of the present or last peer.

@@ -11,17 +11,22 @@ use std::time::{Duration, Instant, SystemTime};
 
 use zerocopy::IntoBytes;
 
-use super::layout::{Fault, Header, MAGIC, PRESENCE_LOCK, Parameters, VERSION, body_offset};
-use super::{Kind, Place, Segment, allocate, annex};
+use super::handle::allocate;
+use super::layout::{
+    Fault, Header, MAGIC, MEMBERSHIP, PRESENCE_LOCK, Parameters, SLOT_BYTES, SLOTS, VERSION, body_offset,
+};
+use super::peer_table::PeerTable;
+use super::{Kind, Place, Segment, sidecar};
 use crate::sys::lock::{Locker, Mode};
 use crate::sys::{self, Origin, Region};
+use crate::wait::{Deadline, retry};
 use crate::{Error, Result};
 
 /// Removal holds the exclusive lock for microseconds, unless that process is stopped.
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(10);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What to create if the name is free.
-pub(crate) struct Blueprint {
+pub(crate) struct Spec {
     pub slots: usize,
     pub parameters: Parameters,
     /// The file's length.
@@ -35,64 +40,55 @@ pub(crate) struct Blueprint {
 pub(crate) type Initialise<'a> = &'a dyn Fn(Segment) -> Result<()>;
 
 impl Segment {
-    /// Opens the segment at `place`, or creates it from `blueprint`. What dead peers left there is
+    /// Opens the segment at `place`, or creates it from `spec`. What dead peers left there is
     /// replaced, unless it is durable and `worth_keeping`.
     pub fn open(
         place: Place,
         kind: Kind,
-        blueprint: Option<&Blueprint>,
+        spec: Option<&Spec>,
         worth_keeping: fn(&Self) -> bool,
     ) -> Result<Self> {
-        Self::open_with(place, kind, blueprint, worth_keeping, None)
+        Self::open_with(place, kind, spec, worth_keeping, None)
     }
 
     /// As [`open`](Self::open). `initialise` fills a new segment before anyone can see it.
     pub fn open_with(
         place: Place,
         kind: Kind,
-        blueprint: Option<&Blueprint>,
+        spec: Option<&Spec>,
         worth_keeping: fn(&Self) -> bool,
         initialise: Option<Initialise<'_>>,
     ) -> Result<Self> {
         place.prepare_folder()?;
-        let mut started = None;
-        loop {
-            let opened = match (sys::file::open(&place.path()), blueprint) {
-                (Ok(file), _) => Self::attach(&place, file, kind, worth_keeping)?,
-                (Err(cause), Some(blueprint)) if cause.kind() == ErrorKind::NotFound => {
-                    Self::create(&place, kind, blueprint, worth_keeping, initialise)?
-                }
-                (Err(cause), _) => return Err(place.io("open", cause)),
-            };
-            match opened {
-                Some(segment) => return Ok(segment),
-                None if started.get_or_insert_with(Instant::now).elapsed() < REMOVAL_PATIENCE => {
-                    std::thread::sleep(Duration::from_micros(100))
-                }
-                None => {
-                    let remedy = "continue or end the process that is stopped there";
-                    return Err(Error::busy(format!(
-                        "{place} is being opened or removed, for too long\n  {remedy}"
-                    )));
-                }
+        let attempt = || match (sys::file::open(&place.path()), spec) {
+            (Ok(file), _) => Self::attach(&place, file, kind, worth_keeping),
+            (Err(cause), Some(spec)) if cause.kind() == ErrorKind::NotFound => {
+                Self::create(&place, kind, spec, worth_keeping, initialise)
             }
+            (Err(cause), _) => Err(place.io("open", cause)),
+        };
+        // The first attempt does not count against the deadline, since filling a large table may take longer.
+        if let Some(segment) = attempt()? {
+            return Ok(segment);
         }
+        retry(Deadline::After(REMOVAL_TIMEOUT), attempt)?.ok_or_else(|| {
+            let remedy = "continue or end the process that is stopped there";
+            Error::busy(format!("{place} is being opened or removed, for too long\n  {remedy}"))
+        })
     }
 
-    /// A segment in a file that has no name in any folder. An empty one is made from `blueprint`.
+    /// A segment in a file that has no name in any folder. An empty one is made from `spec`.
     #[cfg(feature = "shard")]
     pub fn in_file(
         place: &Place,
         file: File,
         kind: Kind,
-        blueprint: Option<&Blueprint>,
+        spec: Option<&Spec>,
         initialise: Option<Initialise<'_>>,
     ) -> Result<Self> {
         let failed = |cause| place.io("open", cause);
-        if let Some(blueprint) =
-            blueprint.filter(|_| file.metadata().is_ok_and(|metadata| metadata.len() == 0))
-        {
-            return Self::build(place, file, kind, blueprint, |_| false, initialise);
+        if let Some(spec) = spec.filter(|_| file.metadata().is_ok_and(|metadata| metadata.len() == 0)) {
+            return Self::build(place, file, kind, spec, |_| false, initialise);
         }
         match read_header(place, &file)? {
             header if header.kind == kind as u32 => Self::map(place, file, header, |_| false).map_err(failed),
@@ -105,7 +101,7 @@ impl Segment {
         place: &Place,
         file: File,
         kind: Kind,
-        blueprint: &Blueprint,
+        spec: &Spec,
         worth_keeping: fn(&Self) -> bool,
         initialise: Option<Initialise<'_>>,
     ) -> Result<Self> {
@@ -114,14 +110,14 @@ impl Segment {
             magic: MAGIC,
             version: VERSION,
             kind: kind as u32,
-            bytes: blueprint.bytes as u64,
+            bytes: spec.bytes as u64,
             id: RandomState::new().hash_one((std::process::id(), Instant::now())),
             created_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
-            slots: blueprint.slots as u32,
-            flags: if blueprint.durable { Header::DURABLE } else { 0 },
-            parameters: blueprint.parameters,
+            slots: spec.slots as u32,
+            flags: if spec.durable { Header::DURABLE } else { 0 },
+            parameters: spec.parameters,
         };
-        let ranges = [&[(0, body_offset(blueprint.slots))], &blueprint.allocated[..]].concat();
+        let ranges = [&[(0, body_offset(spec.slots))], &spec.allocated[..]].concat();
         allocate(&file, place, "create", &ranges)?;
         file.set_len(header.bytes).and_then(|()| file.write_all_at(header.as_bytes(), 0)).map_err(failed)?;
         if let Some(initialise) = initialise {
@@ -138,15 +134,14 @@ impl Segment {
     fn create(
         place: &Place,
         kind: Kind,
-        blueprint: &Blueprint,
+        spec: &Spec,
         worth_keeping: fn(&Self) -> bool,
         initialise: Option<Initialise<'_>>,
     ) -> Result<Option<Self>> {
         let failed = |cause| place.io("create", cause);
-        let file =
-            sys::file::create_unnamed(place.folder(), if blueprint.group_access { 0o660 } else { 0o600 })
-                .map_err(failed)?;
-        let mut segment = Self::build(place, file, kind, blueprint, worth_keeping, initialise)?;
+        let file = sys::file::create_unnamed(place.folder(), if spec.group_access { 0o660 } else { 0o600 })
+            .map_err(failed)?;
+        let mut segment = Self::build(place, file, kind, spec, worth_keeping, initialise)?;
         let locker = Locker::new(&segment.file).map_err(failed)?;
         locker.try_lock(PRESENCE_LOCK, Mode::Shared).map_err(failed)?;
         segment.presence = Some(locker.hold().map_err(failed)?);
@@ -198,6 +193,10 @@ impl Segment {
         Ok(Self {
             place: place.clone(),
             file,
+            peers: PeerTable::new(
+                &region.part(MEMBERSHIP, 16),
+                region.part(SLOTS, header.slots() * SLOT_BYTES),
+            ),
             region,
             header,
             origin: Origin::here()?,
@@ -277,7 +276,7 @@ fn remove_unless(
     if !locker.try_lock(PRESENCE_LOCK, Mode::Exclusive)? || !names(place, file) || keep() {
         return Ok(false);
     }
-    annex::remove(&annex::folder(place, id));
+    sidecar::remove(&sidecar::folder(place, id));
     fs::remove_file(place.path())?;
     Ok(true)
 }

@@ -1,26 +1,23 @@
-//! The peer table: taking a slot, leaving it, and finding out that its holder died.
+//! A peer: taking a slot, leaving it, and naming whoever has one.
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::time::Duration;
 
-use zerocopy::{FromZeros, IntoBytes};
-
-use super::layout::{
-    self, Identity, MEMBERSHIP, SIGNED_LOCK, SLOTS_USED, State, Status, slot, slot_lock, slot_offset,
-};
-use super::{Role, Segment};
-use crate::sys::lock::{self, Held, Locker, Mode};
-use crate::sys::sync::{AtomicU64, fence};
+use super::layout::{self, Identity, PID_LOCK, State, Status, slot, slot_lock, slot_offset};
+use super::{Role, Segment, SlotToken};
+use crate::sys::lock::{self, Locker, Mode};
 use crate::sys::{Word, process};
+use crate::wait::{Deadline, retry};
 use crate::{Error, PeerInfo, PeerState, Result};
+
+/// A peer says that it has closed a moment before it unlocks. Whoever needs that very slot waits this long for it.
+const UNLOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// This process's slot in a segment.
 pub(crate) struct Peer {
-    /// Dropped before the segment, which checks that nobody is left.
-    _lock: Held,
+    token: SlotToken,
     segment: Arc<Segment>,
-    slot: usize,
     state: State,
 }
 
@@ -30,39 +27,42 @@ impl Peer {
         segment: &Arc<Segment>,
         role: Role,
         slots: Range<usize>,
-        prepare: impl FnOnce(usize) -> Result<T>,
+        prepare: impl FnOnce(&SlotToken) -> Result<T>,
     ) -> Result<(Self, T)> {
         if !segment.origin.is_here() {
             return Err(Error::Forked);
         }
         let failed = |cause| segment.place.io("attach to", cause);
         let locker = Locker::new(&segment.file).map_err(failed)?;
-        // Whoever finds it stopped with the slot must be able to name it, even before it is published.
-        if role == Role::Keeper
-            && !locker
-                .try_lock_range(SIGNED_LOCK, std::process::id().into(), Mode::Exclusive)
-                .map_err(failed)?
-        {
-            return Err(Error::busy(format!("{} is locked", segment.place)));
+        if role == Role::Keeper {
+            // Whoever finds it stopped with the slot must be able to name it, even before it is published.
+            let pid = std::process::id().into();
+            if !locker.try_lock_range(PID_LOCK, pid, Mode::Exclusive).map_err(failed)? {
+                return Err(Error::busy(format!("{} is locked", segment.place)));
+            }
         }
         for slot in slots.clone() {
-            let is_ours = || segment.state(slot).status() != Status::External;
+            let status = || segment.state(slot).status();
             let try_lock = || locker.try_lock(slot_lock(slot), Mode::Exclusive).map_err(failed);
-            let mut is_locked = is_ours() && try_lock()?;
-            // A peer says that it has closed a moment before it unlocks.
-            for _ in 0..if slots.len() == 1 { 100 } else { 0 } {
-                if !is_locked && segment.state(slot).status() == Status::Closed {
-                    std::thread::sleep(std::time::Duration::from_millis(1));
-                    is_locked = try_lock()?;
-                }
+            if status() == Status::External {
+                continue;
             }
-            // The second look is under the lock, which an external peer's maker also holds.
-            if is_locked && is_ours() {
-                let lock = locker.hold().map_err(failed)?;
-                segment.bury_predecessor(slot);
-                let prepared = prepare(slot)?;
-                let state = segment.publish(slot, role);
-                return Ok((Self { _lock: lock, segment: segment.clone(), slot, state }, prepared));
+            let mut is_locked = try_lock()?;
+            if !is_locked && slots.len() == 1 && status() == Status::Closed {
+                let attempt = || {
+                    is_locked = try_lock()?;
+                    Ok((is_locked || status() != Status::Closed).then_some(()))
+                };
+                retry(Deadline::After(UNLOCK_TIMEOUT), attempt)?;
+            }
+            // The status is read again under the lock, which an external peer's maker also holds.
+            if is_locked && status() != Status::External {
+                let token =
+                    SlotToken::new(slot, locker.hold().map_err(failed)?, &segment.region, segment.origin);
+                segment.peers.replace_dead(slot);
+                let prepared = prepare(&token)?;
+                let state = segment.peers.attach(slot, &Identity::own(role));
+                return Ok((Self { token, segment: segment.clone(), state }, prepared));
             }
         }
         let place = &segment.place;
@@ -76,7 +76,11 @@ impl Peer {
     }
 
     pub fn slot(&self) -> usize {
-        self.slot
+        self.token.slot()
+    }
+
+    pub fn token(&self) -> &SlotToken {
+        &self.token
     }
 
     pub fn generation(&self) -> u32 {
@@ -84,8 +88,8 @@ impl Peer {
     }
 
     /// Where this peer shows what it is blocked on.
-    pub fn sign(&self) -> Word {
-        self.segment.region.word(slot_offset(self.slot) + slot::AWAITED)
+    pub fn blocked_on(&self) -> Word {
+        self.segment.region.word(slot_offset(self.slot()) + slot::AWAITED)
     }
 
     /// Tells the others that this peer has left. Dropping it does too.
@@ -105,7 +109,7 @@ impl Peer {
 
     fn change(&self, from: Status, to: Status) {
         if self.segment.origin.is_here() {
-            self.segment.change(self.slot, self.state.with(from), self.state.with(to));
+            self.segment.peers.change(self.slot(), self.state.with(from), self.state.with(to));
         }
     }
 }
@@ -117,32 +121,19 @@ impl Drop for Peer {
 }
 
 impl Segment {
-    pub fn slot_word(&self, slot: usize, field: usize) -> &AtomicU64 {
-        self.region.atomic(slot_offset(slot) + field)
-    }
-
+    #[inline]
     pub fn state(&self, slot: usize) -> State {
-        // Acquire: pairs with `publish` and `change`, so whatever the peer did before is visible.
-        State(self.slot_word(slot, slot::STATE).load(Acquire))
+        self.peers.state(slot)
     }
 
     /// Those of `slots` that anyone may ever have taken.
     pub fn used(&self, slots: &Range<usize>) -> Range<usize> {
-        // Relaxed: it is raised before the membership word, which whoever needs it has acquired.
-        slots.start..(self.region.atomic(SLOTS_USED).load(Relaxed) as usize).clamp(slots.start, slots.end)
+        self.peers.used(slots)
     }
 
     /// Asks the kernel about each attached peer of `slots`, and marks the dead for all to see.
     pub fn probe(&self, slots: &Range<usize>) -> Result<()> {
-        for slot in self.used(slots) {
-            // A peer is marked attached only while it holds its lock. If the state is the same
-            // after the lock was seen free, as `change` checks, then it never closed.
-            let state = self.state(slot);
-            if state.status() == Status::Attached && !self.is_locked(slot)? {
-                self.change(slot, state, state.died());
-            }
-        }
-        Ok(())
+        self.peers.probe(slots, |slot| self.is_locked(slot))
     }
 
     /// Whether a live process holds `slot`, published or not.
@@ -150,58 +141,9 @@ impl Segment {
         lock::is_held(&self.file, slot_lock(slot)).map_err(|cause| self.place.io("probe", cause))
     }
 
-    fn change(&self, slot: usize, from: State, to: State) {
-        // Release: pairs with `state`.
-        if self.slot_word(slot, slot::STATE).compare_exchange(from.0, to.0, AcqRel, Acquire).is_ok() {
-            self.announce();
-        }
-    }
-
-    fn announce(&self) {
-        // Release: pairs with `Watch::census`.
-        self.region.atomic(MEMBERSHIP).fetch_add(1, Release);
-    }
-
-    /// Records the death of a peer that did not close. The caller holds the slot's lock.
-    fn bury_predecessor(&self, slot: usize) {
-        let state = self.state(slot);
-        if state.status() == Status::Attached {
-            self.change(slot, state, state.died());
-        }
-        let state = self.state(slot);
-        if state.status() == Status::Dead {
-            let identity = self.identity(slot, slot::IDENTITY);
-            self.region.store(slot_offset(slot) + slot::DEAD_IDENTITY, identity.as_bytes());
-            self.change(slot, state, state.with(Status::Buried));
-        }
-    }
-
-    fn publish(&self, slot: usize, role: Role) -> State {
-        let (pid, pid_namespace, name) = (std::process::id(), process::pid_namespace(), process::own_name());
-        let identity = Identity { pid, role: role as u32, pid_namespace, name };
-        // Pairs with the fence in `describe_dead`: whoever reads this identity sees the burial.
-        fence(Release);
-        self.region.store(slot_offset(slot) + slot::IDENTITY, identity.as_bytes());
-        [slot::DOORBELLS, slot::AWAITED]
-            .into_iter()
-            .for_each(|field| self.slot_word(slot, field).store(0, Relaxed));
-        self.region.atomic(SLOTS_USED).fetch_max(slot as u64 + 1, Relaxed);
-        let state = self.state(slot).taken(Status::Attached);
-        // Release: pairs with `state`.
-        self.slot_word(slot, slot::STATE).store(state.0, Release);
-        self.announce();
-        state
-    }
-
-    fn identity(&self, slot: usize, field: usize) -> Identity {
-        let mut identity = Identity::new_zeroed();
-        self.region.load(slot_offset(slot) + field, identity.as_mut_bytes());
-        identity
-    }
-
     /// The peer that is, or last was, in `slot`.
     pub fn describe(&self, slot: usize) -> PeerInfo {
-        let identity = self.identity(slot, slot::IDENTITY);
+        let identity = self.peers.identity(slot);
         identity.describe(match self.state(slot).status() {
             Status::Attached => identity.live_state(),
             Status::External => PeerState::External,
@@ -209,35 +151,33 @@ impl Segment {
         })
     }
 
-    /// The process that holds the signed lock, and so `slot`.
+    /// The process that holds the pid lock, and so `slot`.
     pub fn describe_locker(&self, slot: usize, role: Role) -> Option<PeerInfo> {
-        let pid = lock::length_at(&self.file, SIGNED_LOCK).ok()?? as u32;
-        let unpublished = || PeerInfo {
-            role: role.to_string(),
-            pid,
-            name: String::new(),
-            state: process::state(pid),
-            cause: None,
-            rank: None,
-        };
-        Some(
-            Some(self.describe(slot))
-                .filter(|peer| peer.pid == pid && peer.state != PeerState::Dead)
-                .unwrap_or_else(unpublished),
-        )
+        let pid = lock::length_at(&self.file, PID_LOCK).ok()?? as u32;
+        let published = self.describe(slot);
+        if published.pid == pid && published.state != PeerState::Dead {
+            return Some(published);
+        }
+        let state = process::state(pid);
+        Some(PeerInfo { role: role.to_string(), pid, name: String::new(), state, cause: None, rank: None })
     }
 
     /// The peer that last died in `slot`.
     pub fn describe_dead(&self, slot: usize) -> PeerInfo {
-        let (before, identity) = (self.state(slot), self.identity(slot, slot::IDENTITY));
-        // Pairs with the fence in `publish`.
-        fence(Acquire);
-        let in_place = before.status() == Status::Dead && self.state(slot) == before;
-        if in_place { identity } else { self.identity(slot, slot::DEAD_IDENTITY) }.describe(PeerState::Dead)
+        self.peers.dead_identity(slot).describe(PeerState::Dead)
     }
 }
 
 impl Identity {
+    fn own(role: Role) -> Self {
+        Self {
+            pid: std::process::id(),
+            role: role as u32,
+            pid_namespace: process::pid_namespace(),
+            name: process::own_name(),
+        }
+    }
+
     /// What the process is doing, given that it holds its lock.
     pub fn live_state(&self) -> PeerState {
         if self.pid_namespace == process::pid_namespace() {

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::Place;
 use super::layout::{self, MAX_TYPES, SLOTS, TYPE_KEYS, TypeDescription, description_offset};
-use super::{Place, Segment};
 use crate::message::MessageType;
 use crate::sys::Region;
 use crate::{Error, Message, Result, Untyped};
@@ -30,8 +30,8 @@ fn search(id: i32) -> impl Iterator<Item = usize> {
 }
 
 impl Types {
-    pub(super) fn new(segment: &Segment) -> Self {
-        Self { region: segment.region.part(0, SLOTS), place: segment.place.clone() }
+    pub(super) fn new(segment: &Region, place: &Place) -> Self {
+        Self { region: segment.part(0, SLOTS), place: place.clone() }
     }
 
     /// Records the type, or checks it against what is recorded for its id. Nearly always this is one

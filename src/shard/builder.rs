@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use zerocopy::transmute;
 
-use super::layout::{Progress, Shape};
+use super::layout::{Shape, ShardState, Storage};
 use super::source::Source;
 use super::{Init, Split, Table};
 use crate::files::batches;
 use crate::kernel::Optimizer;
-use crate::segment::{Blueprint, Initialise, Kind, Place, Segment};
+use crate::segment::{Initialise, Kind, Place, Segment, Spec};
 use crate::{Error, Result};
 
 const DEFAULT_OPTIMIZER: Optimizer = Optimizer::sgd(0.01);
@@ -142,7 +142,11 @@ impl TableBuilder {
                 table.write_rows(rows.start as u32, &batch)
             })
         })?;
-        self.check(&table, Shape { rows, columns, split: self.split, ..table.shape }).map(|()| table)
+        self.check(
+            &table,
+            Shape { rows, columns, split: self.split, storage: Storage::of(self.split), ..table.shape },
+        )
+        .map(|()| table)
     }
 
     /// Opens a table that exists, and agrees with the options that were given.
@@ -168,12 +172,12 @@ impl TableBuilder {
         }
     }
 
-    fn segment(&self, blueprint: Option<&Blueprint>, initialise: Option<Initialise<'_>>) -> Result<Segment> {
+    fn segment(&self, spec: Option<&Spec>, initialise: Option<Initialise<'_>>) -> Result<Segment> {
         let place = Place::new(self.folder.as_deref(), &self.name)?;
         let Some(path) = &self.file else {
-            return Segment::open_with(place, Kind::Table, blueprint, |_| true, initialise);
+            return Segment::open_with(place, Kind::Table, spec, |_| true, initialise);
         };
-        if blueprint.is_some() && self.split == Split::Rows {
+        if spec.is_some() && Storage::of(self.split) == Storage::Logged {
             return Err(Error::Invalid(
                 "a served table needs its name in the segment folder, and cannot be in another file".into(),
             ));
@@ -183,14 +187,22 @@ impl TableBuilder {
             .write(true)
             .open(path)
             .map_err(|cause| Error::io(format!("open {path:?}"), cause))?;
-        Segment::in_file(&place, file, Kind::Table, blueprint, initialise)
+        Segment::in_file(&place, file, Kind::Table, spec, initialise)
     }
 
     fn shape(&self, rows: usize, columns: usize, optimizer: Optimizer) -> Result<Shape> {
         let (shards, workers) = (self.shards.unwrap_or(1), self.workers.unwrap_or(DEFAULT_WORKERS));
         let optimizer = self.optimizer.unwrap_or(optimizer);
         let optimizer = optimizer.learning_rate(self.learning_rate.unwrap_or(optimizer.learning_rate));
-        let shape = Shape { rows, columns, split: self.split, shards, workers, optimizer };
+        let shape = Shape {
+            rows,
+            columns,
+            split: self.split,
+            storage: Storage::of(self.split),
+            shards,
+            workers,
+            optimizer,
+        };
         shape.optimizer.check().and(shape.checked().map_err(Error::Invalid))
     }
 
@@ -218,7 +230,7 @@ impl TableBuilder {
         step: u64,
         fill: impl Fn(&mut Table) -> Result<()>,
     ) -> Result<(Table, bool)> {
-        let blueprint = Blueprint {
+        let spec = Spec {
             slots: shape.slots(),
             parameters: shape.parameters(),
             bytes: shape.bytes(),
@@ -230,14 +242,15 @@ impl TableBuilder {
         let initialise = |unnamed: Segment| {
             made.set(Some(unnamed.header().id));
             let mut table = Table::new(unnamed)?;
-            let progress =
-                Progress { step, learning_rate: shape.optimizer.learning_rate, ..Progress::default() };
-            if let Some(hub) = &mut table.hub {
-                (0..shape.shards).for_each(|shard| hub.store.initialise_notes(shard, transmute!(progress)));
+            let state =
+                ShardState { step, learning_rate: shape.optimizer.learning_rate, ..ShardState::default() };
+            if let Some(shared) = &mut table.shared {
+                (0..shape.shards)
+                    .for_each(|shard| shared.store.initialise_metadata(shard, transmute!(state)));
             }
             fill(&mut table)
         };
-        let segment = self.segment(Some(&blueprint), Some(&initialise))?;
+        let segment = self.segment(Some(&spec), Some(&initialise))?;
         let is_new = made.get() == Some(segment.header().id);
         Ok((Table::new(segment)?, is_new))
     }

@@ -4,21 +4,21 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
-use std::time::{Duration, Instant};
+
+use std::time::Duration;
 
 use safetensors::Dtype;
 use zerocopy::IntoBytes;
 
 use super::Table;
 use super::connection::wait;
-use super::hub::Hub;
-use super::layout::card;
+use super::shared::SharedState;
+
 use crate::files::{Destination, batches, tensors};
 use crate::kernel::Optimizer;
-use crate::ring::{Look, Patience, Wait, Waiter};
 use crate::segment::{Awaited, Peer, Role};
-use crate::sys::sync::fence;
+use crate::wait::{Deadline, Poll, Wait, Waiter, retry};
+
 use crate::{Error, Result};
 
 pub(super) const VERSION: &str = "1";
@@ -27,7 +27,7 @@ pub(super) const VALUES: &str = "weight";
 pub(super) const STATE: &str = "optimizer.state";
 const SETTINGS: [&str; 6] = ["learning_rate", "momentum", "weight_decay", "beta1", "beta2", "epsilon"];
 /// For a push in progress to end, and for the shards to catch up. Workers wait meanwhile.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn describe(optimizer: Optimizer, step: u64) -> Vec<(&'static str, String)> {
     let values = optimizer.to_words().map(|word| format!("{:?}", f64::from_bits(word)));
@@ -53,13 +53,13 @@ pub(super) fn understand(notes: &HashMap<String, String>) -> Option<(Optimizer, 
     Some((Optimizer::from_words(words)?, notes.get("step")?.parse().ok()?))
 }
 
-/// While this lives, no worker begins a push.
-struct Gate<'a>(&'a Hub, Peer);
+/// The saver's slot. While this lives the gate is closed, and no worker begins a push.
+struct Saver<'a>(&'a SharedState, Peer);
 
-impl Drop for Gate<'_> {
+impl Drop for Saver<'_> {
     fn drop(&mut self) {
         self.1.close();
-        self.0.bell.wake();
+        self.0.event.wake_all();
     }
 }
 
@@ -71,9 +71,9 @@ impl Table {
     /// while the table is copied, and pulls do not. It fails if a stopped peer holds it up for 30 s.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let destination = Self::destination(path)?;
-        let gate = self.hub.as_ref().map(Self::hold_still).transpose()?;
+        let saver = self.shared.as_ref().map(Self::close_gate).transpose()?;
         destination.write(|file| {
-            let _gate = gate;
+            let _saver = saver;
             self.encode(file)
         })
     }
@@ -90,35 +90,29 @@ impl Table {
         Destination::new(path)
     }
 
-    fn hold_still(hub: &Hub) -> Result<Gate<'_>> {
-        let started = Instant::now();
-        let gate = loop {
-            match hub.join(Role::Saver, hub.layout.saver_slot()) {
-                Err(Error::Busy { .. }) if started.elapsed() < PATIENCE => {
-                    std::thread::sleep(Duration::from_millis(5))
-                }
-                peer => break Gate(hub, peer?),
-            }
+    fn close_gate(shared: &SharedState) -> Result<Saver<'_>> {
+        let join = || shared.join(Role::Saver, shared.layout.saver_slot());
+        let join_if_free = || match join() {
+            Err(Error::Busy { .. }) => Ok(None),
+            joined => joined.map(Some),
         };
-        // Pairs with the fence in `Connection::pushing`.
-        fence(SeqCst);
-        let mut waiter = Waiter::new(hub.bell.clone(), Wait::Adaptive, hub.segment.origin())
-            .signing(gate.1.sign(), Awaited::Shards as u64);
-        let (patience, workers) = (Patience::For(PATIENCE), Vec::from_iter(hub.workers_seen()));
-        waiter.admit(patience)?;
-        // Acquire: pairs with `Connection::rest`.
-        let is_pushing =
-            |slot: &usize| hub.card(*slot, card::PUSHING).load(Acquire) != 0 && hub.is_present(*slot);
-        wait(hub, &mut waiter, patience, "a push to end", |_| Ok(workers.iter().copied().find(is_pushing)))?;
-        for shard in 0..hub.shards() {
-            wait(hub, &mut waiter, patience, "the last pushes to be applied", |look| {
-                let has_backlog = workers.iter().any(|slot| hub.has_backlog(*slot, shard));
+        // The last try gives the error that names the other saver.
+        let saver = Saver(shared, retry(Deadline::After(TIMEOUT), join_if_free)?.map_or_else(join, Ok)?);
+        let gate = shared.gate.close();
+        let mut waiter = Waiter::new(shared.event.clone(), Wait::Adaptive, shared.segment.origin())
+            .reporting(saver.1.blocked_on(), Awaited::Shards as u64);
+        let (deadline, workers) = (Deadline::After(TIMEOUT), Vec::from_iter(shared.workers_seen()));
+        waiter.admit(deadline)?;
+        wait(shared, &mut waiter, deadline, "a push to end", |_| Ok(gate.worker_inside()))?;
+        for shard in 0..shared.shards() {
+            wait(shared, &mut waiter, deadline, "the last pushes to be applied", |poll| {
+                let has_backlog = workers.iter().any(|slot| shared.has_backlog(*slot, shard));
                 if has_backlog
-                    && look == Look::Probe
-                    && !hub.is_present(shard)
-                    && !hub.is_present(hub.layout.supervisor_slot())
+                    && poll == Poll::Probe
+                    && !shared.is_present(shard)
+                    && !shared.is_present(shared.layout.supervisor_slot())
                 {
-                    let (place, remedy) = (hub.segment.place(), "start its shards first");
+                    let (place, remedy) = (shared.segment.place(), "start its shards first");
                     return Err(Error::Invalid(format!(
                         "{place} has pushes waiting, and shard {shard} is not running\n  {remedy}"
                     )));
@@ -126,15 +120,18 @@ impl Table {
                 Ok(has_backlog.then_some(shard))
             })?;
         }
-        Ok(gate)
+        Ok(saver)
     }
 
     fn encode(&self, mut file: &File) -> io::Result<()> {
         let (rows, columns) = (self.rows(), self.columns());
-        let state_columns = self.hub.as_ref().map_or(0, |hub| hub.layout.store.state_columns);
+        let state_columns = self.shared.as_ref().map_or(0, |shared| shared.layout.store.state_columns);
         // A worker that died in the middle of a push may have left the shards one step apart.
-        let step =
-            self.hub.iter().flat_map(|hub| (0..hub.shards()).map(|shard| hub.progress(shard).step)).max();
+        let step = self
+            .shared
+            .iter()
+            .flat_map(|shared| (0..shared.shards()).map(|shard| shared.shard_state(shard).step))
+            .max();
         let shapes = [(VALUES, [rows, columns]), (STATE, [rows, state_columns])];
         let present = shapes.iter().filter(|(_, shape)| shape[1] > 0);
         let present = Vec::from_iter(present.map(|(name, shape)| (*name, Dtype::F32, &shape[..])));
@@ -146,10 +143,10 @@ impl Table {
             self.pull(&Vec::from_iter(rows.map(|row| row as u32)), &mut batch).map_err(io::Error::other)?;
             file.write_all(batch.as_bytes())?;
         }
-        let Some(hub) = &self.hub else { return Ok(()) };
+        let Some(shared) = &self.shared else { return Ok(()) };
         batches(rows * state_columns, 1).try_for_each(|floats| {
             batch.resize(floats.len(), 0.0);
-            hub.store.arrays()[1].load(floats.start, &mut batch);
+            shared.store.states().load(floats.start, &mut batch);
             file.write_all(batch.as_bytes())
         })
     }

@@ -2,9 +2,10 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::hub::Hub;
-use crate::ring::{Look, Patience, Reader, Record, Waiter};
-use crate::segment::{Since, Types, Watch};
+use super::shared::SharedState;
+use crate::protocol::spsc::{Reader, Record};
+use crate::segment::{Since, SlotToken, Types, Watch};
+use crate::wait::{Deadline, Poll, Waiter};
 use crate::{Error, Result};
 
 pub(super) struct Delivery<'a> {
@@ -22,8 +23,9 @@ struct Connection {
     limit: u64,
 }
 
-struct Lanes {
-    hub: Hub,
+struct Lanes<'a> {
+    shared: SharedState,
+    token: &'a SlotToken,
     shard: usize,
     /// By slot. A lane that is cut off has none.
     connections: Vec<Connection>,
@@ -32,32 +34,32 @@ struct Lanes {
     watch: Watch,
 }
 
-pub(super) struct Inbox {
-    pub shard: usize,
-    lanes: Lanes,
+pub(super) struct Inbox<'a> {
+    shard: usize,
+    lanes: Lanes<'a>,
     waiter: Waiter,
     types: Types,
     is_stopping: bool,
 }
 
-impl Lanes {
+impl Lanes<'_> {
     fn connect(&mut self) {
-        let Self { hub, shard, connections, .. } = self;
-        for slot in hub.workers_seen().filter(|slot| hub.refusal(*slot, *shard).is_none()) {
+        let Self { shared, token, shard, connections, .. } = self;
+        for slot in shared.workers_seen().filter(|slot| shared.refusal(*slot, *shard).is_none()) {
             let Err(index) = connections.binary_search_by_key(&slot, |connection| connection.slot) else {
                 continue;
             };
-            hub.lane_memory(slot, *shard).prefault();
-            match hub.lane(slot, *shard).reader(hub.segment.origin()) {
+            shared.lane_memory(slot, *shard).prefault();
+            match shared.lane(slot, *shard).reader(token) {
                 Ok(reader) => connections.insert(index, Connection { slot, reader, limit: u64::MAX }),
-                Err(damage) => hub.refuse(slot, *shard, &damage.to_string()),
+                Err(damage) => shared.refuse(slot, *shard, &damage.to_string()),
             }
         }
     }
 
     fn cut_off(&mut self, index: usize, reason: &str) {
         let slot = self.connections.remove(index).slot;
-        self.hub.refuse(slot, self.shard, reason);
+        self.shared.refuse(slot, self.shard, reason);
     }
 
     /// The next frame, with the index of its connection.
@@ -81,21 +83,22 @@ impl Lanes {
     }
 
     fn is_told_to_stop(&self) -> bool {
-        let supervisor = self.hub.segment.state(self.hub.layout.supervisor_slot());
+        let supervisor = self.shared.segment.state(self.shared.layout.supervisor_slot());
         // Acquire: pairs with `Watcher::ask_to_stop`, so that what was pushed before is visible.
         supervisor.is_present()
-            && self.hub.segment.region().atomic(self.hub.layout.stop()).load(Acquire)
+            && self.shared.segment.region().atomic(self.shared.layout.stop()).load(Acquire)
                 == u64::from(supervisor.generation())
     }
 }
 
-impl Inbox {
-    pub fn new(hub: Hub, shard: usize, waiter: Waiter) -> Result<Self> {
+impl<'a> Inbox<'a> {
+    pub fn new(shared: SharedState, token: &'a SlotToken, waiter: Waiter) -> Result<Self> {
+        let shard = token.slot();
         let (watch, types) =
-            (Watch::new(&hub.segment, hub.layout.worker_slots(), Since::Now)?, hub.segment.types());
+            (Watch::new(&shared.segment, shared.layout.worker_slots(), Since::Now)?, shared.segment.types());
         // A frame that a predecessor began must come first, as the next commit forgets how far it got.
-        let turn = hub.progress(shard).worker as u32 as usize;
-        let mut lanes = Lanes { hub, shard, connections: Vec::new(), turn, watch };
+        let turn = shared.shard_state(shard).worker as u32 as usize;
+        let mut lanes = Lanes { shared, token, shard, connections: Vec::new(), turn, watch };
         lanes.connect();
         Ok(Self { shard, lanes, waiter, types, is_stopping: false })
     }
@@ -103,23 +106,23 @@ impl Inbox {
     /// Waits for a frame and hands it to `apply`. If that fails, its lane is cut off. Returns false at the end.
     pub fn deliver(&mut self, apply: impl FnOnce(Delivery<'_>, &Types) -> Result<()>) -> Result<bool> {
         let Some((index, record)) = self.wait()? else { return Ok(false) };
-        let Lanes { hub, connections, .. } = &mut self.lanes;
+        let Lanes { shared, connections, .. } = &mut self.lanes;
         let Connection { slot, reader, .. } = &mut connections[index];
         // A slot changes hands only while its lanes are empty, so this is the sender's generation.
-        let worker = u64::from(hub.segment.state(*slot).generation()) << 32 | *slot as u64;
+        let worker = u64::from(shared.segment.state(*slot).generation()) << 32 | *slot as u64;
         let payload = reader.view::<[u8]>(record).expect("bytes need no alignment");
         // Relaxed: only the supervisor reads it, once this process is dead.
-        hub.in_hand(self.shard).store(*slot as u64, Relaxed);
+        shared.applying(self.shard).store(*slot as u64, Relaxed);
         let outcome = apply(
             Delivery { worker, position: record.position(), type_id: record.type_id(), payload },
             &self.types,
         );
-        hub.in_hand(self.shard).store(0, Relaxed);
+        shared.applying(self.shard).store(0, Relaxed);
         match outcome {
             Ok(()) => {
                 reader.pass(record);
                 reader.release();
-                hub.bell.ring();
+                shared.event.notify();
             }
             Err(error) => self.lanes.cut_off(index, &error.to_string()),
         }
@@ -129,21 +132,21 @@ impl Inbox {
     fn wait(&mut self) -> Result<Option<(usize, Record)>> {
         let Self { lanes, waiter, is_stopping, .. } = self;
         if !*is_stopping {
-            let look = |look| {
-                if look == Look::Probe {
-                    lanes.hub.probe()?;
+            let poll = |poll| {
+                if poll == Poll::Probe {
+                    lanes.shared.probe()?;
                 }
                 if lanes.watch.refresh() {
                     lanes.connect();
                 }
                 if lanes.is_told_to_stop() { Err(Error::Cancelled) } else { Ok(lanes.next()) }
             };
-            match waiter.admit(Patience::Endless).and_then(|()| waiter.until(Patience::Endless, look)) {
+            match waiter.admit(Deadline::Never).and_then(|()| waiter.until(Deadline::Never, poll)) {
                 Err(Error::Cancelled) => *is_stopping = true,
                 found => return found,
             }
             lanes.connect();
-            let capacity = lanes.hub.layout.lane_capacity as u64;
+            let capacity = lanes.shared.layout.lane_capacity as u64;
             lanes
                 .connections
                 .iter_mut()

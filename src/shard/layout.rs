@@ -12,7 +12,7 @@
 //! supervisor, whoever saves it, and the workers have the slots after the shards'.
 //!
 //! ```text
-//!  | control | stripes | logs | values | states | lanes
+//!  | control | versions | logs | values | states | lanes
 //! ```
 //!
 //! Rows have no padding there. Each worker has a lane to each shard, which is a hole until its slot is first taken.
@@ -21,8 +21,10 @@ use std::ops::Range;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::Split;
 use crate::kernel::{Matrix, Optimizer};
-use crate::ring::layout::{BLOCK_BYTES, journal};
+use crate::protocol::redo_log::layout as log;
+use crate::protocol::spsc::layout::BLOCK_BYTES;
 use crate::segment::layout::{Header, PAGE_BYTES, Parameters, body_offset};
 use crate::sys::HUGE_PAGE_BYTES;
 
@@ -32,27 +34,20 @@ pub(crate) const MAX_SERVED_COLUMNS: usize = 1 << 16;
 pub(crate) const MAX_SHARDS: usize = 256;
 pub(crate) const MAX_WORKERS: usize = 1024;
 
-/// Columns are dealt out in vectors of this many, where there are enough.
-const COLUMN_UNIT: usize = 8;
-
-/// Who writes each cell of a [`Table`](super::Table).
-///
-/// ```
-/// use ringshard::shard::{Split, Table};
-///
-/// let table = Table::named("doc-split").split(Split::Columns).shards(2).create(10, 100)?;
-/// assert_eq!(table.split(), Split::Columns);
-/// # Ok::<(), ringshard::Error>(())
-/// ```
+/// How a shard changes its cells. This is apart from which cells are its own, the [`Split`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Split {
-    /// The shard that owns the row. The table is served: workers push updates, and each is applied exactly once.
-    Rows = 1,
-    /// The shard that owns the column. Every shard reads every frame.
-    Columns = 2,
-    /// Any shard, with no synchronisation, so updates may be lost (Hogwild).
-    Shared = 3,
+pub(crate) enum Storage {
+    /// With kernels that work on the cells themselves. A kill leaves an update half done.
+    InPlace,
+    /// Through a redo log, and so exactly once. The docs call such a table served.
+    Logged,
+}
+
+impl Storage {
+    /// The format records the split alone, which implies this.
+    pub fn of(split: Split) -> Self {
+        if split == Split::Rows { Self::Logged } else { Self::InPlace }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,8 +55,9 @@ pub(crate) struct Shape {
     pub rows: usize,
     pub columns: usize,
     pub split: Split,
+    pub storage: Storage,
     pub shards: usize,
-    /// These two count only in a served table. The learning rate is the one that it was created with.
+    /// These two count only in a logged table. The learning rate is the one that it was created with.
     pub workers: usize,
     pub optimizer: Optimizer,
 }
@@ -85,18 +81,20 @@ impl Shape {
             .into_iter()
             .find(|known| *known as usize == split)?;
         let optimizer = Optimizer::from_words(*header.parameters[5..].first_chunk()?)?;
-        let shape = Self { rows, columns, split, shards, workers, optimizer }.checked().ok()?;
+        let shape = Self { rows, columns, split, storage: Storage::of(split), shards, workers, optimizer }
+            .checked()
+            .ok()?;
         (shape.slots() == header.slots() && shape.bytes() as u64 == header.bytes).then_some(shape)
     }
 
     pub fn checked(self) -> Result<Self, String> {
-        let most_shards = if self.split == Split::Columns { self.columns } else { MAX_SHARDS };
+        let most_shards = self.split.most_shards(self.columns);
         let limits = [
             ("rows", self.rows, MAX_ROWS),
             (
                 "columns",
                 self.columns,
-                if self.split == Split::Rows { MAX_SERVED_COLUMNS } else { MAX_COLUMNS },
+                if self.storage == Storage::Logged { MAX_SERVED_COLUMNS } else { MAX_COLUMNS },
             ),
             ("shards", self.shards, most_shards.min(MAX_SHARDS)),
             ("workers", self.workers, MAX_WORKERS),
@@ -116,7 +114,7 @@ impl Shape {
     }
 
     pub fn served(&self) -> Option<Served> {
-        (self.split == Split::Rows).then(|| Served::new(self))
+        (self.storage == Storage::Logged).then(|| Served::new(self))
     }
 
     pub fn slots(&self) -> usize {
@@ -128,21 +126,13 @@ impl Shape {
         if let Some(Served { arrays: [.., (offset, bytes), _], .. }) = self.served() {
             return vec![Extent { columns: 0..columns, stride: columns, offset, bytes }];
         }
-        let parts = if split == Split::Shared { 1 } else { shards };
-        let unit = if columns.div_ceil(COLUMN_UNIT) >= parts { COLUMN_UNIT } else { 1 };
-        let edge = move |part: usize| (columns.div_ceil(unit) * part / parts * unit).min(columns);
-        let extents = (0..parts).scan(body_offset(shards), move |end, part| {
-            let (columns, offset) = (edge(part)..edge(part + 1), end.next_multiple_of(PAGE_BYTES));
+        let extents = split.parts(columns, shards).scan(body_offset(shards), move |end, columns| {
+            let offset = end.next_multiple_of(PAGE_BYTES);
             let stride = Matrix::stride_for(columns.len());
             *end = offset + rows * stride * size_of::<f32>();
             Some(Extent { columns, stride, offset, bytes: *end - offset })
         });
         extents.collect()
-    }
-
-    /// The index of the part that `shard` writes.
-    pub fn part_of(&self, shard: usize) -> usize {
-        if self.split == Split::Columns { shard } else { 0 }
     }
 
     /// All up to here is allocated at creation.
@@ -159,20 +149,18 @@ impl Shape {
 
 impl std::fmt::Display for Shape {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { rows, columns, split, shards, workers, optimizer } = self;
+        let Self { rows, columns, split, storage, shards, workers, optimizer } = self;
         write!(f, "{rows} rows of {columns} in {shards} shard(s)")?;
-        match split {
-            Split::Rows => write!(f, ", for {workers} workers, with {optimizer}"),
-            _ => write!(f, ", split as {split:?}"),
+        match storage {
+            Storage::Logged => write!(f, ", for {workers} workers, with {optimizer}"),
+            Storage::InPlace => write!(f, ", split as {split:?}"),
         }
     }
 }
 
-/// Offsets within a worker's card, which only that worker writes.
-pub(crate) mod card {
-    /// One while it is in the middle of a push.
-    pub const PUSHING: usize = 0;
-    /// The steps that it has ended.
+/// Offsets within a worker's control block, which only that worker writes.
+pub(crate) mod control {
+    /// The steps that it has ended. Its flag in the checkpoint gate is at 0.
     pub const CLOCK: usize = 64;
 }
 
@@ -184,12 +172,12 @@ pub(crate) mod refusal {
     pub const MAX_BYTES: usize = 1024;
 }
 
-/// Where everything lies in a served table.
+/// Where everything lies in a logged table.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Served {
-    pub store: journal::Shape,
+    pub store: log::LogShape,
     workers: usize,
-    /// The offset and size of the stripes, the logs, the values and the states.
+    /// The offset and size of the versions, the logs, the values and the states.
     pub arrays: [(usize, usize); 4],
     lanes: usize,
     pub lane_capacity: usize,
@@ -200,15 +188,15 @@ impl Served {
         let Shape { rows, columns, shards, workers, optimizer, .. } = *shape;
         let state_columns = optimizer.state_columns(columns);
         let log_rows = ((1 << 20) / shards / (4 * (columns + state_columns))).clamp(4, 1024);
-        let store = journal::Shape { rows, columns, state_columns, shards, log_rows };
+        let store = log::LogShape { rows, columns, state_columns, shards, log_rows };
         let lane_capacity = ((1 << 20) / shards).max(64 << 10).max(16 * columns).next_power_of_two();
         let mut served = Self { store, workers, arrays: [(0, 0); 4], lanes: 0, lane_capacity };
 
-        let stripes = (16_384_usize.min(rows) / journal::BLOCK_ROWS as usize).max(1).next_multiple_of(shards)
-            * journal::BLOCK_ROWS as usize;
-        let mut end = served.card(served.worker_slots().end);
+        let versions = (16_384_usize.min(rows) / log::BLOCK_ROWS as usize).max(1).next_multiple_of(shards)
+            * log::BLOCK_ROWS as usize;
+        let mut end = served.control(served.worker_slots().end);
         served.arrays =
-            [8 * stripes, shards * store.log_bytes(), 4 * rows * columns, 4 * rows * state_columns].map(
+            [8 * versions, shards * store.log_bytes(), 4 * rows * columns, 4 * rows * state_columns].map(
                 |bytes| {
                     let offset = end.next_multiple_of(PAGE_BYTES);
                     end = offset + bytes;
@@ -233,27 +221,27 @@ impl Served {
     }
 
     /// Where workers and the saver sleep.
-    pub fn workers_bell(&self) -> usize {
+    pub fn workers_event(&self) -> usize {
         body_offset(self.worker_slots().end)
     }
 
     /// The generation of the last supervisor that asked its shards to stop.
     pub fn stop(&self) -> usize {
-        self.workers_bell() + BLOCK_BYTES
+        self.workers_event() + BLOCK_BYTES
     }
 
-    pub fn shard_bell(&self, shard: usize) -> usize {
+    pub fn shard_event(&self, shard: usize) -> usize {
         self.stop() + (1 + shard) * BLOCK_BYTES
     }
 
     /// The slot of the worker whose frame the shard is applying, or zero.
-    pub fn in_hand(&self, shard: usize) -> usize {
-        self.shard_bell(shard) + 64
+    pub fn applying(&self, shard: usize) -> usize {
+        self.shard_event(shard) + 64
     }
 
-    /// The card of the worker in `slot`.
-    pub fn card(&self, slot: usize) -> usize {
-        self.shard_bell(self.store.shards) + (slot - self.worker_slots().start) * BLOCK_BYTES
+    /// The control block of the worker in `slot`.
+    pub fn control(&self, slot: usize) -> usize {
+        self.shard_event(self.store.shards) + (slot - self.worker_slots().start) * BLOCK_BYTES
     }
 
     pub fn lane_bytes(&self) -> usize {
@@ -266,10 +254,10 @@ impl Served {
     }
 }
 
-/// What a shard commits along with its rows.
+/// What a shard commits along with its rows: its redo log's metadata.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
-pub(crate) struct Progress {
+pub(crate) struct ShardState {
     /// Who sent the last frame that it began: the slot, and in the high half the generation.
     pub worker: u64,
     /// That frame's position in its lane.
@@ -281,23 +269,4 @@ pub(crate) struct Progress {
     pub learning_rate: f64,
     /// The rows that it has changed so far.
     pub updates: u64,
-}
-
-#[cfg(test)]
-#[test]
-fn every_column_has_one_owner_and_every_shard_a_column() {
-    for columns in 1..200 {
-        for shards in 1..=columns {
-            let shape = Shape {
-                rows: 3,
-                columns,
-                split: Split::Columns,
-                shards,
-                workers: 1,
-                optimizer: Optimizer::sgd(0.0),
-            };
-            assert!(shape.extents().iter().all(|extent| !extent.columns.is_empty()));
-            assert!(shape.extents().into_iter().flat_map(|extent| extent.columns).eq(0..columns));
-        }
-    }
 }

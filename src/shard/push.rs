@@ -2,7 +2,6 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute_ref};
 
-use super::rows::Access;
 use super::{Handler, Rows};
 use crate::kernel::{Kernels, Optimizer};
 use crate::message::MessageType;
@@ -60,10 +59,8 @@ impl Handler for Pushes {
     }
 
     fn apply(&mut self, rows: &mut Rows<'_>, push: &Push) -> Result<()> {
-        let Access::Staged(staging) = &mut rows.0 else {
-            return Err(Error::Invalid("only a served table takes pushes".into()));
-        };
-        let (shape, count, action) = (*staging.journal.store().shape(), push.rows as usize, push.action);
+        let staging = rows.staging()?;
+        let (shape, count, action) = (*staging.log.store().shape(), push.rows as usize, push.action);
         let malformed = || {
             Error::corrupt(format!(
                 "a push with action {action}, {count} rows and {} words is malformed",
@@ -71,8 +68,8 @@ impl Handler for Pushes {
             ))
         };
         if let (Push::LEARNING_RATE, &[low, high]) = (action, &push.words) {
-            staging.progress.learning_rate = f64::from_bits(u64::from(high) << 32 | u64::from(low));
-            return self.optimizer.learning_rate(staging.progress.learning_rate).check();
+            staging.state.learning_rate = f64::from_bits(u64::from(high) << 32 | u64::from(low));
+            return self.optimizer.learning_rate(staging.state.learning_rate).check();
         }
         let update = [Update::Assign, Update::Add, Update::Gradient]
             .into_iter()
@@ -80,33 +77,35 @@ impl Handler for Pushes {
         let update =
             update.filter(|_| push.words.len() == count * (1 + shape.columns)).ok_or_else(malformed)?;
         let (ids, values): (_, &[f32]) = (&push.words[..count], transmute_ref!(&push.words[count..]));
-        if let Some(id) = ids.iter().find(|id| !staging.journal.owns(**id)) {
+        if let Some(id) = ids.iter().find(|id| !staging.log.owns(**id)) {
             return Err(staging.cannot_stage(*id));
         }
 
-        let mut done = count.min(staging.progress.done as usize);
+        let mut done = count.min(staging.state.done as usize);
         if action & Push::NEW_STEP != 0 && done == 0 {
-            staging.progress.step = staging.progress.step.wrapping_add(1);
+            staging.state.step = staging.state.step.wrapping_add(1);
         }
-        let step =
-            self.optimizer.learning_rate(staging.progress.learning_rate).at_step(staging.progress.step);
+        let step = self.optimizer.learning_rate(staging.state.learning_rate).at_step(staging.state.step);
         let batch = (TRANSACTION_BYTES / 4 / shape.record_floats()).clamp(1, shape.log_rows.min(128));
         staging
-            .journal
+            .log
             .store()
-            .scout(&ids[done..count.min(done + batch + LOOKAHEAD)], shape.state_columns > 0);
-        ids[done..].iter().take(LOOKAHEAD).for_each(|id| staging.journal.prefetch(*id));
+            .prefetch_first_lines(&ids[done..count.min(done + batch + LOOKAHEAD)], shape.state_columns > 0);
+        ids[done..].iter().take(LOOKAHEAD).for_each(|id| staging.log.prefetch(*id));
         while done < count {
             let end = count.min(done + batch);
             let far = (end + LOOKAHEAD).min(count);
-            staging.journal.store().scout(&ids[far..count.min(far + batch)], shape.state_columns > 0);
+            staging
+                .log
+                .store()
+                .prefetch_first_lines(&ids[far..count.min(far + batch)], shape.state_columns > 0);
             for index in done..end {
                 if let Some(later) = ids.get(index + LOOKAHEAD) {
-                    staging.journal.prefetch(*later);
+                    staging.log.prefetch(*later);
                 }
                 let (record, values) =
                     (staging.stage(ids[index])?, &values[index * shape.columns..][..shape.columns]);
-                staging.journal.edit(record, |row, state| match update {
+                staging.log.edit(record, |row, state| match update {
                     Update::Assign => row.copy_from_slice(values),
                     Update::Add => self.kernels.axpy(1.0, values, row),
                     Update::Gradient => self.kernels.step(&step, values, row, state),

@@ -2,10 +2,12 @@
 
 use zerocopy::transmute;
 
-use super::layout::Progress;
+use super::layout::ShardState;
+use super::shared::SharedState;
 use super::table::no_such_row;
 use crate::kernel::Matrix;
-use crate::ring::Journal;
+use crate::protocol::redo_log::RedoLog;
+use crate::segment::SlotToken;
 use crate::{Error, Result};
 
 /// A shard's rows, as a [`Handler`](super::Handler) sees them. See there for an example.
@@ -21,47 +23,56 @@ pub(super) enum Access<'a> {
 }
 
 pub(super) struct Staging {
-    pub journal: Journal,
+    pub log: RedoLog,
     /// As of the next commit.
-    pub progress: Progress,
+    pub state: ShardState,
 }
 
 impl Staging {
     /// The value of `done` for a whole frame.
     pub const ALL: u64 = u64::MAX;
 
+    /// Finishes what the shard's predecessor had committed.
+    pub fn recover(shared: &SharedState, token: &SlotToken) -> Result<Self> {
+        let shard = token.slot();
+        let log = RedoLog::recover(shared.store.clone(), token);
+        let log = log.ok_or_else(|| {
+            shared.segment.corrupt(format_args!("the log of shard {shard} names a row of another"))
+        })?;
+        Ok(Self { log, state: shared.shard_state(shard) })
+    }
+
     /// Says which frame is applied next. If it is the one that a predecessor began, it goes on from there.
     pub fn begin(&mut self, worker: u64, position: u64) {
-        if (self.progress.worker, self.progress.position) != (worker, position) {
-            self.progress = Progress { worker, position, done: 0, ..self.progress };
+        if (self.state.worker, self.state.position) != (worker, position) {
+            self.state = ShardState { worker, position, done: 0, ..self.state };
         }
     }
 
     #[inline]
     pub fn commit(&mut self, done: u64) {
-        self.progress.done = done;
-        self.journal.commit(transmute!(self.progress));
+        self.state.done = done;
+        self.log.commit(transmute!(self.state));
     }
 
     /// Goes back to the last commit.
-    pub fn abort(&mut self, shard: usize) {
-        self.journal.abort();
-        self.progress = transmute!(self.journal.store().notes(shard).1);
+    pub fn abort(&mut self) {
+        self.state = transmute!(self.log.abort());
     }
 
     /// Stages a row that is not staged yet.
     #[inline(always)]
     pub fn stage(&mut self, row: u32) -> Result<usize> {
-        self.progress.updates = self.progress.updates.wrapping_add(1);
-        self.journal.stage(row).ok_or_else(|| self.cannot_stage(row))
+        self.state.updates = self.state.updates.wrapping_add(1);
+        self.log.stage(row).ok_or_else(|| self.cannot_stage(row))
     }
 
     #[cold]
     pub fn cannot_stage(&self, row: u32) -> Error {
-        let (store, shape) = (self.journal.store(), self.journal.store().shape());
+        let (store, shape) = (self.log.store(), self.log.store().shape());
         if row as usize >= shape.rows {
             no_such_row(row.into(), shape.rows)
-        } else if !self.journal.owns(row) {
+        } else if !self.log.owns(row) {
             Error::Invalid(format!(
                 "row {row} belongs to shard {}, and was sent to another",
                 store.owner(row)
@@ -77,7 +88,7 @@ impl<'a> Rows<'a> {
     pub fn rows(&self) -> usize {
         match &self.0 {
             Access::Direct(part, _) => part.rows(),
-            Access::Staged(staging) => staging.journal.store().shape().rows,
+            Access::Staged(staging) => staging.log.store().shape().rows,
         }
     }
 
@@ -85,7 +96,7 @@ impl<'a> Rows<'a> {
     pub fn columns(&self) -> usize {
         match &self.0 {
             Access::Direct(part, _) => part.columns(),
-            Access::Staged(staging) => staging.journal.store().shape().columns,
+            Access::Staged(staging) => staging.log.store().shape().columns,
         }
     }
 
@@ -100,9 +111,9 @@ impl<'a> Rows<'a> {
             Access::Direct(part, _) => {
                 into.iter_mut().zip(part.row(row)).for_each(|(value, cell)| *value = cell.get())
             }
-            Access::Staged(staging) => match staging.journal.find(row) {
-                Some(index) => staging.journal.edit(index, |values, _| into.copy_from_slice(values)),
-                None => staging.journal.store().read(row, into),
+            Access::Staged(staging) => match staging.log.find(row) {
+                Some(index) => staging.log.edit(index, |values, _| into.copy_from_slice(values)),
+                None => staging.log.store().read(row, into),
             },
         }
         Ok(())
@@ -124,8 +135,8 @@ impl<'a> Rows<'a> {
                 Ok(result)
             }
             Access::Staged(staging) => {
-                let index = staging.journal.find(row).map_or_else(|| staging.stage(row), Ok)?;
-                Ok(staging.journal.edit(index, |values, _| change(values)))
+                let index = staging.log.find(row).map_or_else(|| staging.stage(row), Ok)?;
+                Ok(staging.log.edit(index, |values, _| change(values)))
             }
         }
     }
@@ -139,10 +150,18 @@ impl<'a> Rows<'a> {
         }
     }
 
+    #[inline]
+    pub(super) fn staging(&mut self) -> Result<&mut Staging> {
+        match &mut self.0 {
+            Access::Staged(staging) => Ok(staging),
+            Access::Direct(..) => Err(Error::Invalid("only a served table takes pushes".into())),
+        }
+    }
+
     /// Runs the `number`th transaction of a frame, counted from 1, unless a predecessor has.
     #[inline]
     pub(super) fn once(&mut self, number: u64, apply: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        if matches!(&self.0, Access::Staged(staging) if staging.progress.done >= number) {
+        if matches!(&self.0, Access::Staged(staging) if staging.state.done >= number) {
             return Ok(());
         }
         apply(self)?;

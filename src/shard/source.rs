@@ -276,11 +276,11 @@ impl Source {
             }
             table.write_rows(first as u32, &batch)?;
         }
-        if let (Some(state), Some(hub)) = (self.state.filter(|_| with_state), &mut table.hub) {
-            for floats in batches(rows * hub.layout.store.state_columns, 1) {
+        if let (Some(state), Some(shared)) = (self.state.filter(|_| with_state), &mut table.shared) {
+            for floats in batches(rows * shared.layout.store.state_columns, 1) {
                 batch.resize(floats.len(), 0.0);
                 self.read(&state, floats.start, &mut batch)?;
-                hub.store.initialise(1, floats.start, &batch);
+                shared.store.states().store_atomically(floats.start, &batch);
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use std::{env, fmt};
 
-use super::hub::Hub;
+use super::shared::SharedState;
 use super::{Handlers, Shard, Table};
 use crate::launch::{Exit, Job, Scope};
 use crate::segment::{Peer, Role};
@@ -92,12 +92,13 @@ impl SupervisorBuilder {
     pub fn start(self, table: &Table) -> Result<Supervisor> {
         // A program that forgot to would otherwise start copies of itself without end.
         serve_if_child();
-        let hub = table.hub()?.clone();
-        let peer = hub.join(Role::Supervisor, hub.layout.supervisor_slot())?;
+        let shared = table.shared()?.clone();
+        let peer = shared.join(Role::Supervisor, shared.layout.supervisor_slot())?;
         let (is_stopping, (ready, readiness)) = (Arc::new(AtomicBool::new(false)), sync_channel(1));
-        let job = Job::new("shard", Some(hub.segment.place().folder()))?;
-        let children = vec![Child::default(); hub.shards()];
-        let watcher = Watcher { job, peer, hub, options: self, children, is_stopping: is_stopping.clone() };
+        let job = Job::new("shard", Some(shared.segment.place().folder()))?;
+        let children = vec![Child::default(); shared.shards()];
+        let watcher =
+            Watcher { job, peer, shared, options: self, children, is_stopping: is_stopping.clone() };
         let thread = std::thread::Builder::new().name("supervisor".into()).spawn(move || watcher.run(ready));
         let mut supervisor = Supervisor {
             unpinned: None,
@@ -195,7 +196,7 @@ struct Child {
 struct Watcher {
     job: Job,
     peer: Peer,
-    hub: Hub,
+    shared: SharedState,
     options: SupervisorBuilder,
     children: Vec<Child>,
     is_stopping: Arc<AtomicBool>,
@@ -205,12 +206,16 @@ impl Watcher {
     fn run(mut self, ready: SyncSender<Option<String>>) -> Result<()> {
         // The shards of a supervisor that was killed may still be applying what is left.
         let started = Instant::now();
-        while let Some(shard) =
-            self.hub.probe().map(|()| (0..self.children.len()).find(|shard| self.hub.is_present(*shard)))?
+        while let Some(shard) = self
+            .shared
+            .probe()
+            .map(|()| (0..self.children.len()).find(|shard| self.shared.is_present(*shard)))?
         {
             if started.elapsed() > PREDECESSOR_PATIENCE {
-                let (place, peer) =
-                    (self.hub.segment.place(), self.hub.name_shard(shard, self.hub.segment.describe(shard)));
+                let (place, peer) = (
+                    self.shared.segment.place(),
+                    self.shared.name_shard(shard, self.shared.segment.describe(shard)),
+                );
                 return Err(Error::busy(format!("{place} already has its {peer}\n  end that process first")));
             }
             std::thread::sleep(Duration::from_millis(2));
@@ -229,7 +234,7 @@ impl Watcher {
                 && told.get_or_insert_with(|| self.ask_to_stop()).elapsed() > STOP_PATIENCE
             {
                 let shard = self.children.iter().position(|child| child.pid.is_some()).unwrap_or(0);
-                let peer = self.hub.name_shard(shard, self.hub.segment.describe(shard));
+                let peer = self.shared.name_shard(shard, self.shared.segment.describe(shard));
                 let message = format!(
                     "{peer} is {} and did not end within {STOP_PATIENCE:?}, so it was killed",
                     peer.state
@@ -241,26 +246,28 @@ impl Watcher {
     }
 
     fn are_ready(&self) -> bool {
-        self.hub.probe().is_ok() && (0..self.children.len()).all(|shard| self.hub.is_present(shard))
+        self.shared.probe().is_ok() && (0..self.children.len()).all(|shard| self.shared.is_present(shard))
     }
 
     fn ask_to_stop(&self) -> Instant {
         // Release: pairs with `Lanes::is_told_to_stop`.
-        self.hub
+        self.shared
             .segment
             .region()
-            .atomic(self.hub.layout.stop())
+            .atomic(self.shared.layout.stop())
             .store(self.peer.generation().into(), Release);
-        (0..self.children.len()).for_each(|shard| self.hub.shard_bell(shard).wake());
+        (0..self.children.len()).for_each(|shard| self.shared.shard_event(shard).wake_all());
         Instant::now()
     }
 
     fn spawn(&mut self, shard: usize) -> Result<()> {
-        if !self.hub.segment.is_named() {
-            return Err(self.hub.segment.removed());
+        if !self.shared.segment.is_named() {
+            return Err(self.shared.segment.removed());
         }
         let mut command = (self.options.command)(shard);
-        command.env(INDEX_VARIABLE, shard.to_string()).env(TABLE_VARIABLE, self.hub.segment.place().path());
+        command
+            .env(INDEX_VARIABLE, shard.to_string())
+            .env(TABLE_VARIABLE, self.shared.segment.place().path());
         self.children[shard].pid = Some(self.job.spawn_pinned(format!("shard {shard}"), command)?);
         Ok(())
     }
@@ -269,7 +276,7 @@ impl Watcher {
         let Some(shard) = self.children.iter().position(|child| child.pid == Some(exit.pid)) else {
             return Ok(());
         };
-        let (child, commit) = (&mut self.children[shard], self.hub.store.notes(shard).0);
+        let (child, commit) = (&mut self.children[shard], self.shared.store.metadata(shard).0);
         child.pid = None;
         match exit.check() {
             Ok(()) if is_stopping => return Ok(()),
@@ -287,12 +294,12 @@ impl Watcher {
                 } else {
                     1
                 };
-                let slot = self.hub.in_hand(shard).swap(0, Relaxed) as usize;
+                let slot = self.shared.applying(shard).swap(0, Relaxed) as usize;
                 if child.failures >= MAX_FAILURES {
-                    if !self.hub.workers_seen().any(|seen| seen == slot) {
+                    if !self.shared.workers_seen().any(|seen| seen == slot) {
                         return Err(error);
                     }
-                    self.hub.refuse(
+                    self.shared.refuse(
                         slot,
                         shard,
                         &format!("a frame of its ended the shard {MAX_FAILURES} times: {error}"),

@@ -3,21 +3,15 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::Split;
-use super::hub::Hub;
-use super::layout::{Extent, Shape};
+use super::layout::Shape;
+use super::parts::Parts;
+use super::shared::SharedState;
 use crate::kernel::reduce::Reduction;
-use crate::kernel::{Kernels, Matrix, Optimizer};
-use crate::segment::{Cells, Segment};
+use crate::kernel::{Kernels, Optimizer};
+use crate::segment::Segment;
 use crate::{Error, Result};
-
-/// While a row is copied, the one this many places on is fetched.
-const LOOKAHEAD: usize = 12;
-/// The first lines of this many later rows are fetched together.
-const SCOUTED: usize = 32;
 
 /// Rows of `f32` in a segment, which any process reads in place. Each thread opens its own handle.
 ///
@@ -34,31 +28,30 @@ const SCOUTED: usize = 32;
 pub struct Table {
     pub(super) segment: Arc<Segment>,
     pub(super) shape: Shape,
-    /// Only a served table has one.
-    pub(super) hub: Option<Hub>,
+    pub(super) parts: Parts,
+    /// Only a logged table has one.
+    pub(super) shared: Option<SharedState>,
     pub(super) kernels: Kernels,
-    parts: Vec<Extent>,
-    /// The whole file.
-    cells: Cells,
 }
 
 impl Table {
     pub(super) fn new(segment: Segment) -> Result<Self> {
-        let (shape, segment) =
-            (Shape::of(segment.header()).ok_or_else(|| segment.misfit())?, Arc::new(segment));
+        let shape = Shape::of(segment.header()).ok_or_else(|| segment.misfit())?;
+        let segment = Arc::new(segment);
         // A copied file may have holes.
         segment.allocate(0, shape.allocated_bytes())?;
-        let cells = Cells::new(&segment, 0, shape.allocated_bytes())?;
-        let hub = shape.served().map(|layout| Hub::new(&segment, layout));
-        match hub {
+        let parts = Parts::map(&segment, &shape)?;
+        let shared = shape.served().map(|layout| SharedState::new(&segment, layout));
+        // The redo log works through the segment's own mapping.
+        match shared {
             Some(_) => segment.region().part(0, shape.allocated_bytes()).prefault(),
-            None => cells.prefault(),
+            None => parts.prefault(),
         }
-        Ok(Self { segment, shape, hub, kernels: Kernels::new()?, parts: shape.extents(), cells })
+        Ok(Self { segment, shape, parts, shared, kernels: Kernels::new()? })
     }
 
-    pub(super) fn hub(&self) -> Result<&Hub> {
-        self.hub.as_ref().ok_or_else(|| {
+    pub(super) fn shared(&self) -> Result<&SharedState> {
+        self.shared.as_ref().ok_or_else(|| {
             Error::Invalid(format!("{} is not split by rows, so it is not served", self.segment.place()))
         })
     }
@@ -90,31 +83,21 @@ impl Table {
 
     /// The shard that writes this row of a served table. Blocks of 16 rows are dealt out in turn.
     pub fn owner(&self, row: u32) -> usize {
-        self.hub.as_ref().map_or(0, |hub| hub.store.owner(row))
+        self.shape.split.owner(row, self.shape.shards)
     }
 
     /// The optimizer, with the learning rate that is in force.
     pub fn optimizer(&self) -> Optimizer {
         let optimizer = self.shape.optimizer;
-        self.hub.as_ref().map_or(optimizer, |hub| optimizer.learning_rate(hub.progress(0).learning_rate))
-    }
-
-    pub(super) fn part(&self, index: usize) -> Matrix<'_> {
-        Matrix::new(&self.cells.get()[floats(&self.parts[index])], self.parts[index].columns.len())
-    }
-
-    /// Each part's columns, with its cells of one row. They order nothing, so all accesses are relaxed.
-    fn row_cells(&self, row: u32) -> impl Iterator<Item = (Range<usize>, &[AtomicU32])> {
-        let cells = move |part: &Extent| {
-            &self.cells.atomics()[floats(part)][row as usize * part.stride..][..part.columns.len()]
-        };
-        self.parts.iter().map(move |part| (part.columns.clone(), cells(part)))
+        self.shared
+            .as_ref()
+            .map_or(optimizer, |shared| optimizer.learning_rate(shared.shard_state(0).learning_rate))
     }
 
     /// One row's values, read where they lie as the iterator advances. It may mix old and new values, even in a served table.
     pub fn racy_view(&self, row: u32) -> Result<impl Iterator<Item = f32>> {
         check_ids(&self.shape, &[row])?;
-        Ok(self.row_cells(row).flat_map(|(_, cells)| cells).map(|cell| f32::from_bits(cell.load(Relaxed))))
+        Ok(self.parts.values(row))
     }
 
     /// Copies these rows to `out`, one after another. This needs no shard, and never waits. Each row of a served table
@@ -166,48 +149,27 @@ impl Table {
 
     #[inline(always)]
     fn read(&self, ids: &[u32], index: usize, into: &mut [f32]) {
-        let Some(Hub { store, .. }) = &self.hub else {
-            for (columns, cells) in self.row_cells(ids[index]) {
-                into[columns]
-                    .iter_mut()
-                    .zip(cells)
-                    .for_each(|(value, cell)| *value = f32::from_bits(cell.load(Relaxed)));
-            }
-            return;
-        };
-        if index.is_multiple_of(SCOUTED) {
-            let start = if index == 0 { 0 } else { ids.len().min(index + SCOUTED) };
-            store.scout(&ids[start..ids.len().min(index + 2 * SCOUTED)], false);
+        match &self.shared {
+            Some(shared) => shared.read_prefetching(ids, index, into),
+            None => self.parts.read(ids[index], into),
         }
-        if let Some(later) = ids.get(index + LOOKAHEAD) {
-            store.prefetch(*later);
-        }
-        store.read(ids[index], into);
     }
 
     /// Overwrites whole rows from `first` on, with no shard's knowledge, and a pull meanwhile may mix old and new values.
     /// A served table refuses once it has had a shard, whose log could undo it.
     pub fn write_rows(&self, first: u32, values: &[f32]) -> Result<()> {
-        if self.hub.is_some() && (0..self.shards()).any(|shard| self.segment.state(shard).generation() > 0) {
+        if self.shared.is_some() && (0..self.shards()).any(|shard| self.segment.state(shard).generation() > 0)
+        {
             let place = self.segment.place();
             return Err(Error::busy(format!("{place} has been served\n  push `Update::Assign` instead")));
         }
         for (row, values) in
             check_dense(&self.shape, first, values.len())?.zip(values.chunks_exact(self.columns()))
         {
-            for (columns, cells) in self.row_cells(row) {
-                values[columns]
-                    .iter()
-                    .zip(cells)
-                    .for_each(|(value, cell)| cell.store(value.to_bits(), Relaxed));
-            }
+            self.parts.write(row, values);
         }
         Ok(())
     }
-}
-
-fn floats(part: &Extent) -> Range<usize> {
-    part.offset / size_of::<f32>()..(part.offset + part.bytes) / size_of::<f32>()
 }
 
 #[inline]

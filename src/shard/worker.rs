@@ -9,14 +9,14 @@ use hashbrown::hash_table::{Entry, HashTable};
 use zerocopy::transmute_mut;
 
 use super::connection::Connection;
-use super::layout::{Shape, card};
+use super::layout::{Shape, control};
 use super::push::Push;
 use super::table::{check_dense, check_ids, check_width};
 use super::{Table, Update};
 use crate::kernel::Kernels;
 use crate::kernel::optimizer::Rule;
-use crate::ring::{Canceller, Patience};
 use crate::sys::cache::prefetch_for_writing;
+use crate::wait::{Canceller, Deadline};
 use crate::{Error, Framer, Message, Result};
 
 /// Ends a chain of repeats.
@@ -100,7 +100,7 @@ impl Routes {
 impl Table {
     /// Connects a worker. The shards may start before or after.
     pub fn worker(&self) -> Result<Worker> {
-        let (connection, clock) = Connection::open(self.hub()?)?;
+        let (connection, clock) = Connection::open(self.shared()?)?;
         let routes = Routes { by_shard: vec![Vec::new(); self.shards()], ..Routes::default() };
         let framer = Framer::new(connection.slot() as u64);
         Ok(Worker {
@@ -128,7 +128,7 @@ impl Worker {
             return Err(Error::Invalid(format!("a push has fewer than {NONE} ids, not {}", ids.len())));
         }
         self.routes.clear(ids.len());
-        let store = &self.connection.hub.store;
+        let store = &self.connection.shared.store;
         self.routes.add_sparse(ids, |id| store.owner(id));
         self.dispatch(update, values)
     }
@@ -137,7 +137,9 @@ impl Worker {
     pub fn push_dense(&mut self, update: Update, first: u32, values: &[f32]) -> Result<()> {
         let ids = check_dense(&self.shape, first, values.len())?;
         self.routes.clear(ids.len());
-        ids.for_each(|id| self.routes.by_shard[self.connection.hub.store.owner(id)].push([id, id - first]));
+        ids.for_each(|id| {
+            self.routes.by_shard[self.connection.shared.store.owner(id)].push([id, id - first])
+        });
         self.dispatch(update, values)
     }
 
@@ -234,7 +236,7 @@ impl Worker {
                     "a message to this table has up to {most} bytes, not {bytes}"
                 )));
             }
-            by_shard[self.connection.hub.store.owner(row)].push(message);
+            by_shard[self.connection.shared.store.owner(row)].push(message);
         }
         let mut framer = Framer::<M>::new(self.connection.slot() as u64);
         self.connection.pushing(|connection| {
@@ -271,16 +273,16 @@ impl Worker {
     pub fn end_step(&mut self) -> Result<()> {
         self.flush()?;
         self.clock += 1;
-        let hub = &self.connection.hub;
+        let shared = &self.connection.shared;
         // Release: pairs with `Connection::slowest`, so that whoever goes on sees this step's rows.
-        hub.card(self.connection.slot(), card::CLOCK).store(self.clock, Release);
-        hub.bell.ring();
+        shared.control(self.connection.slot(), control::CLOCK).store(self.clock, Release);
+        shared.event.notify();
         self.max_lead.map_or(Ok(()), |lead| self.connection.await_clock(self.clock.saturating_sub(lead)))
     }
 
     /// Bounds each later wait. Nothing, the default, means no bound.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
-        self.connection.patience = timeout.map_or(Patience::Endless, Patience::For);
+        self.connection.deadline = timeout.map_or(Deadline::Never, Deadline::After);
     }
 
     /// A handle that ends this worker's waits.
@@ -307,6 +309,6 @@ fn combine(kernels: Kernels, update: Update, values: &[f32], next: &[u32], mut p
 
 impl std::fmt::Debug for Worker {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Worker on {}", self.connection.hub.segment.place())
+        write!(f, "Worker on {}", self.connection.shared.segment.place())
     }
 }

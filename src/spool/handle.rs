@@ -6,11 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use super::layout::{self, CONTROL, FINISHED, PEERS, ROOM_BELL, SENDER_BYTES, TRAILS};
-use crate::ring::layout::stamps::control_bytes;
-use crate::ring::{Bell, Look, Patience, Shelf, Stamps, Wait, Waiter};
+use super::layout::{self, CONTROL, FINISHED, LOGS, PEERS, ROOM_EVENT, SENDER_BYTES};
+use crate::protocol::mpmc_log::layout::control_bytes;
+use crate::protocol::mpmc_log::{LogBuffer, MpmcLog};
 use crate::segment::layout::{Parameters, Status};
-use crate::segment::{Blueprint, Kind, Place, Segment};
+use crate::segment::{Kind, Place, Segment, Spec};
+use crate::wait::{Deadline, EventCount, Poll, Wait, Waiter};
 use crate::{Error, Result};
 
 pub(super) const RECEIVERS: Range<usize> = 0..PEERS;
@@ -20,7 +21,7 @@ pub(super) const SENDERS: Range<usize> = PEERS..2 * PEERS;
 #[derive(Clone)]
 pub struct Spool {
     pub(super) segment: Arc<Segment>,
-    pub(super) stamps: Stamps,
+    pub(super) queue: MpmcLog,
     pub(super) most: u64,
 }
 
@@ -29,15 +30,15 @@ impl Spool {
     pub fn create(dir: &Path, name: &str, most: Option<u64>) -> Result<Self> {
         let mut parameters = Parameters::default();
         parameters[0] = most.unwrap_or(u64::MAX);
-        let blueprint = Blueprint {
+        let spec = Spec {
             slots: 2 * PEERS,
             parameters,
             bytes: layout::BYTES,
-            allocated: vec![(FINISHED, TRAILS + SENDER_BYTES - FINISHED)],
+            allocated: vec![(FINISHED, LOGS + SENDER_BYTES - FINISHED)],
             durable: false,
             group_access: false,
         };
-        Self::attach(dir, name, Some(&blueprint))
+        Self::attach(dir, name, Some(&spec))
     }
 
     /// Opens one that exists.
@@ -45,12 +46,12 @@ impl Spool {
         Self::attach(dir, name, None)
     }
 
-    fn attach(dir: &Path, name: &str, blueprint: Option<&Blueprint>) -> Result<Self> {
-        let segment = Segment::open(Place::new(Some(dir), name)?, Kind::Spool, blueprint, |_| false)?;
+    fn attach(dir: &Path, name: &str, spec: Option<&Spec>) -> Result<Self> {
+        let segment = Segment::open(Place::new(Some(dir), name)?, Kind::Spool, spec, |_| false)?;
         let most = layout::bound(segment.header()).ok_or_else(|| segment.misfit())?;
         let part = |offset, bytes| segment.region().part(offset, bytes);
-        let stamps = Stamps::new(part(CONTROL, control_bytes(PEERS)), part(TRAILS, PEERS * SENDER_BYTES));
-        Ok(Self { segment: Arc::new(segment), stamps, most })
+        let queue = MpmcLog::new(part(CONTROL, control_bytes(PEERS)), part(LOGS, PEERS * SENDER_BYTES));
+        Ok(Self { segment: Arc::new(segment), queue, most })
     }
 
     /// Removes the segments whose names start with `prefix`, and that no process holds.
@@ -76,58 +77,58 @@ impl Spool {
 
     /// How many items are waiting.
     pub fn waiting(&self) -> u64 {
-        self.stamps.sent().saturating_sub(self.stamps.taken())
+        self.queue.sent().saturating_sub(self.queue.taken())
     }
 
     /// Declares one item done. The receivers in the slots `own` are taken to have had it, if they have had any.
     /// Returns false if all were done already.
     pub fn finish(&self, own: &[usize]) -> bool {
-        let raise = |done| (done < self.stamps.sent()).then(|| done + 1);
+        let raise = |done| (done < self.queue.sent()).then(|| done + 1);
         // Release: pairs with `join`.
         let is_due = self.segment.region().atomic(FINISHED).fetch_update(AcqRel, Acquire, raise).is_ok();
         if is_due {
-            own.iter().copied().chain(self.debtors()).any(|slot| self.stamps.repay(slot));
-            self.bell(ROOM_BELL).ring();
+            own.iter().copied().chain(self.busy_receivers()).any(|slot| self.queue.finish_one(slot));
+            self.event(ROOM_EVENT).notify();
         }
         is_due
     }
 
     /// The receivers whose items can still be finished.
-    fn debtors(&self) -> impl Iterator<Item = usize> {
-        let has_died = |slot| matches!(self.segment.state(slot).status(), Status::Dead | Status::Buried);
-        self.segment.used(&RECEIVERS).filter(move |&slot| self.stamps.is_in_debt(slot) && !has_died(slot))
+    fn busy_receivers(&self) -> impl Iterator<Item = usize> {
+        let has_died = |slot| matches!(self.segment.state(slot).status(), Status::Dead | Status::Replaced);
+        self.segment.used(&RECEIVERS).filter(move |&slot| self.queue.has_unfinished(slot) && !has_died(slot))
     }
 
     /// Waits until every item is done, or went to a receiver that has died. Returns how many of those it wrote off.
     pub fn join(&self) -> Result<u64> {
         let finished = self.segment.region().atomic(FINISHED);
-        let look = |look| {
-            if look == Look::Probe {
+        let poll = |poll| {
+            if poll == Poll::Probe {
                 self.segment.probe(&RECEIVERS)?;
             }
             // Acquire: pairs with `finish`.
-            let (done, sent) = (finished.load(Acquire), self.stamps.sent());
+            let (done, sent) = (finished.load(Acquire), self.queue.sent());
             let are_lost = || {
-                self.stamps.taken() == sent
-                    && self.debtors().next().is_none()
+                self.queue.taken() == sent
+                    && self.busy_receivers().next().is_none()
                     && finished.compare_exchange(done, sent, AcqRel, Acquire).is_ok()
             };
             Ok((done >= sent || are_lost()).then(|| sent.saturating_sub(done)))
         };
-        Ok(self.waiter(ROOM_BELL).yield_until(Patience::Endless, look)?.unwrap_or(0))
+        Ok(self.waiter(ROOM_EVENT).yield_until(Deadline::Never, poll)?.unwrap_or(0))
     }
 
-    pub(super) fn bell(&self, offset: usize) -> Bell {
-        Bell::new(self.segment.region().word(offset))
+    pub(super) fn event(&self, offset: usize) -> EventCount {
+        EventCount::new(self.segment.region().word(offset))
     }
 
-    pub(super) fn waiter(&self, bell: usize) -> Waiter {
-        Waiter::new(self.bell(bell), Wait::Adaptive, self.segment.origin())
+    pub(super) fn waiter(&self, event: usize) -> Waiter {
+        Waiter::new(self.event(event), Wait::Adaptive, self.segment.origin())
     }
 
-    pub(super) fn shelf(&self, sender: usize) -> Shelf {
-        let (offset, bytes) = layout::shelf(sender);
-        Shelf(self.segment.region().part(offset, bytes))
+    pub(super) fn buffer(&self, sender: usize) -> LogBuffer {
+        let (offset, bytes) = layout::buffer(sender);
+        LogBuffer(self.segment.region().part(offset, bytes))
     }
 
     /// The error for a spilled item that cannot be written or read.

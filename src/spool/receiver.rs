@@ -4,68 +4,81 @@ use std::time::Duration;
 
 use super::Spool;
 use super::handle::{RECEIVERS, SENDERS};
-use super::layout::{MESSAGE_BELL, ROOM_BELL};
+use super::layout::{MESSAGE_EVENT, ROOM_EVENT};
 use super::spill::Spill;
-use crate::ring::{Bell, Found, Hand, Look, Patience, Shelf, Stamped, Trails, Waiter};
+use crate::protocol::mpmc_log::layout::RecordHeader;
+use crate::protocol::mpmc_log::{Consumer, Found, LogBuffer, Logs};
 use crate::segment::layout::Status;
-use crate::segment::{Awaited, Peer, Role};
+use crate::segment::{Awaited, Peer, Role, SlotToken};
+use crate::wait::{Deadline, EventCount, Waiter};
 use crate::{Error, Result};
 
 /// Receives from a [`Spool`].
 pub struct SpoolReceiver {
+    consumer: Consumer,
     peer: Peer,
     spool: Spool,
-    hand: Hand,
-    taken: Option<Found>,
     store: Store,
-    room: Bell,
+    room: EventCount,
     waiter: Waiter,
 }
 
 struct Store {
     spool: Spool,
     /// By sender, as far as they have been needed.
-    shelves: Vec<Shelf>,
+    buffers: Vec<LogBuffer>,
     spill: Spill,
 }
 
-impl Trails for Store {
-    fn header(&mut self, trail: usize, position: u64) -> Result<Stamped> {
-        let Self { spool, shelves, spill } = self;
-        if trail % 2 == 1 {
+impl Logs for Store {
+    fn count(&self) -> usize {
+        2 * self.spool.segment.used(&SENDERS).len()
+    }
+
+    fn buffer(&mut self, log: usize) -> &LogBuffer {
+        let Self { spool, buffers, .. } = self;
+        buffers.extend((buffers.len()..=log / 2).map(|sender| spool.buffer(sender)));
+        &buffers[log / 2]
+    }
+
+    fn header(&mut self, log: usize, position: u64) -> Result<RecordHeader> {
+        if log % 2 == 1 {
+            let Self { spool, spill, .. } = self;
             let header =
-                spill.open(&spool.segment, trail, position, false).and_then(|()| spill.header(position));
+                spill.open(&spool.segment, log, position, false).and_then(|()| spill.header(position));
             return header.map_err(|cause| spool.spill_error(cause));
         }
-        shelves.extend((shelves.len()..=trail / 2).map(|sender| spool.shelf(sender)));
-        let header = shelves[trail / 2].header(position);
-        header.ok_or_else(|| spool.segment.corrupt(format_args!("trail {trail} has no record at {position}")))
+        let header = self.buffer(log).header(position);
+        header
+            .ok_or_else(|| self.spool.segment.corrupt(format_args!("log {log} has no record at {position}")))
     }
 
-    fn passed(&mut self, trail: usize, from: u64, to: u64) {
-        if trail % 2 == 1 {
-            self.spill.passed(&self.spool.segment, trail, from, to);
+    fn passed(&mut self, log: usize, from: u64, to: u64) {
+        if log % 2 == 1 {
+            self.spill.passed(&self.spool.segment, log, from, to);
         }
     }
 
-    fn missing(&self, stamp: u64) -> Error {
-        self.spool.segment.corrupt(format_args!("item {stamp} is in no trail"))
+    fn missing(&self, sequence: u64) -> Error {
+        self.spool.segment.corrupt(format_args!("item {sequence} is in no log"))
     }
 }
 
 impl Spool {
     /// Attaches a receiver.
     pub fn receiver(&self) -> Result<SpoolReceiver> {
-        let prepare = |slot| Ok(self.stamps.hand(slot, self.segment.state(slot).status() == Status::Buried));
-        let (peer, hand) = Peer::join(&self.segment, Role::Receiver, RECEIVERS, prepare)?;
+        let prepare = |token: &SlotToken| {
+            let predecessor_died = self.segment.state(token.slot()).status() == Status::Replaced;
+            Ok(Consumer::new(&self.queue, token, predecessor_died))
+        };
+        let (peer, consumer) = Peer::join(&self.segment, Role::Receiver, RECEIVERS, prepare)?;
         Ok(SpoolReceiver {
-            waiter: self.waiter(MESSAGE_BELL).signing(peer.sign(), Awaited::Message as u64),
+            waiter: self.waiter(MESSAGE_EVENT).reporting(peer.blocked_on(), Awaited::Message as u64),
             peer,
             spool: self.clone(),
-            hand,
-            taken: None,
-            store: Store { spool: self.clone(), shelves: Vec::new(), spill: Spill::default() },
-            room: self.bell(ROOM_BELL),
+            consumer,
+            store: Store { spool: self.clone(), buffers: Vec::new(), spill: Spill::default() },
+            room: self.event(ROOM_EVENT),
         })
     }
 }
@@ -78,32 +91,31 @@ impl SpoolReceiver {
 
     /// Takes the oldest item, or fails with [`Error::Empty`]. From here on nobody else gets it, even if this process dies.
     pub fn take(&mut self, timeout: Option<Duration>) -> Result<()> {
-        let (Self { spool, hand, store, waiter, taken, room, .. }, patience) =
-            (&mut *self, Patience::from(timeout));
-        waiter.admit(patience)?;
-        if taken.take().is_some() {
-            spool.stamps.release(hand);
-        }
-        let mut take = |_| {
-            let found = spool.stamps.take(hand, || 2 * spool.segment.used(&SENDERS).len(), store)?;
-            // A file that another receiver has finished with must not keep its space.
-            found.is_none().then(|| store.spill.close());
+        let Self { spool, consumer, store, waiter, room, .. } = self;
+        let deadline = Deadline::from(timeout);
+        waiter.admit(deadline)?;
+        let mut take = || {
+            let found = consumer.take(store)?;
+            if found.is_none() {
+                // A file that another receiver has finished with must not keep its space.
+                store.spill.close();
+            }
             Ok(found)
         };
-        let found = match take(Look::Glance)? {
-            None if patience != Patience::None => waiter.until(patience, take)?,
+        let found = match take()? {
+            None if deadline != Deadline::Now => waiter.until(deadline, |_| take())?,
             found => found,
         };
-        *taken = Some(found.ok_or(Error::Empty)?);
+        found.ok_or(Error::Empty)?;
         if spool.bound().is_some() {
-            room.ring();
+            room.notify();
         }
         Ok(())
     }
 
     /// The item that was just taken.
     pub fn item(&mut self) -> Option<Item<'_>> {
-        self.taken.take().map(|found| Item { receiver: self, found, read: 0 })
+        self.consumer.taken().map(|found| Item { receiver: self, found, read: 0 })
     }
 }
 
@@ -122,14 +134,17 @@ impl Item<'_> {
 
     /// Copies out the next bytes.
     pub fn read(&mut self, into: &mut [u8]) -> Result<()> {
-        let (Store { spool, shelves, spill }, Found { trail, position, .. }) =
-            (&self.receiver.store, self.found);
         if into.len() > self.remaining() {
             return Err(self.malformed());
-        } else if trail % 2 == 1 {
-            spill.read(position, self.read, into).map_err(|cause| spool.spill_error(cause))?;
+        }
+        let SpoolReceiver { consumer, store, .. } = self.receiver;
+        if self.found.log % 2 == 1 {
+            store
+                .spill
+                .read(self.found.position, self.read, into)
+                .map_err(|cause| store.spool.spill_error(cause))?;
         } else {
-            shelves[trail / 2].read(position, self.read, into);
+            consumer.read(store, self.read, into);
         }
         self.read += into.len();
         Ok(())
@@ -143,11 +158,11 @@ impl Item<'_> {
 
 impl Drop for Item<'_> {
     fn drop(&mut self) {
-        let SpoolReceiver { hand, store, .. } = self.receiver;
+        let SpoolReceiver { consumer, store, .. } = self.receiver;
         if store.spool.segment.origin().is_here() {
-            store.spool.stamps.release(hand);
+            consumer.release();
         }
-        if self.found.trail % 2 == 1 {
+        if self.found.log % 2 == 1 {
             store.spill.close_after(self.found.position, self.found.bytes);
         }
     }

@@ -1,4 +1,4 @@
-//! A trail in files. The file `TRAIL.N` holds the records that start in the trail's `N`th extent, so it can go once
+//! A log in files. The file `TRAIL.N` holds the records that start in the log's `N`th extent, so it can go once
 //! the head has left that. A receiver that is still reading has it open.
 
 use std::fs::{self, File};
@@ -8,8 +8,8 @@ use std::path::PathBuf;
 
 use zerocopy::IntoBytes;
 
-use crate::ring::Stamped;
-use crate::ring::layout::MAX_POSITION;
+use crate::protocol::mpmc_log::layout::RecordHeader;
+use crate::protocol::spsc::layout::MAX_POSITION;
 use crate::segment::Segment;
 
 const EXTENT_BYTES: u64 = 4 << 20;
@@ -18,44 +18,44 @@ const EXTENT_BYTES: u64 = 4 << 20;
 #[derive(Default)]
 pub(super) struct Spill {
     folder: Option<PathBuf>,
-    /// With its trail and extent.
+    /// With its log and extent.
     open: Option<(usize, u64, File)>,
 }
 
 impl Spill {
-    fn path(&mut self, segment: &Segment, trail: usize, position: u64) -> io::Result<PathBuf> {
+    fn path(&mut self, segment: &Segment, log: usize, position: u64) -> io::Result<PathBuf> {
         let folder = match &mut self.folder {
             Some(folder) => folder,
             none => none.insert(segment.spill_folder()?),
         };
-        Ok(folder.join(format!("{trail}.{}", position / EXTENT_BYTES)))
+        Ok(folder.join(format!("{log}.{}", position / EXTENT_BYTES)))
     }
 
     /// Makes the file of this position the open one.
-    pub fn open(&mut self, segment: &Segment, trail: usize, position: u64, writes: bool) -> io::Result<()> {
+    pub fn open(&mut self, segment: &Segment, log: usize, position: u64, writes: bool) -> io::Result<()> {
         let extent = position / EXTENT_BYTES;
-        if self.open.as_ref().is_none_or(|open| (open.0, open.1) != (trail, extent)) {
-            let path = self.path(segment, trail, position)?;
+        if self.open.as_ref().is_none_or(|open| (open.0, open.1) != (log, extent)) {
+            let path = self.path(segment, log, position)?;
             self.open =
-                Some((trail, extent, File::options().read(true).write(writes).create(writes).open(path)?));
+                Some((log, extent, File::options().read(true).write(writes).create(writes).open(path)?));
         }
         Ok(())
     }
 
     /// Closes the file if the record at `position` is its last, so that its space can be freed.
     pub fn close_after(&mut self, position: u64, bytes: u64) {
-        self.open.take_if(|_| position % EXTENT_BYTES + Stamped::stride(bytes) >= EXTENT_BYTES);
+        self.open.take_if(|_| position % EXTENT_BYTES + RecordHeader::stride(bytes) >= EXTENT_BYTES);
     }
 
     fn file(&self) -> &File {
         &self.open.as_ref().expect("opened for this record").2
     }
 
-    pub fn write(&self, position: u64, header: Stamped, parts: &[&[u8]]) -> io::Result<()> {
+    pub fn write(&self, position: u64, header: RecordHeader, parts: &[&[u8]]) -> io::Result<()> {
         let (mut file, offset) = (self.file(), position % EXTENT_BYTES);
         file.seek(SeekFrom::Start(offset))?;
         let mut out = BufWriter::new(file);
-        let header = [header.stamp, header.bytes];
+        let header = [header.sequence, header.bytes];
         let written = [header.as_bytes()].iter().chain(parts).try_for_each(|part| out.write_all(part));
         let written = written.and_then(|()| out.flush());
         drop(out);
@@ -71,28 +71,32 @@ impl Spill {
         self.open = None;
     }
 
-    pub fn stamp(&self, position: u64, stamp: u64) -> io::Result<()> {
-        self.file().write_all_at(stamp.as_bytes(), position % EXTENT_BYTES)
+    pub fn set_sequence(&self, position: u64, sequence: u64) -> io::Result<()> {
+        self.file().write_all_at(sequence.as_bytes(), position % EXTENT_BYTES)
     }
 
     /// The header at `position`, if the file holds all of its record.
-    pub fn header(&self, position: u64) -> io::Result<Stamped> {
+    pub fn header(&self, position: u64) -> io::Result<RecordHeader> {
         let (mut words, offset) = ([0_u64; 2], position % EXTENT_BYTES);
         self.file().read_exact_at(words.as_mut_bytes(), offset)?;
-        let [stamp, bytes] = words;
+        let [sequence, bytes] = words;
         let is_possible =
             position < MAX_POSITION && (bytes < EXTENT_BYTES || bytes <= self.file().metadata()?.len());
-        if is_possible { Ok(Stamped { stamp, bytes }) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+        if is_possible {
+            Ok(RecordHeader { sequence, bytes })
+        } else {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        }
     }
 
     pub fn read(&self, position: u64, skip: usize, into: &mut [u8]) -> io::Result<()> {
-        self.file().read_exact_at(into, position % EXTENT_BYTES + Stamped::BYTES + skip as u64)
+        self.file().read_exact_at(into, position % EXTENT_BYTES + RecordHeader::BYTES + skip as u64)
     }
 
     /// The head has moved. A file that a kill leaves here goes with the spool.
-    pub fn passed(&mut self, segment: &Segment, trail: usize, from: u64, to: u64) {
+    pub fn passed(&mut self, segment: &Segment, log: usize, from: u64, to: u64) {
         if from / EXTENT_BYTES != to / EXTENT_BYTES {
-            let _ = self.path(segment, trail, from).and_then(fs::remove_file);
+            let _ = self.path(segment, log, from).and_then(fs::remove_file);
         }
     }
 }

@@ -48,8 +48,18 @@ impl Floats {
     #[inline(always)]
     pub fn load(&self, start: usize, into: &mut [f32]) {
         // SAFETY: `pointer` checked the range, any bits are a float, and `into` is exclusive. A shard may be
-        // writing: as with any seqlock, the caller then finds its stripe changed, and discards the copy unread.
+        // writing: as with any seqlock, the caller then finds its version changed, and discards the copy unread.
         unsafe { self.pointer(start, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+    }
+
+    /// Stores each float atomically, which is slower than [`store`](Self::store) and needs no promise.
+    pub fn store_atomically(&self, start: usize, from: &[f32]) {
+        let first = self.pointer(start, from.len()).cast::<u32>();
+        for (index, value) in from.iter().enumerate() {
+            // SAFETY: `pointer` checked the range, which is aligned and stays mapped while `self` lives.
+            let cell = unsafe { std::sync::atomic::AtomicU32::from_ptr(first.add(index)) };
+            cell.store(value.to_bits(), std::sync::atomic::Ordering::Relaxed);
+        }
     }
 
     /// # Safety
@@ -74,18 +84,22 @@ impl Floats {
 impl Floats {
     pub fn load(&self, start: usize, into: &mut [f32]) {
         super::model::count_copy();
-        self.0.load(4 * start, zerocopy::IntoBytes::as_mut_bytes(into));
+        self.0.load(4 * start, bytemuck::cast_slice_mut(into));
+    }
+
+    pub fn store_atomically(&self, start: usize, from: &[f32]) {
+        self.0.store(4 * start, bytemuck::cast_slice(from));
     }
 
     pub unsafe fn store(&self, start: usize, from: &[f32]) {
-        self.0.store(4 * start, zerocopy::IntoBytes::as_bytes(from));
+        self.store_atomically(start, from);
     }
 
     pub unsafe fn edit<R>(&self, start: usize, len: usize, edit: impl FnOnce(&mut [f32]) -> R) -> R {
         let mut copy = vec![0.0; len];
         self.load(start, &mut copy);
         let result = edit(&mut copy);
-        self.0.store(4 * start, zerocopy::IntoBytes::as_bytes(&copy[..]));
+        self.store_atomically(start, &copy);
         result
     }
 }

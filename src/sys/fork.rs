@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use super::mapping::{Advice, Mapping, advise};
+use super::mapping::Mapping;
 
 /// The process in which a value was made.
 #[derive(Clone, Copy)]
@@ -36,8 +36,7 @@ fn wiped_on_fork() -> io::Result<&'static AtomicU64> {
     static PAGE: AtomicPtr<AtomicU64> = AtomicPtr::new(std::ptr::null_mut());
     // Acquire: pairs with the exchange below, in whichever thread won it.
     if PAGE.load(Acquire).is_null() {
-        let page = Mapping::anonymous(8)?;
-        advise(page.start(), 8, Advice::WipeOnFork)?;
+        let page = Mapping::wiped_on_fork(8)?;
         if PAGE.compare_exchange(std::ptr::null_mut(), page.start().cast().as_ptr(), AcqRel, Acquire).is_ok()
         {
             std::mem::forget(page);
@@ -54,7 +53,8 @@ static DELAYS: AtomicUsize = AtomicUsize::new(0);
 const MAX_DELAY: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_micros(50);
 
-/// While one lives, a `fork` in another thread waits.
+/// While one lives, a `fork` in another thread waits. Both sides sleep by themselves, and not through `wait`: a fork
+/// handler may neither fail nor call into an interpreter.
 pub(super) struct ForkDelay(());
 
 impl ForkDelay {

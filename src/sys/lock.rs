@@ -77,11 +77,11 @@ impl Locker {
     /// Keeps the locks for as long as the result lives in this process. A descriptor would be
     /// inherited, and a child would keep its dead parent "alive"; so a mapping that `fork` skips
     /// holds the description, and the descriptor is closed.
-    pub fn hold(mut self) -> io::Result<Held> {
+    pub fn hold(mut self) -> io::Result<LockGuard> {
         let origin = Origin::here()?;
         let anchor = ManuallyDrop::new(Mapping::anchor(self.file())?);
         self.file = None;
-        Ok(Held { anchor, origin })
+        Ok(LockGuard { anchor, origin })
     }
 }
 
@@ -96,12 +96,12 @@ impl Drop for Locker {
 }
 
 /// Locks that last until this is dropped, or the process ends.
-pub(crate) struct Held {
+pub(crate) struct LockGuard {
     anchor: ManuallyDrop<Mapping>,
     origin: Origin,
 }
 
-impl Drop for Held {
+impl Drop for LockGuard {
     fn drop(&mut self) {
         // A child never had the page, and may have mapped something else at its address.
         if self.origin.is_here() {

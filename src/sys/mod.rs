@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-mod alarm;
 pub(crate) mod cache;
 pub(crate) mod clock;
 pub(crate) mod file;
@@ -14,13 +13,17 @@ pub(crate) mod lock;
 mod mapping;
 #[cfg(loom)]
 pub(crate) mod model;
+pub(crate) mod pages;
+mod poll_descriptor;
 pub(crate) mod process;
 mod region;
 pub(crate) mod sync;
+#[cfg(feature = "binding")]
+pub(crate) mod thread;
 
-pub(crate) use alarm::Alarm;
 #[cfg(any(feature = "shard", loom))]
 pub(crate) use floats::Floats;
 pub(crate) use fork::Origin;
 pub(crate) use mapping::HUGE_PAGE_BYTES;
+pub(crate) use poll_descriptor::PollDescriptor;
 pub(crate) use region::{Region, Word};

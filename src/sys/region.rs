@@ -7,7 +7,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::mapping::{Advice, Mapping, advise};
+use super::mapping::Mapping;
+use super::pages::PrivateCopy;
 use super::sync::AtomicU64;
 
 struct Memory {
@@ -126,7 +127,7 @@ impl Region {
     /// The bytes of a payload that the caller is about to read.
     ///
     /// # Safety
-    /// The range starts at a multiple of 8, is in bounds.
+    /// The range starts at a multiple of 8, and is in bounds.
     #[inline(always)]
     pub unsafe fn for_reading(&self, offset: usize, len: usize) -> NonNull<[u8]> {
         debug_assert!(self.holds(offset, len));
@@ -140,7 +141,7 @@ impl Region {
     /// The bytes of a payload that the caller is about to write.
     ///
     /// # Safety
-    /// The range starts at a multiple of 8, is in bounds.
+    /// The range starts at a multiple of 8, and is in bounds.
     #[inline(always)]
     pub unsafe fn for_writing(&self, offset: usize, len: usize) -> NonNull<[u8]> {
         debug_assert!(self.holds(offset, len));
@@ -177,11 +178,9 @@ impl Region {
         unsafe { NonNull::slice_from_raw_parts(self.start.cast(), self.len / 4).as_ref() }
     }
 
-    /// Maps every page now, as huge pages where the kernel will. The bytes must be allocated in the
-    /// file. Both steps only save time later, so a kernel that lacks them is no error.
+    /// Maps every page now. The bytes must be allocated in the file.
     pub fn prefault(&self) {
-        let _ = advise(self.start, self.len, Advice::Collapse);
-        let _ = advise(self.start, self.len, Advice::PopulateWrite);
+        self.memory.mapping.prefault(self.offset_in_mapping(), self.len);
     }
 
     /// Replaces the pages with private copies at the same address. It aborts if there is no memory for them.
@@ -189,18 +188,9 @@ impl Region {
     /// # Safety
     /// The region starts on a page, nothing else is on its pages, and no thread of this process writes it.
     pub unsafe fn make_private(&self) {
-        let Ok(layout) = std::alloc::Layout::array::<u8>(self.len) else { return };
-        let moved = Mapping::anonymous(self.len.max(1)).and_then(|copy| {
-            // The last word may reach past the end, but not past the last page.
-            let words = Self { len: self.len.next_multiple_of(8), ..self.clone() };
-            // SAFETY: the new mapping is that long, and nothing else reaches it.
-            words.load(0, unsafe { NonNull::slice_from_raw_parts(copy.start(), self.len).as_mut() });
-            // SAFETY: by the caller's promise, no thread can tell the copy from the pages that it replaces.
-            unsafe { copy.move_to(self.start) }
-        });
-        if moved.is_err() {
-            std::alloc::handle_alloc_error(layout);
-        }
+        let bytes = std::ptr::slice_from_raw_parts(self.address(0), self.len);
+        // SAFETY: `self` keeps them mapped, and by the caller's promise no thread can tell the copy from the original.
+        unsafe { PrivateCopy::of(bytes).install() };
     }
 
     /// Frees the pages, in the file too. A filesystem that cannot keeps them until the file goes.
@@ -209,9 +199,25 @@ impl Region {
     /// The region starts on a page, nothing else is on its pages, and no reference into it is alive.
     pub unsafe fn discard(&self) {
         // SAFETY: the caller's promise.
-        let _ = unsafe {
-            nix::sys::mman::madvise(self.start.cast(), self.len, nix::sys::mman::MmapAdvise::MADV_REMOVE)
-        };
+        let _ = unsafe { self.memory.mapping.remove(self.offset_in_mapping(), self.len) };
+    }
+
+    fn offset_in_mapping(&self) -> usize {
+        self.start.addr().get() - self.memory.mapping.start().addr().get()
+    }
+
+    pub fn starts_mapping(&self) -> bool {
+        self.offset_in_mapping() == 0
+    }
+
+    /// Whether both are parts of one mapping.
+    pub fn shares_mapping_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.memory, &other.memory)
+    }
+
+    /// Whether no other region or word reaches this mapping.
+    pub fn is_sole_view(&mut self) -> bool {
+        Arc::get_mut(&mut self.memory).is_some()
     }
 
     /// Keeps the pages out of swap.

@@ -61,7 +61,7 @@ class Host:
         self.group = _native.Group(
             place, self.index, str(members[rank].global_rank), None, timeout.total_seconds(), "adaptive"
         )
-        self.pulse = self.group.pulse()
+        self.liveness_probe = self.group.liveness_probe()
 
     def explain(self, error: RuntimeError) -> RuntimeError:
         """The same error, with the rank that the job knows the culprit by."""
@@ -97,7 +97,7 @@ class Host:
 
     def close(self) -> None:
         self.group.close()
-        self.pulse.close()
+        self.liveness_probe.close()
 
 
 class Hosts:
@@ -135,7 +135,7 @@ class Hosts:
         for rank in range(self.size if self.everyone else 0):
             try:
                 if rank in self.here.ranks:
-                    self.here.pulse.check(self.here.ranks.index(rank))
+                    self.here.liveness_probe.check(self.here.ranks.index(rank))
                 else:
                     self.everyone.recv([torch.empty(1)], rank, _PROBE_TAG)
             except RuntimeError:

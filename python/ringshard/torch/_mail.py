@@ -73,7 +73,7 @@ class Mail:
 
     def _check(self, rank: int) -> None:
         try:
-            self._host.pulse.check(self._host.ranks.index(rank))
+            self._host.liveness_probe.check(self._host.ranks.index(rank))
         except Error as error:
             raise self._host.explain(error) from None
 

@@ -1,0 +1,59 @@
+//! The lane: a bounded single-producer, single-consumer ring of records of any length. It is Lamport's queue as
+//! FastForward changes it, with the consumer polling the next record's header and not the tail, so that a small message
+//! moves one cache line. Its bytes are those of Agrona's `OneToOneRingBuffer`.
+//!
+//! A position counts the bytes written since the ring was made; its offset is the position modulo the capacity. No record
+//! wraps: padding fills the end of a lap.
+//!
+//! | word | written by | meaning |
+//! |---|---|---|
+//! | a record's header | the [`Writer`] | zero, or negative while claimed; then its length and type |
+//! | a payload | the writer | |
+//! | the head | the [`Reader`] | all before it may be overwritten |
+//! | the tail, and the cache of the head | the writer | hints for Agrona and for inspectors |
+//! | the wanted head | the writer | the reader wakes the writer as the head passes it |
+//!
+//! To send, the writer checks that the record and the next header end within a lap of the head, writes the payload, zeroes
+//! the next header, and stores its own. That store is the commit. To receive, the reader loads the header at its
+//! position, reads the payload in place, and stores the head. Messages that it keeps hold the head back (`pins`).
+//!
+//! **Invariant.** The committed records from the head on are the reader's, and all other bytes are the writer's. The
+//! header after the last committed record is never ready, so the reader cannot take stale bytes for a record.
+//!
+//! | release | acquire | makes visible |
+//! |---|---|---|
+//! | the header, in `writer::publish` | `Data::header` | the payload, and the zero after it |
+//! | the head, in `Cursor::publish` | `Cursor::head` | that the reads are over |
+//! | the tail, in `LaneFlow::committed` | Agrona's `producerPosition` | the header |
+//! | the fence in `LaneFlow::free_until` | an inspector's fence, and `Data::header` in a work queue | the head, to whoever sees a byte overwritten |
+//!
+//! Each side sleeps on an event count, which the other notifies after its store.
+//!
+//! | killed | leaves |
+//! |---|---|
+//! | the writer, before the commit | nothing: its successor walks the headers from the head, and clears the claim |
+//! | the writer, after the commit | a whole record; the tail may lag, which is why no successor trusts it |
+//! | the reader, before it stores the head | the record, which its successor reads again |
+//!
+//! Every header and position is checked once after it is loaded, and then used from a private copy. `broadcast` and
+//! `claims` reuse these records; the writer learns what it may overwrite through [`FlowControl`].
+
+mod claim;
+pub(super) mod cursor;
+pub(super) mod data;
+mod lane;
+pub(crate) mod layout;
+#[cfg(all(test, loom))]
+mod loom;
+#[cfg(all(test, loom))]
+pub(super) mod model_ends;
+mod pins;
+mod reader;
+mod writer;
+
+pub(crate) use claim::{Detached, Reserved};
+pub(crate) use data::{Damage, Record};
+pub(crate) use lane::{Lane, LaneFlow};
+pub(crate) use pins::Pinned;
+pub(crate) use reader::{Reader, Taken};
+pub(crate) use writer::{FlowControl, Writer};

@@ -1,0 +1,271 @@
+//! The sending end of a ring: making room, and committing records.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::cursor::Room;
+use super::data::Data;
+use super::layout::OVERHEAD_BYTES;
+use crate::message::record::{HEADER_BYTES, Header, PADDING, stride};
+use crate::segment::Ownership;
+use crate::sys::cache::prefetch_for_writing;
+use crate::sys::sync::AtomicU64;
+use crate::sys::{Origin, Region};
+use crate::wait::{Deadline, EventCount, Poll, Waiter};
+use crate::{Error, Result};
+
+/// Stores complete in order, so a line that the receiver still shares would stall all behind it.
+const WRITE_AHEAD_BYTES: usize = 1024;
+
+/// Tells a writer how far it may go, and hears how far it has gone.
+///
+/// # Safety
+/// No receiver has, or can get, a reference into a lap before the position that `free_until` returns.
+pub(crate) unsafe trait FlowControl {
+    /// How far a writer at `tail` may go, given that it needs to reach `end`.
+    fn free_until(&mut self, tail: u64, end: u64, capacity: u64) -> u64;
+
+    /// A message has been committed between these positions.
+    fn committed(&mut self, start: u64, end: u64);
+
+    /// The index and the head of the receiver that is furthest behind, if any holds the writer back.
+    fn slowest(&self) -> Option<(usize, u64)>;
+
+    /// How many messages that receiver keeps.
+    fn kept(&self, receiver: usize) -> u64;
+}
+
+/// The right to write a ring, with its memory. A writer shares it with one [detached](super::Detached) claim at most.
+pub(super) struct Writable {
+    pub data: Data,
+    pub origin: Origin,
+    _ownership: Ownership,
+}
+
+pub(crate) struct Writer<F> {
+    pub(super) data: Data,
+    pub(super) writable: Arc<Writable>,
+    /// Where the next record goes. The header there is never ready.
+    pub(super) tail: u64,
+    /// The bytes from the tail up to here are ours, and lie within one lap. It is a cached result of
+    /// `free_until`, so it may be too low, and is renewed when a record does not fit.
+    pub(super) limit: u64,
+    /// Every payload's alignment, less one.
+    align_mask: u64,
+    pub(super) origin: Origin,
+    flow: F,
+    /// Where the receivers sleep.
+    event: EventCount,
+    room: Room,
+    /// The head that makes it worth going on, after a failure to make room.
+    wanted: u64,
+}
+
+impl<F: FlowControl> Writer<F> {
+    pub(in crate::protocol) fn new(
+        ownership: Ownership,
+        origin: Origin,
+        data: Data,
+        tail: u64,
+        flow: F,
+        event: EventCount,
+        room: Room,
+    ) -> Self {
+        // A predecessor may have died inside a claim.
+        data.header_word(tail).store(0, Relaxed);
+        let writable = Arc::new(Writable { data: data.clone(), origin, _ownership: ownership });
+        Self { data, writable, tail, limit: tail, align_mask: 7, origin, flow, event, room, wanted: 0 }
+    }
+
+    /// Aligns every payload to at least `align`.
+    pub fn aligned(self, align: usize) -> Self {
+        Self { align_mask: self.align_mask | (align as u64 - 1), ..self }
+    }
+
+    pub fn position(&self) -> u64 {
+        self.tail
+    }
+
+    pub fn max_payload_bytes(&self) -> usize {
+        self.data.capacity() as usize - OVERHEAD_BYTES
+    }
+
+    #[cfg(feature = "binding")]
+    pub fn memory(&self) -> *const [u8] {
+        std::ptr::slice_from_raw_parts(self.data.region().address(0), self.data.region().len())
+    }
+
+    pub fn room_event(&self) -> &EventCount {
+        &self.room.event
+    }
+
+    /// The padding that would align the next payload.
+    #[inline(always)]
+    fn misalignment(&self, align: usize) -> u64 {
+        (self.tail + HEADER_BYTES as u64).wrapping_neg() & (self.align_mask | (align as u64 - 1))
+    }
+
+    /// Whether a payload can be written at once. If not, [`make_room`](Self::make_room) may help.
+    #[inline(always)]
+    pub fn fits(&self, bytes: usize, align: usize) -> bool {
+        self.has_room(bytes) && self.misalignment(align) == 0
+    }
+
+    #[inline(always)]
+    fn has_room(&self, bytes: usize) -> bool {
+        bytes <= isize::MAX as usize
+            && self.tail + (stride(bytes) + HEADER_BYTES) as u64 <= self.limit
+            && self.origin.is_here()
+    }
+
+    /// Whether payloads of this alignment never need padding.
+    pub fn is_always_aligned(&self, align: usize) -> bool {
+        (self.align_mask | (align as u64 - 1)) == 7
+    }
+
+    /// Looks at the receivers, and commits what padding is needed. Returns whether the payload fits.
+    pub fn make_room(&mut self, bytes: usize, align: usize) -> Result<bool> {
+        if !self.origin.is_here() {
+            return Err(Error::Forked);
+        }
+        if Arc::strong_count(&self.writable) > 1 {
+            return Err(Error::busy("this sender has an owned claim\n  commit or drop that first".into()));
+        }
+        // Pairs with the drop of a detached claim's `Arc`, so that its writes are over.
+        std::sync::atomic::fence(Acquire);
+        if bytes > self.max_payload_bytes() {
+            let needed =
+                bytes.saturating_add(OVERHEAD_BYTES).checked_next_power_of_two().unwrap_or(usize::MAX);
+            return Err(Error::TooLarge { bytes, capacity: self.data.capacity() as usize, needed });
+        }
+        loop {
+            let start = self.tail + self.misalignment(align);
+            let end = start + (stride(bytes) + HEADER_BYTES) as u64;
+            let lap_end = self.data.lap_end(self.tail);
+            if end <= lap_end {
+                if end > self.limit && !self.take_until(end) {
+                    return Ok(false);
+                }
+                if start > self.tail {
+                    self.pad_to(start);
+                }
+                return Ok(true);
+            }
+            // The padding at a lap's end is committed by itself. A record of over half the capacity
+            // may need the very bytes that it takes, once the receiver has passed them.
+            if !self.take_until(lap_end + HEADER_BYTES as u64) {
+                return Ok(false);
+            }
+            self.pad_to(lap_end);
+            self.event.notify();
+        }
+    }
+
+    /// Makes the bytes up to `end` ours, or else asks to be woken.
+    fn take_until(&mut self, end: u64) -> bool {
+        let capacity = self.data.capacity();
+        let free_until = self.flow.free_until(self.tail, end, capacity);
+        // The second bound makes `fits` refuse whatever `make_room` would.
+        let largest = self.tail + (stride(self.max_payload_bytes()) + HEADER_BYTES) as u64;
+        self.limit = free_until.min(largest.max(end)).min(self.data.lap_end(self.tail));
+        if free_until < end {
+            // Going on at the first free byte would cost a wake, or a cache miss, for each message.
+            self.wanted = (end - capacity).max(self.tail.saturating_sub(capacity / 2));
+            self.room.want(self.wanted);
+        }
+        free_until >= end
+    }
+
+    /// The position before which every receiver has released everything.
+    pub fn head(&self) -> u64 {
+        self.flow.slowest().map_or(self.tail, |(_, head)| head)
+    }
+
+    /// Waits until the payload fits. Returns false once the deadline has passed. `check_peers` is called on
+    /// every poll but a quick one, and ends the wait by failing.
+    pub fn await_room(
+        &mut self,
+        waiter: &mut Waiter,
+        bytes: usize,
+        align: usize,
+        deadline: Deadline,
+        mut check_peers: impl FnMut(Poll) -> Result<()>,
+    ) -> Result<bool> {
+        if self.make_room(bytes, align)? {
+            return Ok(true);
+        }
+        let found = waiter.until(deadline, |poll| {
+            if poll != Poll::Quick {
+                check_peers(poll)?;
+            }
+            // A probe settles for any room, in case the receiver has stopped short of `wanted`.
+            let mut takes_any_room = poll == Poll::Probe;
+            // A try that fails may raise `wanted`. The head is then read again, since a receiver
+            // that got there first did not notify.
+            while std::mem::take(&mut takes_any_room) || self.head() >= self.wanted {
+                if self.make_room(bytes, align)? {
+                    return Ok(Some(()));
+                }
+            }
+            Ok(None)
+        })?;
+        Ok(found.is_some() || self.make_room(bytes, align)?)
+    }
+
+    /// The receiver that is furthest behind: its index, and how many messages it keeps.
+    pub fn slowest(&self) -> Option<(usize, u64)> {
+        self.flow.slowest().map(|(index, _)| (index, self.flow.kept(index)))
+    }
+
+    fn pad_to(&mut self, end: u64) {
+        let padding = Header::committed(PADDING, (end - self.tail) as usize - HEADER_BYTES);
+        publish(self.data.header_word(self.tail), padding, self.data.header_word(end));
+        self.tail = end;
+    }
+
+    /// Commits the record at the tail, after `write` has had its payload's offset. Whatever is needed is
+    /// loaded first: the compiler must assume that a store to the ring changes `self`.
+    ///
+    /// # Safety
+    /// There is [room](Self::has_room) for the payload.
+    #[inline(always)]
+    pub(super) unsafe fn commit(&mut self, type_id: i32, bytes: usize, write: impl FnOnce(&Region, usize)) {
+        let (region, start, stride) = (self.data.region(), self.tail, stride(bytes));
+        let (offset, end) = (self.data.offset(start), start + stride as u64);
+        // SAFETY: the record and the header after it end by the limit, which is within this lap.
+        let (header, next) =
+            unsafe { (region.atomic_unchecked(offset), region.atomic_unchecked(offset + stride)) };
+        let ahead = region.address(offset + stride + WRITE_AHEAD_BYTES);
+        write(region, offset + HEADER_BYTES);
+        publish(header, Header::committed(type_id, bytes), next);
+        self.tail = end;
+        self.flow.committed(start, end);
+        self.event.notify();
+        prefetch_for_writing(ahead);
+    }
+
+    /// Sends a copy of `payload`, if it [fits](Self::fits).
+    #[cfg(all(test, loom))]
+    pub fn write(&mut self, type_id: i32, payload: &[u8], align: usize) -> bool {
+        self.misalignment(align) == 0 && self.write_here(type_id, payload)
+    }
+
+    /// Sends a copy of `payload` if there is room, wherever the tail is.
+    #[inline(always)]
+    pub fn write_here(&mut self, type_id: i32, payload: &[u8]) -> bool {
+        let fits = self.has_room(payload.len());
+        if fits {
+            // SAFETY: it ends before the limit, so it is in bounds, and no receiver is reading it.
+            unsafe { self.commit(type_id, payload.len(), |region, offset| region.write(offset, payload)) };
+        }
+        fits
+    }
+}
+
+/// Commits a record. `next` is the header of the one after it.
+#[inline(always)]
+fn publish(word: &AtomicU64, header: Header, next: &AtomicU64) {
+    next.store(0, Relaxed);
+    // Release: pairs with `Data::header`. This store is the commit.
+    word.store(header.0, Release);
+}

@@ -1,0 +1,34 @@
+//! When a wait gives up.
+
+use std::time::Duration;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Deadline {
+    /// The call does not wait, as with `try_recv`.
+    Now,
+    /// Counted from the start of the wait, so that a call that need not wait reads no clock.
+    After(Duration),
+    Never,
+}
+
+impl Deadline {
+    /// How long the wait may last.
+    pub fn timeout(self) -> Duration {
+        match self {
+            Self::Now => Duration::ZERO,
+            Self::After(timeout) => timeout,
+            Self::Never => Duration::MAX,
+        }
+    }
+}
+
+impl From<Option<Duration>> for Deadline {
+    /// A timeout of zero does not wait.
+    fn from(timeout: Option<Duration>) -> Self {
+        match timeout {
+            None => Self::Never,
+            Some(Duration::ZERO) => Self::Now,
+            Some(timeout) => Self::After(timeout),
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! An event count (Reed and Kanodia; folly's `EventCount`) on one futex word: a condition variable without a lock.
+//!
+//! ```text
+//!  a sleeper                         a waker
+//!  key = prepare_wait()              make work
+//!  poll for work; return if found    notify()
+//!  wait(key)
+//! ```
+//!
+//! Any peer may be either. `prepare_wait` sets a flag. A notification clears the flag and raises a count in one step, so
+//! the kernel refuses to sleep on a key from before it. That step is a release, and `prepare_wait` its acquire.
+//!
+//! **The missing fence.** For one side to be sure of seeing the other, both would need a full fence, which on the waker's
+//! side costs several times a send. So `notify` has none, and may read the flag while its work is still in the store
+//! buffer. The sleeper pays instead: its first sleep on a key is short, and by then the store has landed. A miss delays a
+//! message, and never loses it.
+//!
+//! With sparse traffic that would be a second wake-up for every message. So a notification that finds a sleeper sets
+//! `SPARSE`, which makes the next one take the atomic step whoever is there, and lets a sleeper skip its short sleep.
+//!
+//! **Kills.** Each change is one atomic step, so a kill leaves at worst one needless wake-up, or one sleep that runs to
+//! its timeout.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::time::Duration;
+
+use crate::sys::Word;
+use crate::sys::sync::{futex_wait, futex_wake, light_fence};
+
+/// Someone sleeps on the futex, or is about to.
+const SLEEPING: u64 = 1;
+/// Someone waits in epoll, for a write to its wake-up FIFO.
+const POLLING: u64 = 2;
+/// The last notification found a sleeper.
+const SPARSE: u64 = 4;
+/// The bits from here up count notifications.
+const COUNT_UNIT: u64 = 1 << 8;
+
+/// Writes to the wake-up FIFO of every peer that may be waiting in epoll for one event count.
+#[derive(Clone)]
+pub(crate) struct WakePollers(pub Arc<dyn Fn() + Send + Sync>);
+
+// A panic in it leaves nothing half done, and the public handles that hold one are unwind safe.
+impl std::panic::UnwindSafe for WakePollers {}
+impl std::panic::RefUnwindSafe for WakePollers {}
+
+#[derive(Clone)]
+pub(crate) struct EventCount {
+    word: Word,
+    wake_pollers: Option<WakePollers>,
+}
+
+/// The word as a sleeper left it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct WaitKey(u64);
+
+impl WaitKey {
+    /// Whether a waker may have found no flag just before this one was set.
+    pub fn may_be_missed(self) -> bool {
+        self.0 & SPARSE == 0
+    }
+}
+
+impl EventCount {
+    pub fn new(word: Word) -> Self {
+        Self { word, wake_pollers: None }
+    }
+
+    /// Lets it wake peers that wait in epoll too.
+    pub fn waking_pollers(self, wake_pollers: Option<WakePollers>) -> Self {
+        Self { wake_pollers, ..self }
+    }
+
+    /// A handle that wakes only the futex, and so may be used in a signal handler.
+    pub(super) fn without_pollers(&self) -> Self {
+        Self::new(self.word.clone())
+    }
+
+    /// Wakes whoever sleeps here. With nobody asleep it is one load of a line that does not change.
+    #[inline(always)]
+    pub fn notify(&self) {
+        light_fence();
+        if self.word.load(Relaxed) & (SLEEPING | POLLING | SPARSE) != 0 {
+            self.notify_slowly();
+        }
+    }
+
+    #[cold]
+    fn notify_slowly(&self) {
+        self.advance(|word| if word & SLEEPING != 0 { word | SPARSE } else { word & !SPARSE });
+    }
+
+    /// As [`notify`](Self::notify), with no chance of a miss, at the cost of an atomic step each time.
+    #[cold]
+    pub fn wake_all(&self) {
+        self.advance(|word| word);
+    }
+
+    fn advance(&self, update_sparse: fn(u64) -> u64) {
+        let served = if self.wake_pollers.is_some() { SLEEPING | POLLING } else { SLEEPING };
+        let next = |word| Some(update_sparse(word).wrapping_add(COUNT_UNIT) & !served);
+        // Release: pairs with `set_flag`, so a sleeper that prepares after this sees the work.
+        // Acquire: pairs with `set_flag` too, so the poller's FIFO is seen to exist.
+        let before = self.word.fetch_update(AcqRel, Relaxed, next).unwrap_or_default();
+        if before & SLEEPING != 0 {
+            futex_wake(&self.word);
+        }
+        if before & POLLING != 0
+            && let Some(WakePollers(wake_pollers)) = &self.wake_pollers
+        {
+            wake_pollers();
+        }
+    }
+
+    /// The caller must poll for work after this, and before [`wait`](Self::wait).
+    pub(super) fn prepare_wait(&self) -> WaitKey {
+        self.set_flag(SLEEPING)
+    }
+
+    /// As [`prepare_wait`](Self::prepare_wait), for a caller that will wait in epoll.
+    pub(super) fn prepare_poll(&self) -> WaitKey {
+        self.set_flag(POLLING)
+    }
+
+    fn set_flag(&self, flag: u64) -> WaitKey {
+        // Both halves pair with `advance`.
+        let key = WaitKey(self.word.fetch_or(flag, AcqRel) | flag);
+        light_fence();
+        key
+    }
+
+    /// Returns at once if there has been a notification since `key` was made.
+    pub(super) fn wait(&self, key: WaitKey, timeout: Duration) {
+        futex_wait(&self.word, key.0, timeout);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::sys::Region;
+
+    #[test]
+    fn a_sleeper_is_safe_from_a_miss_only_while_each_notification_finds_one() {
+        let event = EventCount::new(Region::anonymous(8).unwrap().word(0));
+        assert!(event.prepare_wait().may_be_missed());
+        // Those who call `wake_all` may have decided to by a load that can miss.
+        event.wake_all();
+        assert!(event.prepare_wait().may_be_missed());
+        event.notify();
+        assert!(!event.prepare_wait().may_be_missed());
+
+        event.notify();
+        event.notify();
+        let idle = event.word.load(Relaxed);
+        event.notify();
+        assert_eq!(event.word.load(Relaxed), idle, "dense traffic only reads the bell");
+        assert!(event.prepare_wait().may_be_missed());
+    }
+}
