@@ -14,6 +14,7 @@ mod item;
 mod memory;
 mod pages;
 mod process;
+mod program;
 mod queue;
 mod receiver;
 mod sender;
@@ -24,28 +25,11 @@ mod words;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::process::Command;
-use std::sync::OnceLock;
 
 use pyo3::prelude::*;
 
 use error::Raise;
-
-/// The interpreter, and its arguments for running the command.
-static PROGRAM: OnceLock<(PathBuf, Vec<OsString>)> = OnceLock::new();
-
-/// Starts the `ringshard` command, which also serves as a shard or a worker.
-fn own_command() -> Command {
-    let (interpreter, arguments) = PROGRAM.get().expect("set on import");
-    let mut command = Command::new(interpreter);
-    command.args(arguments);
-    command
-}
-
-#[pyfunction]
-fn set_program(interpreter: PathBuf, arguments: Vec<OsString>) {
-    let _ = PROGRAM.set((interpreter, arguments));
-}
+use program::own_command;
 
 #[pyfunction]
 fn main(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
@@ -84,12 +68,12 @@ mod _native {
         close_all,
         group::{Group, LivenessProbe},
         main,
+        program::set_program,
         queue::{Queue, sweep_queues},
         receiver::{Receiver, Task, WorkReceiver},
         segment_dir,
         sender::{Claim, Sender},
         service::{Caller, Client, Server},
-        set_program,
         table::{Optimizer, Supervisor, Table},
         words::{Vectors, train},
     };

@@ -4,55 +4,15 @@ use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use bytesize::ByteSize;
-use serde::Serialize;
 
-use super::{Folder, Inspector, Snapshot, crowding, stalls};
+use super::finding::WATCH;
+use super::{Finding, Folder, Inspector, Snapshot, crowding, stalls};
 use crate::segment::Place;
 use crate::sys::file;
 use crate::sys::process::user_id;
 use crate::{Error, Result};
-
-/// How long rings are watched for progress.
-pub(super) const WATCH: Duration = Duration::from_millis(500);
-
-/// Something that is wrong.
-///
-/// ```
-/// let findings = ringshard::inspect::Folder::new(None)?.diagnose(Some("doc-absent".as_ref()))?;
-/// assert!(findings.iter().any(|finding| finding.code == "missing"));
-/// # Ok::<(), ringshard::Error>(())
-/// ```
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Finding {
-    /// A name for this kind of fault, such as `receiver-stopped`.
-    pub code: &'static str,
-    /// The names of the segments concerned.
-    pub segments: Vec<String>,
-    /// The cause, in a sentence.
-    pub cause: String,
-    /// What to do.
-    pub remedy: String,
-}
-
-impl Finding {
-    pub(super) fn new(
-        code: &'static str,
-        segment: Option<&str>,
-        cause: String,
-        remedy: impl Into<String>,
-    ) -> Self {
-        Self {
-            code,
-            segments: segment.into_iter().map(str::to_owned).collect(),
-            cause,
-            remedy: remedy.into(),
-        }
-    }
-}
 
 impl Folder {
     /// What is wrong with this folder and its segments, or with the one that `name` means. If a live

@@ -1,6 +1,6 @@
 //! Finds who holds up a group, from two snapshots of it.
 
-use super::stalls::resume;
+use super::finding::resume;
 use super::{Finding, Rank, Snapshot};
 use crate::PeerState;
 

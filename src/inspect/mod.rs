@@ -25,19 +25,22 @@
 mod crowding;
 mod doctor;
 mod fields;
+mod finding;
 mod folder;
 mod holdups;
 mod inspector;
 mod outages;
 mod ranks;
 mod rings;
+mod site;
 mod snapshot;
 mod stalls;
 mod tables;
+mod take_snapshot;
 mod tap;
 
-pub use doctor::Finding;
 pub use fields::Fields;
+pub use finding::Finding;
 pub use folder::{Collect, Folder, Verdict};
 pub use inspector::Inspector;
 pub use snapshot::{

@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 
-use super::stalls::resume;
+use super::finding::resume;
 use super::{Finding, Peer, Snapshot};
 use crate::PeerState;
 

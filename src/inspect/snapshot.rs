@@ -154,7 +154,7 @@ pub struct Ring {
     /// How far it has been read. A broadcast has one for each receiver.
     pub cursors: Vec<Cursor>,
     #[serde(skip)]
-    pub(super) site: super::rings::Site,
+    pub(super) site: super::site::Site,
 }
 
 impl Ring {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytesize::ByteSize;
 
-use super::doctor::WATCH;
+use super::finding::{WATCH, resume};
 use super::{Cursor, Finding, Peer, Ring, Snapshot, holdups, outages};
 use crate::PeerState;
 use crate::protocol::spsc::layout::OVERHEAD_BYTES;
@@ -48,10 +48,6 @@ pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Vec<Finding> {
         }
     }
     findings
-}
-
-pub(super) fn resume(peer: &Peer) -> String {
-    format!("continue it with `kill -CONT {}`, or end it", peer.pid)
 }
 
 fn stopped_in_claim(segment: &Snapshot, ring: &Ring) -> Option<Finding> {

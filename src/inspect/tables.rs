@@ -1,6 +1,6 @@
 //! Reads a table's shape, and how far a served one's shards and workers have got.
 
-use super::rings::Site;
+use super::site::Site;
 use super::{Inspector, Serving, ShardProgress, Snapshot, TableInfo, WorkerProgress};
 use crate::protocol::redo_log::layout as redo_log;
 use crate::shard::layout::{Served, Shape, ShardState, control, refusal};

@@ -3,7 +3,7 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::rings::Site;
+use super::site::Site;
 use super::{Inspector, Ring};
 use crate::Result;
 use crate::message::record::{HEADER_BYTES, Header, PADDING};

@@ -109,7 +109,7 @@ fn a_step_buffer_is_filled_again_only_after_it_was_read() {
 
 #[test]
 fn two_ranks_swap_their_step_buffers() {
-    check_asleep(1, || run(ranks(2), |rank| rank.use_step_buffers(FIRST_LINE, 4)));
+    check_asleep(0, || run(ranks(2), |rank| rank.use_step_buffers(FIRST_LINE, 4)));
 }
 
 #[test]

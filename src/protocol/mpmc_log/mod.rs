@@ -38,6 +38,8 @@
 //! | a consumer, before its exchange | a hazard pointer, which counts only while the slot is present |
 //! | a consumer, after it | a head that the next consumer moves. The record is lost with the consumer |
 
+#![cfg_attr(loom, allow(dead_code, reason = "the models use a part"))]
+
 pub(crate) mod layout;
 
 #[cfg(any(feature = "binding", loom))]
@@ -51,10 +53,12 @@ mod producer;
 #[cfg(any(feature = "binding", loom))]
 mod queue;
 
+#[cfg(feature = "binding")]
+pub(crate) use consumer::Found;
 #[cfg(any(feature = "binding", loom))]
 pub(crate) use {
     buffer::LogBuffer,
-    consumer::{Consumer, Found, Logs},
+    consumer::{Consumer, Logs},
     producer::Producer,
     queue::MpmcLog,
 };

@@ -74,7 +74,7 @@ macro_rules! read_modify_write {
 }
 
 impl AtomicU64 {
-    read_modify_write!(fetch_add, fetch_and, fetch_or, fetch_max, swap);
+    read_modify_write!(fetch_add, fetch_and, fetch_or, fetch_max);
 
     #[track_caller]
     pub fn load(&self, ordering: Ordering) -> u64 {
