@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every check: rustfmt, clippy, the tests and loom; then ruff, mypy and pytest. The tests of PyTorch need it in
+# Runs every check: rustfmt, clippy, the fuzz targets' build, the tests and loom; then ruff, mypy and pytest. The tests of PyTorch need it in
 # python3, or in $PYTHON: try PYTHON=$(tools/torch.sh).
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -16,9 +16,11 @@ step() {
 
 everything=(--locked --workspace --all-features)
 step cargo fmt --all --check
+step cargo fmt --manifest-path fuzz/Cargo.toml --check
 step cargo clippy "${everything[@]}" --all-targets -- --deny warnings
 step cargo clippy --locked --no-default-features -- --deny warnings
 step cargo build "${everything[@]}" --lib --bins --tests --examples
+step cargo build --locked --manifest-path fuzz/Cargo.toml
 # Loom takes what the other tests leave of the cores.
 RUSTFLAGS="--cfg loom" nice cargo test --locked --profile loom --lib --no-default-features loom &>"$log" &
 loom=$!

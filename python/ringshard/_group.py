@@ -142,7 +142,7 @@ class Group:
         return group
 
     def _call_roll(self) -> None:
-        self.rank, self.ids = self._native.roll()
+        self.rank, self.ids = self._native.membership()
         self.size = len(self.ids)
 
     def barrier(self) -> None:

@@ -116,7 +116,7 @@ impl Group {
     }
 
     /// This member's rank, and every rank's id.
-    fn roll(&self, py: Python<'_>) -> PyResult<(usize, Vec<String>)> {
+    fn membership(&self, py: Python<'_>) -> PyResult<(usize, Vec<String>)> {
         let group = self.0.take(py)?;
         Ok((group.rank(), group.ids().to_vec()))
     }

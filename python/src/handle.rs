@@ -146,8 +146,8 @@ impl<H: Send> Close for Local<H> {
                 self.nudge();
                 self.await_turn(py, CLOSE_TIMEOUT, |turn| turn.user.is_none());
             }
-            let held = (lock(&self.waker).take(), lock(&self.turn).idle.take());
-            py.detach(|| drop(held));
+            let taken = (lock(&self.waker).take(), lock(&self.turn).idle.take());
+            py.detach(|| drop(taken));
         }
     }
 }

@@ -60,9 +60,9 @@ impl Shared {
     }
 
     fn release(&self) {
-        let held = (lock(&self.pin).take(), lock(&self.attached).take());
-        if held.0.is_some() {
-            drop(held);
+        let taken = (lock(&self.pin).take(), lock(&self.attached).take());
+        if taken.0.is_some() {
+            drop(taken);
             Spool::remove_if_unused(&self.dir, &self.name);
             let mut leftovers = lock(&LEFTOVERS);
             if leftovers.len() == leftovers.capacity() {

@@ -1,4 +1,5 @@
 import asyncio
+import ctypes
 import gc
 import os
 import select
@@ -359,3 +360,16 @@ def test_p1_arrays_in_the_ring_stay_unchanged_in_a_forked_child(ends):
         receiver.recv()
     go.put(None)
     finish(child)
+
+
+def test_any_contiguous_buffer_is_sent_as_its_bytes(ends):
+    class Point(ctypes.Structure):
+        _fields_ = (("x", ctypes.c_int16), ("y", ctypes.c_int16))
+
+    sender, receiver = ends
+    square = memoryview(b"abcd").cast("B", (2, 2))
+    for buffer in [bytearray(b"ab"), bytearray(), square, ctypes.c_int32(5), (Point * 2)((1, 2)), Point(3, 4)]:
+        sender.send(buffer)
+        assert receiver.recv() == bytes(buffer)
+    with pytest.raises(BufferError):
+        sender.send(memoryview(b"abcd")[::2])

@@ -1,13 +1,16 @@
 """P2: while a call blocks, other threads run, and Ctrl-C ends it."""
 
+import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 import ringshard
-from conftest import start
+from conftest import start, until
 from ringshard import channel
 
 
@@ -18,6 +21,10 @@ def interrupt(call):
         timer.start()
         call()
     timer.join()
+
+
+def inspect(name):
+    return json.loads(subprocess.check_output([sys.executable, "-m", "ringshard", "inspect", name, "--json"]))
 
 
 @pytest.fixture(autouse=True)
@@ -71,3 +78,24 @@ def test_table_and_trainer(segments):
         interrupt(table.flush)
     interrupt(lambda: ringshard.word2vec.train([list("abcdefgh") * 100] * 10, epochs=1_000_000, lr=1e-6))
     assert os.listdir(segments) == []
+
+
+def test_waiting_for_another_saver(tmp_path):
+    with ringshard.Table.create("t", 10, 2) as table, table.serve():
+        table.push([1], [[1, 1]])
+        table.flush()
+        peers = lambda: {peer["role"]: peer["pid"] for peer in inspect("t")["peers"]}  # noqa: E731
+        shard = peers()["shard"]
+        os.kill(shard, signal.SIGSTOP)
+        try:
+            # The first saver waits for the stopped shard, and so keeps its slot.
+            table.push([1], [[1, 1]])
+            first = start(lambda: ringshard.Table.open("t").save(tmp_path / "first.safetensors"))
+            until(lambda: "saver" in peers())
+            interrupt(lambda: table.save(tmp_path / "second.safetensors"))
+            assert peers()["saver"] == first.pid
+        finally:
+            os.kill(shard, signal.SIGCONT)
+        first.join()
+        assert os.path.exists(tmp_path / "first.safetensors")
+        assert not os.path.exists(tmp_path / "second.safetensors")

@@ -81,8 +81,8 @@ impl<T: ?Sized> DerefMut for Claim<'_, T> {
 /// A [`Claim`] that does not borrow its sender, so that it can be stored, or filled on another thread. Give it back to
 /// [`Sender::resume`](crate::Sender::resume) to commit it; dropping it aborts.
 ///
-/// Meanwhile the sender's other sends and claims fail with [`Error::Busy`](crate::Error::Busy). If the sender is dropped
-/// first, the memory stays valid, and no other sender gets its place until the claim goes too.
+/// Meanwhile the sender's other sends and claims fail with [`Error::Busy`](crate::Error::Busy). If the sender is
+/// dropped first, the memory stays valid, and no other sender gets its place until the claim goes too.
 ///
 /// ```
 /// let queue = ringshard::Queue::named("doc-owned-claim");

@@ -2,7 +2,7 @@
 //! as rank `n` has slot `n` for good; after a regroup its rank may be lower.
 //!
 //! ```text
-//!  | event count: 128 | a control block for each slot: 384 | the consensus | two step buffers for each slot | pair buffers | lanes
+//!  | event count: 128 | control blocks: 384 each | consensus | step buffers | pair buffers | lanes
 //! ```
 //!
 //! The lane from slot `a` to slot `b` has the index `a * size + b`, and is a hole until one of them uses it.

@@ -208,8 +208,8 @@ impl Group {
         self.open_on(input.as_bytes(), Senders::All, |group| group.pack_shares(input, shares, 0))
     }
 
-    /// Each rank combines its share. A pair buffer carries an input in its first half, and in the second the result of the
-    /// round before.
+    /// Each rank combines its share. A pair buffer carries an input in its first half, and in the second the result of
+    /// the round before.
     fn reduce_in_shares<T: Number>(&mut self, data: &mut [T], reduction: Reduction) -> Result<()> {
         let (shares, rank) = (Shares::new::<T>(self, data.len(), LINE_BYTES / size_of::<T>()), self.rank());
         if let Some(shared) = self.open_shares(data, shares)? {

@@ -1,6 +1,6 @@
 //! The lock-free protocols on shared memory. Each folder's `mod.rs` states one whole: who writes which word, the
-//! invariant, each release with its acquire, and what a kill leaves. Its `layout.rs` has the bytes, and its `loom.rs` the
-//! models, which drive the code that ships.
+//! invariant, each release with its acquire, and what a kill leaves. Its `layout.rs` has the bytes, and its `loom.rs`
+//! the models, which drive the code that ships.
 //!
 //! | protocol | invariant | user | model |
 //! |---|---|---|---|

@@ -27,8 +27,8 @@ impl Site {
     }
 }
 
-/// `count` of the `free` cores, or all. First it keeps off physical cores that are `busy` or already chosen, and then within
-/// one cache. Among equals the earlier wins.
+/// `count` of the `free` cores, or all. First it keeps off physical cores that are `busy` or already chosen, and then
+/// within one cache. Among equals the earlier wins.
 pub(super) fn choose(
     free: &[usize],
     busy: &[usize],

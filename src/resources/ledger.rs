@@ -1,8 +1,9 @@
 //! The ledger of leases, as a segment.
 //!
-//! Whoever holds slot 0 may take leases. Each other slot is a lease, or a place in the queue, for as long as its peer is
-//! present; so the kernel ends it at a death. Its record, in the body, is written before the slot is published: a length, and
-//! then lines for the holder, its ticket in the queue or 0, the resources, and `core:thousandths` for each core.
+//! Whoever holds slot 0 may take leases. Each other slot is a lease, or a place in the queue, for as long as its peer
+//! is present; so the kernel ends it at a death. Its record, in the body, is written before the slot is published: a
+//! length, and then lines for the holder, its ticket in the queue or 0, the resources, and `core:thousandths` for each
+//! core.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -128,7 +129,8 @@ impl Ledger {
     }
 
     /// Amends the detected total, for all who use this folder, in place of any earlier amendments. An unreserved entry
-    /// replaces the detected one of its name, and a reserved one is otherwise taken out of it. This needs the feature `files`.
+    /// replaces the detected one of its name, and a reserved one is otherwise taken out of it. This needs the feature
+    /// `files`.
     #[cfg(feature = "files")]
     pub fn amend(&self, amendments: &Resources) -> Result<()> {
         let _lock = self.lock()?;
@@ -145,14 +147,14 @@ impl Ledger {
         })
     }
 
-    /// Takes all of `request`, or fails at once with [`Error::Busy`]. `cpus` come with particular cores, and a whole number
-    /// of a set or of ranges with that many items.
+    /// Takes all of `request`, or fails at once with [`Error::Busy`]. `cpus` come with particular cores, and a whole
+    /// number of a set or of ranges with that many items.
     pub fn lease(&self, request: &Resources, purpose: &str) -> Result<Lease> {
         Ok(self.lease_each(request, &[purpose.into()], None)?.remove(0))
     }
 
-    /// Takes `request` once for each purpose, all or none. With `waiting`, it queues behind those who want resources of the
-    /// same names, and calls that with the reason many times a second; its error ends the wait.
+    /// Takes `request` once for each purpose, all or none. With `waiting`, it queues behind those who want resources of
+    /// the same names, and calls that with the reason many times a second; its error ends the wait.
     pub fn lease_each(
         &self,
         request: &Resources,

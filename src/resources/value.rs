@@ -7,7 +7,8 @@ use super::entry::{Amount, Resource, Value};
 use super::key::Key;
 use crate::{Error, Result};
 
-/// Amounts of named resources, such as `cpus:1.5;mem:512;ports(web):[80-80];gpus:{0,1}`. `docs/resources.md` has the rules.
+/// Amounts of named resources, such as `cpus:1.5;mem:512;ports(web):[80-80];gpus:{0,1}`. `docs/resources.md` has the
+/// rules.
 ///
 /// Subtracting too much is silent; [`checked_sub`](Self::checked_sub) is not. `+`, `+=` and `sum` panic where
 /// [`checked_add`](Self::checked_add) fails.

@@ -201,7 +201,7 @@ pub(crate) mod slot {
     pub const DEATHS_REPORTED: usize = 8;
     /// A bit for each wake-up FIFO that the peer listens to.
     pub const WAKE_FIFOS: usize = 16;
-    /// The bit of what the peer is asleep for, or zero. Only for show.
+    /// The bit of what the peer is asleep for, or zero. Only inspectors read it.
     pub const AWAITED: usize = 24;
     /// The [`Identity`](super::Identity) of the present or last peer.
     pub const IDENTITY: usize = 64;

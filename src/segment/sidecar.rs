@@ -37,7 +37,7 @@ pub(crate) fn remove(sidecar: &Path) {
 }
 
 /// Gives what was just `made` this mode, whatever the umask. That it was there already is as good.
-pub(super) fn settle(path: &Path, made: io::Result<()>, mode: u32) -> io::Result<()> {
+pub(super) fn set_mode(path: &Path, made: io::Result<()>, mode: u32) -> io::Result<()> {
     match made {
         Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(()),
         made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))),
@@ -52,7 +52,7 @@ impl Segment {
 
     pub(super) fn make_sidecar(&self) -> io::Result<PathBuf> {
         let (sidecar, mode) = (folder(&self.place, self.header.id), self.sidecar_mode()?);
-        settle(&sidecar, fs::create_dir(&sidecar), 0o2000 | mode | (mode & 0o440) >> 2).map(|()| sidecar)
+        set_mode(&sidecar, fs::create_dir(&sidecar), 0o2000 | mode | (mode & 0o440) >> 2).map(|()| sidecar)
     }
 
     /// The folder for spilled items. The first peer that needs it puts it in its own `$TMPDIR`.

@@ -1,8 +1,8 @@
 //! Ownership as a type: the proof that this process alone may write a part of a segment.
 //!
 //! Across processes, a slot's file lock keeps out a second owner. Within one, its [`SlotToken`] does: it hands out one
-//! [`Ownership`] at a time for each part. A protocol's writing end is made from the token and keeps the ownership, which in
-//! turn keeps the lock. So safe code can neither make two such ends, nor let a successor in while one lives.
+//! [`Ownership`] at a time for each part. A protocol's writing end is made from the token and keeps the ownership,
+//! which in turn keeps the lock. So safe code can neither make two such ends, nor let a successor in while one lives.
 
 use std::collections::HashMap;
 use std::io;

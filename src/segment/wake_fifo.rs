@@ -39,7 +39,7 @@ impl Segment {
     pub fn make_wake_fifo(&self, slot: usize, awaited: Awaited) -> Result<File> {
         let fit = || {
             let path = self.make_sidecar().map(|_| self.wake_fifo_path(slot, awaited))?;
-            sidecar::settle(&path, sys::file::make_fifo(&path), self.sidecar_mode()?)?;
+            sidecar::set_mode(&path, sys::file::make_fifo(&path), self.sidecar_mode()?)?;
             self.open_wake_fifo(slot, awaited)
         };
         let fifo = fit().map_err(|cause| self.place.io("make a FIFO beside", cause))?;

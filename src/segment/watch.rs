@@ -1,5 +1,5 @@
-//! One handle's watch on the peers at the other end: its view of the peer table, kept true by asking the kernel, and the
-//! errors that follow from it.
+//! One handle's watch on the peers at the other end: its view of the peer table, kept true by asking the kernel, and
+//! the errors that follow from it.
 
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;

@@ -40,17 +40,17 @@ fn describe(optimizer: Optimizer, step: u64) -> Vec<(&'static str, String)> {
 }
 
 /// The optimizer and the step that [`describe`] wrote.
-pub(super) fn understand(notes: &HashMap<String, String>) -> Option<(Optimizer, u64)> {
+pub(super) fn parse(metadata: &HashMap<String, String>) -> Option<(Optimizer, u64)> {
     let kinds =
         [Optimizer::sgd, Optimizer::adagrad, Optimizer::row_adagrad, Optimizer::adam].map(|make| make(0.0));
     let mut words = kinds
         .into_iter()
-        .find(|kind| notes.get("optimizer").is_some_and(|name| name == kind.name()))?
+        .find(|kind| metadata.get("optimizer").is_some_and(|name| name == kind.name()))?
         .to_words();
     for (word, key) in words[1..].iter_mut().zip(SETTINGS) {
-        *word = notes.get(key)?.parse::<f64>().ok()?.to_bits();
+        *word = metadata.get(key)?.parse::<f64>().ok()?.to_bits();
     }
-    Some((Optimizer::from_words(words)?, notes.get("step")?.parse().ok()?))
+    Some((Optimizer::from_words(words)?, metadata.get("step")?.parse().ok()?))
 }
 
 /// The saver's slot. While this lives the gate is closed, and no worker begins a push.

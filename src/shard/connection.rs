@@ -60,7 +60,7 @@ pub(super) fn wait(
     Err(Error::waited(timeout, awaited, shared.segment.place(), &cause, peer))
 }
 
-/// Fails if the lane from `slot` to `shard` is cut off, or on a closer look if the shard is gone for good.
+/// Fails if the lane from `slot` to `shard` is cut off, or, unless the poll is quick, if the shard is gone for good.
 #[inline]
 fn check_lane(shared: &SharedState, slot: usize, shard: usize, poll: Poll) -> Result<()> {
     if let Some(reason) = shared.refusal(slot, shard) {

@@ -12,7 +12,7 @@
 //! supervisor, whoever saves it, and the workers have the slots after the shards'.
 //!
 //! ```text
-//!  | control | versions | logs | values | states | lanes
+//!  | control | seqlock versions | logs | values | states | lanes
 //! ```
 //!
 //! Rows have no padding there. Each worker has a lane to each shard, which is a hole until its slot is first taken.
@@ -177,7 +177,7 @@ pub(crate) mod refusal {
 pub(crate) struct Served {
     pub store: log::LogShape,
     workers: usize,
-    /// The offset and size of the versions, the logs, the values and the states.
+    /// The offset and size of the seqlock versions, the logs, the values and the states.
     pub arrays: [(usize, usize); 4],
     lanes: usize,
     pub lane_capacity: usize,

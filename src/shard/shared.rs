@@ -54,7 +54,7 @@ impl SharedState {
         self.layout.store.shards
     }
 
-    /// Copies out a whole version of the row `ids[index]`, and starts to fetch those that follow.
+    /// Copies out the row `ids[index]` whole, and starts to fetch those that follow.
     #[inline(always)]
     pub fn read_prefetching(&self, ids: &[u32], index: usize, into: &mut [f32]) {
         if index.is_multiple_of(FIRST_LINES) {

@@ -181,11 +181,11 @@ impl Source {
         let header = self.file.rewind().and_then(|()| tensors::read_header(&self.file));
         let header = header.map_err(|cause| self.corrupt(cause))?;
         let is_checkpoint = tensors::has_version(&header, VERSION_KEY, VERSION, &self.path)?;
-        let notes = header.metadata().as_ref().filter(|_| is_checkpoint);
+        let metadata = header.metadata().as_ref().filter(|_| is_checkpoint);
 
         let mut names = header.offset_keys();
         names.sort_unstable();
-        let name = wanted.or(notes.map(|_| VALUES)).or(if let [only] = &names[..] {
+        let name = wanted.or(metadata.map(|_| VALUES)).or(if let [only] = &names[..] {
             Some(only.as_str())
         } else {
             None
@@ -208,8 +208,8 @@ impl Source {
             ..self.values
         };
         let values = array(info);
-        if let Some(notes) = notes.filter(|_| name == Some(VALUES)) {
-            let saved = checkpoint::understand(notes)
+        if let Some(metadata) = metadata.filter(|_| name == Some(VALUES)) {
+            let saved = checkpoint::parse(metadata)
                 .ok_or_else(|| self.corrupt("its optimizer's settings cannot be read"))?;
             let shape = [self.dimensions[0], saved.0.state_columns(self.dimensions[1].min(1 << 32))];
             let state = header.info(STATE).filter(|info| info.shape == shape && info.dtype == Dtype::F32);

@@ -94,7 +94,8 @@ impl Table {
             .map_or(optimizer, |shared| optimizer.learning_rate(shared.shard_state(0).learning_rate))
     }
 
-    /// One row's values, read where they lie as the iterator advances. It may mix old and new values, even in a served table.
+    /// One row's values, read where they lie as the iterator advances. It may mix old and new values, even in a served
+    /// table.
     pub fn racy_view(&self, row: u32) -> Result<impl Iterator<Item = f32>> {
         check_ids(&self.shape, &[row])?;
         Ok(self.parts.values(row))
@@ -155,8 +156,8 @@ impl Table {
         }
     }
 
-    /// Overwrites whole rows from `first` on, with no shard's knowledge, and a pull meanwhile may mix old and new values.
-    /// A served table refuses once it has had a shard, whose log could undo it.
+    /// Overwrites whole rows from `first` on, with no shard's knowledge, and a pull meanwhile may mix old and new
+    /// values. A served table refuses once it has had a shard, whose log could undo it.
     pub fn write_rows(&self, first: u32, values: &[f32]) -> Result<()> {
         if self.shared.is_some() && (0..self.shards()).any(|shard| self.segment.state(shard).generation() > 0)
         {

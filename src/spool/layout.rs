@@ -1,7 +1,7 @@
 //! The body of a spool's segment. Its header's one parameter is the most items that may wait.
 //!
 //! ```text
-//!  | finished: 128 | message event count: 128 | room event count: 128 | the queue's control | two logs for each sender | buffers |
+//!  | finished: 128 | two event counts: 128 each | the queue's control | two logs for each sender | buffers |
 //! ```
 //!
 //! The receivers have the first slots. Sender `n` has log `2n` on its buffer and log `2n + 1` in files. A buffer

@@ -89,7 +89,8 @@ impl SpoolReceiver {
         self.peer.slot()
     }
 
-    /// Takes the oldest item, or fails with [`Error::Empty`]. From here on nobody else gets it, even if this process dies.
+    /// Takes the oldest item, or fails with [`Error::Empty`]. From here on nobody else gets it, even if this process
+    /// dies.
     pub fn take(&mut self, timeout: Option<Duration>) -> Result<()> {
         let Self { spool, consumer, store, waiter, room, .. } = self;
         let deadline = Deadline::from(timeout);

@@ -87,7 +87,8 @@ impl Locker {
 
 impl Drop for Locker {
     fn drop(&mut self) {
-        // Closing is not enough: a child that another thread has spawned, and that has yet to exec, may share the description.
+        // Closing is not enough: a child that another thread has spawned, and that has yet to exec, may share the
+        // description.
         if let Some(file) = &self.file {
             let everything = libc::flock { l_len: 0, ..request(libc::F_UNLCK as i16, 0) };
             let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&everything));

@@ -7,13 +7,13 @@
 //!  wait(key)
 //! ```
 //!
-//! Any peer may be either. `prepare_wait` sets a flag. A notification clears the flag and raises a count in one step, so
-//! the kernel refuses to sleep on a key from before it. That step is a release, and `prepare_wait` its acquire.
+//! Any peer may be either. `prepare_wait` sets a flag. A notification clears the flag and raises a count in one step,
+//! so the kernel refuses to sleep on a key from before it. That step is a release, and `prepare_wait` its acquire.
 //!
-//! **The missing fence.** For one side to be sure of seeing the other, both would need a full fence, which on the waker's
-//! side costs several times a send. So `notify` has none, and may read the flag while its work is still in the store
-//! buffer. The sleeper pays instead: its first sleep on a key is short, and by then the store has landed. A miss delays a
-//! message, and never loses it.
+//! **The missing fence.** For one side to be sure of seeing the other, both would need a full fence, which on the
+//! waker's side costs several times a send. So `notify` has none, and may read the flag while its work is still in the
+//! store buffer. The sleeper pays instead: its first sleep on a key is short, and by then the store has landed. A miss
+//! delays a message, and never loses it.
 //!
 //! With sparse traffic that would be a second wake-up for every message. So a notification that finds a sleeper sets
 //! `SPARSE`, which makes the next one take the atomic step whoever is there, and lets a sleeper skip its short sleep.
@@ -155,7 +155,7 @@ mod tests {
         event.notify();
         let idle = event.word.load(Relaxed);
         event.notify();
-        assert_eq!(event.word.load(Relaxed), idle, "dense traffic only reads the bell");
+        assert_eq!(event.word.load(Relaxed), idle, "dense traffic only reads the word");
         assert!(event.prepare_wait().may_be_missed());
     }
 }

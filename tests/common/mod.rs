@@ -97,9 +97,10 @@ pub fn is_permitted(wrapper: &[&str]) -> bool {
     permitted
 }
 
-/// Says that a test is skipped, past the test runner's capture.
+/// Says that a test is skipped, past the test runner's capture. Under CI, where every test must run, it fails.
 #[expect(clippy::explicit_write, reason = "`eprintln!` is captured")]
 pub fn skip(why: impl Display) {
+    assert!(std::env::var_os("CI").is_none(), "this test cannot run here: {why}");
     writeln!(std::io::stderr(), "skipped {}: {why}", thread::current().name().unwrap_or("a test")).unwrap();
 }
 

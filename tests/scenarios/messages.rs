@@ -12,6 +12,7 @@ use crate::fixture::{Channel, Kind, expect, lap, numbered, recv, send};
 scenarios!(
     m8_tiny_and_huge_messages_share_a_ring,
     m16_an_abandoned_claim_sends_nothing,
+    an_owned_claim_holds_its_sender_until_it_is_resumed_or_dropped,
     m19_the_first_messages_cause_no_page_fault;
     lossless: m18_kept_messages_are_released_out_of_order
 );
@@ -140,4 +141,41 @@ fn a_sender_with_a_backlog_does_not_starve_the_others() {
             assert!(lead < BACKLOG / 4, "{kind:?} served {counts:?}");
         }
     }
+}
+
+fn an_owned_claim_holds_its_sender_until_it_is_resumed_or_dropped(kind: Kind) {
+    let channel = Channel::new(kind);
+    let (mut receiver, mut sender) = (channel.receiver().unwrap(), channel.sender().unwrap());
+    let fill = |claim: &mut [u64], number| claim.copy_from_slice(&numbered(number)[..]);
+    let len = numbered(0).len();
+
+    let mut dropped = sender.claim_slice::<[u64]>(len).unwrap().into_owned();
+    fill(&mut dropped, 99);
+    assert!(matches!(sender.try_send(&1_u8), Err(Error::Busy { .. })));
+    assert!(matches!(sender.claim::<u8>(), Err(Error::Busy { .. })));
+    drop(dropped);
+
+    for number in 0..lap(kind) {
+        let mut claim = sender.claim_slice::<[u64]>(len).unwrap().into_owned();
+        thread::scope(|scope| drop(scope.spawn(|| fill(&mut claim, number))));
+        sender.resume(claim).unwrap().commit();
+        expect(&mut receiver, number..number + 1);
+    }
+
+    let other = Channel::new(kind);
+    let foreign = other.sender().unwrap().claim::<u8>().unwrap().into_owned();
+    assert!(matches!(sender.resume(foreign), Err(Error::Invalid(_))));
+    crate::fixture::assert_drained(&mut receiver);
+}
+
+#[test]
+fn an_owned_claim_that_outlives_its_sender_keeps_a_successor_out() {
+    let folder = crate::common::folder();
+    let queue = ringshard::Queue::named("one").dir(folder.path()).max_senders(1);
+    let _receiver = queue.receiver().unwrap();
+    let mut claim = queue.sender().unwrap().claim::<u64>().unwrap().into_owned();
+    assert!(matches!(queue.sender(), Err(Error::Busy { .. })));
+    *claim = 1;
+    drop(claim);
+    queue.sender().unwrap();
 }

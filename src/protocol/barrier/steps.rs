@@ -139,7 +139,8 @@ impl Barrier {
         self.step_buffer(rank ^ usize::from(is_swapped), step) + offset
     }
 
-    /// Where a part of the pair buffer that this rank holds of its pair with `other` is. Panics unless all have arrived.
+    /// Where a part of the pair buffer that this rank holds of its pair with `other` is. Panics unless all have
+    /// arrived.
     #[inline(always)]
     fn pair_buffer(&self, other: usize, offset: usize, bytes: usize) -> usize {
         let Self { pair_buffer_bytes, slot_count: slots, .. } = *self;
@@ -172,7 +173,8 @@ impl Barrier {
     #[inline(always)]
     pub fn outgoing_to(&mut self, to: usize, offset: usize, bytes: usize) -> &mut [u8] {
         let start = self.pair_buffer(to, offset, bytes);
-        // SAFETY: in bounds, as `pair_buffer` checked. From when all have arrived until `arrive` the pair buffer is this rank's alone.
+        // SAFETY: in bounds, as `pair_buffer` checked. From when all have arrived until `arrive` the pair buffer is
+        // this rank's alone.
         unsafe { self.pair_buffers.for_writing(start, bytes).as_mut() }
     }
 

@@ -28,8 +28,8 @@ impl BroadcastFlow {
     }
 }
 
-// SAFETY: `free_until` gives at most a lap past the oldest lossless head and the latest counter, where any newcomer that it
-// did not see starts. Lossy receivers make no references.
+// SAFETY: `free_until` gives at most a lap past the oldest lossless head and the latest counter, where any newcomer
+// that it did not see starts. Lossy receivers make no references.
 unsafe impl FlowControl for BroadcastFlow {
     #[inline(always)]
     fn committed(&mut self, start: u64, _end: u64) {

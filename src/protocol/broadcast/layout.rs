@@ -19,7 +19,7 @@ pub(crate) const fn control_bytes(receivers: usize) -> usize {
     CURSORS + receivers * BLOCK_BYTES
 }
 
-/// The latest counter, as Agrona calls it: where a newcomer may start: a record that the sender will not
+/// The latest counter, as Agrona calls it. It names where a newcomer may start: a record that the sender will not
 /// overwrite before it moves the counter. It is one word, so the numbers in it are cut short.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Latest {

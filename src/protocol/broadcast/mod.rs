@@ -19,8 +19,9 @@
 //! counter and then reads the bits; each has a full fence in between. So either the sender sees the newcomer, or the
 //! newcomer starts no earlier than the counter from which the sender took its limit.
 //!
-//! **A lossy read** is a seqlock's. The receiver copies a record to a private lane, and commits the copy only if the tail
-//! intent, read afterwards, is at most a lap ahead. Otherwise it jumps to the latest counter, and counts what it missed.
+//! **A lossy read** is a seqlock's. The receiver copies a record to a private lane, and commits the copy only if the
+//! tail intent, read afterwards, is at most a lap ahead. Otherwise it jumps to the latest counter, and counts what it
+//! missed.
 //!
 //! | release | acquire | makes visible |
 //! |---|---|---|

@@ -66,8 +66,8 @@ impl Queue {
     }
 
     fn assert_drained(&self, sender: &Sender, messages: u64) {
-        let progress = self.lane.cursor().read_position();
-        assert_eq!((progress.position, progress.messages), (sender.writer.position(), messages));
+        let read = self.lane.cursor().read_position();
+        assert_eq!((read.position, read.messages), (sender.writer.position(), messages));
     }
 }
 
@@ -90,8 +90,8 @@ impl Search {
     fn try_take(&mut self) -> Option<TaskGuard<[u8]>> {
         loop {
             let candidate = self.find()?;
-            if let Some(held) = self.reader.take(candidate) {
-                return Some(held);
+            if let Some(guard) = self.reader.take(candidate) {
+                return Some(guard);
             }
         }
     }
@@ -109,10 +109,10 @@ impl Worker {
 }
 
 /// Acknowledges a message, and returns its number and its deliveries.
-fn finish(held: TaskGuard<[u8]>) -> (u8, u16) {
-    let seen = (held[0], held.deliveries());
-    assert!(held.iter().all(|&byte| byte == seen.0));
-    held.ack();
+fn finish(guard: TaskGuard<[u8]>) -> (u8, u16) {
+    let seen = (guard[0], guard.deliveries());
+    assert!(guard.iter().all(|&byte| byte == seen.0));
+    guard.ack();
     seen
 }
 
@@ -146,9 +146,9 @@ fn a_message_wakes_a_receiver_that_lost_the_one_before() {
 fn a_message_that_is_given_back_wakes_another_receiver() {
     check(2, || {
         let (queue, sender) = Queue::new(1);
-        let (held, mut second) = (queue.worker(0).take(), queue.worker(1));
+        let (guard, mut second) = (queue.worker(0).take(), queue.worker(1));
         let other = thread::spawn(move || assert_eq!(finish(second.take()), (1, 2)));
-        drop(held);
+        drop(guard);
         other.join().unwrap();
         queue.assert_drained(&sender, 1);
     });
@@ -188,8 +188,8 @@ fn two_acknowledgements_at_once_wake_the_sender() {
     check(1, || {
         let (queue, mut sender) = Queue::new(2);
         let [mut first, mut second] = [0, 1].map(|slot| queue.worker(slot));
-        let held = [first.take(), second.take()];
-        let finishing = held.map(|held| thread::spawn(move || finish(held)));
+        let guard = [first.take(), second.take()];
+        let finishing = guard.map(|guard| thread::spawn(move || finish(guard)));
         sender.send(3, 64);
         assert_eq!(finishing.map(|thread| thread.join().unwrap()), [(1, 1), (2, 1)]);
         assert_eq!(finish(first.take()), (3, 1));

@@ -60,8 +60,8 @@ impl<'a> Consensus<'a> {
         }
         let decision = self.proposal_of(unpack(decided).1);
         if decision.slots.contains(&self.barrier.slot()) {
-            // SAFETY: the proposal's author saw every live member declare, which each did after `leave_epoch`. All adopt
-            // this same proposal.
+            // SAFETY: the proposal's author saw every live member declare, which each did after `leave_epoch`. All
+            // adopt this same proposal.
             unsafe { self.barrier.begin_epoch(self.epoch, |slot| decision.slots.contains(&slot)) };
         }
         Some(decision)

@@ -11,17 +11,18 @@
 //! | a record | its slot's member |
 //! | the decision: an epoch and a slot | any member, by compare-and-swap from an earlier epoch |
 //!
-//! **Invariant.** An epoch has one decision, and it includes every member that is alive. A proposal that won is rewritten
-//! only when every live member has declared for a later epoch, and so has read it. No member reaches the barrier's buffers
-//! between its declaration and the decision, so the new epoch may reuse them.
+//! **Invariant.** An epoch has one decision, and it includes every member that is alive. A proposal that won is
+//! rewritten only when every live member has declared for a later epoch, and so has read it. No member reaches the
+//! barrier's buffers between its declaration and the decision, so the new epoch may reuse them.
 //!
 //! | release | acquire | makes visible |
 //! |---|---|---|
 //! | the declared epoch | `has_declared` | the count of collectives; that the member's reads are over |
 //! | the decision's exchange | the load of the decision, and a failed exchange | the proposal, and all that its author acquired |
 //!
-//! **Kills.** A member that dies before it declares is left out. One that dies after is in for all or for none; if it is
-//! in, the new epoch's first step reports it. The decision word is at any moment as it was, or names a whole proposal.
+//! **Kills.** A member that dies before it declares is left out. One that dies after is in for all or for none; if it
+//! is in, the new epoch's first step reports it. The decision word is at any moment as it was, or names a whole
+//! proposal.
 
 mod decide;
 pub(crate) mod layout;

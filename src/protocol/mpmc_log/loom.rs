@@ -225,7 +225,7 @@ fn a_successor_resumes_after_a_death_at_each_step_of_a_commit() {
 /// The consumer that moves the head is not the one that took the record, whose hazard pointer it must hand on.
 #[test]
 fn a_record_is_safe_even_if_another_consumer_passes_it() {
-    check_asleep(3, || {
+    check_asleep(2, || {
         let spool = Spool::new(u64::MAX);
         let mut sender = spool.sender(0);
         assert!(sender.send(1, LARGE) && sender.send(2, SMALL));

@@ -2,12 +2,12 @@
 //! orders all records, and hazard pointers (Michael, 2004) keep a record whole while it is read.
 //!
 //! A producer writes a record and gives it the next sequence number, then commits it by a compare-and-swap that raises
-//! `SENT` to that number and names its log there. A consumer finds the log whose head has the number after `TAKEN`, points
-//! its hazard pointer at the record, and takes it by a compare-and-swap that raises `TAKEN`. Whatever follows either
-//! exchange can be done by any peer (helping), so one that is killed or stopped holds nobody up.
+//! `SENT` to that number and names its log there. A consumer finds the log whose head has the number after `TAKEN`,
+//! points its hazard pointer at the record, and takes it by a compare-and-swap that raises `TAKEN`. Whatever follows
+//! either exchange can be done by any peer (helping), so one that is killed or stopped holds nobody up.
 //!
-//! A producer has two logs: one in a ring buffer, and one in files for what does not fit. Padding may skip most of a lap, so
-//! positions in a buffer grow fast, and wrap.
+//! A producer has two logs: one in a ring buffer, and one in files for what does not fit. Padding may skip most of a
+//! lap, so positions in a buffer grow fast, and wrap.
 //!
 //! | word | written by |
 //! |---|---|
@@ -17,10 +17,11 @@
 //! | a log's records, and its staged end, tail and settled number | its producer |
 //! | a hazard pointer | its consumer |
 //!
-//! **Invariant.** Each number up to `SENT` is on exactly one record, and each up to `TAKEN` went to exactly one consumer.
-//! `SENT` moves on only once the log that it names shows that number as its last. A producer overwrites only what lies before
-//! both its log's head and every live consumer's hazard pointer. A consumer that only searches holds nothing back, so a header
-//! that it reads may be overwritten: it was not if neither the head nor `TAKEN` has moved by the end.
+//! **Invariant.** Each number up to `SENT` is on exactly one record, and each up to `TAKEN` went to exactly one
+//! consumer. `SENT` moves on only once the log that it names shows that number as its last. A producer overwrites only
+//! what lies before both its log's head and every live consumer's hazard pointer. A consumer that only searches holds
+//! nothing back, so a header that it reads may be overwritten: it was not if neither the head nor `TAKEN` has moved by
+//! the end.
 //!
 //! | release | acquire | makes visible |
 //! |---|---|---|

@@ -82,9 +82,11 @@ impl Producer {
 
     /// The position before which no record is waiting, or is being read by a consumer that is present.
     fn oldest_needed(&self, is_present: impl Fn(usize) -> bool) -> u64 {
-        // Acquire: pairs with `Consumer::pass`, so the hazard pointer of whoever took a record before the head is visible.
+        // Acquire: pairs with `Consumer::pass`, so the hazard pointer of whoever took a record before the head is
+        // visible.
         let head = self.queue.log_word(self.log, log::HEAD).load(Acquire);
-        // Positions wrap, and a hazard pointer lacks their highest bits, so they are compared by their shifted distance.
+        // Positions wrap, and a hazard pointer lacks their highest bits, so they are compared by their shifted
+        // distance.
         let mut furthest_behind = 0;
         for index in (0..self.queue.consumers()).filter(|&index| is_present(index)) {
             // Acquire: pairs with `Consumer::release`, so that consumer's reads are over.
@@ -99,7 +101,8 @@ impl Producer {
         head.wrapping_sub(furthest_behind as u64 >> HAZARD_SHIFT)
     }
 
-    /// Writes a record to the buffer, with padding from the tail up to `start`. Panics unless that [is free](Self::is_free).
+    /// Writes a record to the buffer, with padding from the tail up to `start`. Panics unless that [is
+    /// free](Self::is_free).
     pub fn stage(&mut self, start: u64, parts: &[&[u8]]) {
         let stride = RecordHeader::stride(parts.iter().map(|part| part.len() as u64).sum());
         let rest_of_lap = self.buffer.capacity() - self.buffer.offset(self.tail);
@@ -189,6 +192,7 @@ fn recover(queue: &MpmcLog, index: usize) -> u64 {
 
 fn settle(queue: &MpmcLog, index: usize, tail: u64, sequence: u64) {
     queue.log_word(index, log::TAIL).store(tail, Relaxed);
-    // Release: this and the store of `STAGED` only keep their order for `recover`, which a slot's lock orders after a kill.
+    // Release: this and the store of `STAGED` only keep their order for `recover`, which a slot's lock orders after a
+    // kill.
     queue.log_word(index, log::SETTLED).store(sequence, Release);
 }

@@ -1,9 +1,9 @@
 //! The checkpoint gate, which keeps a push from straddling a checkpoint: a readers-writer lock by Dekker's pattern.
 //!
-//! A worker raises its own flag and then looks for the saver. The saver attaches to its slot and then looks at the flags.
-//! Each has a full fence in between, so at least one sees the other. A worker that sees the saver lowers its flag and
-//! waits; the saver waits for the flags to fall. Lowering a flag is a release, and the saver's load its acquire, so the
-//! saver then sees every frame of that push.
+//! A worker raises its own flag and then looks for the saver. The saver attaches to its slot and then looks at the
+//! flags. Each has a full fence in between, so at least one sees the other. A worker that sees the saver lowers its
+//! flag and waits; the saver waits for the flags to fall. Lowering a flag is a release, and the saver's load its
+//! acquire, so the saver then sees every frame of that push.
 //!
 //! Both sides count only while the peer table shows them present, so a kill of either opens the gate.
 

@@ -15,7 +15,8 @@ pub(crate) type Metadata = [u64; METADATA_WORDS];
 #[derive(Clone)]
 pub(crate) struct Store {
     shape: LogShape,
-    /// The number of versions. A row has the one of its id modulo this, and all rows of a version have one owner.
+    /// The number of seqlock versions. A row has the one of its id modulo this, and all rows that share one have one
+    /// owner.
     version_count: u32,
     versions: Region,
     logs: Region,
@@ -121,7 +122,7 @@ impl Store {
         self.values.prefetch(row as usize * self.shape.columns, self.shape.columns.min(256), false);
     }
 
-    /// Copies out a whole version of a row. `into` is as long as one.
+    /// Copies out a row as of one commit. `into` is as long as one.
     #[inline(always)]
     pub fn read(&self, row: u32, into: &mut [f32]) {
         let seqlock = self.version(row);

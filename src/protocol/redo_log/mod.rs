@@ -1,19 +1,21 @@
 //! A served table's rows: a physical redo log for each shard, seqlocks for readers, and a gate for checkpoints.
 //!
 //! **Commit.** A shard computes new rows in its log, with metadata on how far into which frame it has got. One store
-//! commits both. It then makes the rows' seqlock versions odd, copies the rows out, makes the versions even, and marks the
-//! log as copied. The log holds results, so copying it out twice does no harm.
+//! commits both. It then makes the rows' seqlock versions odd, copies the rows out, makes the versions even, and marks
+//! the log as copied. The log holds results, so copying it out twice does no harm.
 //!
-//! **Read.** A reader copies a row between two loads of its version, and repeats if they differ. While the version is odd it
-//! takes the row from the log, which is whole and stays so until the version changes. So no reader waits for a shard.
+//! **Read.** A reader copies a row between two loads of its version, and repeats if they differ. While the version is
+//! odd it takes the row from the log, which is whole and stays so until the version changes. So no reader waits for a
+//! shard.
 //!
 //! | word | written by |
 //! |---|---|
 //! | a log, its commit word, and the rows and versions of its shard | that shard |
 //! | a worker's pushing flag | that worker |
 //!
-//! Rows share versions, but only rows of one shard. A version is twice the number of the last commit that changed one of
-//! its rows, plus one while that is copied out. Metadata alternates between two places, so the last commit's stays whole.
+//! Rows share versions, but only rows of one shard. A version is twice the number of the last commit that changed one
+//! of its rows, plus one while that is copied out. Metadata alternates between two places, so the last commit's stays
+//! whole.
 //!
 //! **Invariant.** The rows and the metadata are those of one commit, once the log is copied out. A read gives one
 //! commit's version of the row.

@@ -38,9 +38,9 @@ pub(crate) mod lane {
 pub(crate) mod cursor {
     /// Everything before this position is released.
     pub const HEAD: usize = 0;
-    /// How many messages lie before the head. Only for show.
+    /// How many messages lie before the head. Only inspectors read it.
     pub const RELEASED: usize = 8;
-    /// How many messages the receiver keeps. Only for show.
+    /// How many messages the receiver keeps. Only inspectors read it.
     pub const KEPT: usize = 16;
     /// In a broadcast ring: bit 0 is set while it holds the sender back, and the rest counts joins.
     pub const LOSSLESS: usize = 24;

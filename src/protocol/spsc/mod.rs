@@ -2,8 +2,8 @@
 //! FastForward changes it, with the consumer polling the next record's header and not the tail, so that a small message
 //! moves one cache line. Its bytes are those of Agrona's `OneToOneRingBuffer`.
 //!
-//! A position counts the bytes written since the ring was made; its offset is the position modulo the capacity. No record
-//! wraps: padding fills the end of a lap.
+//! A position counts the bytes written since the ring was made; its offset is the position modulo the capacity. No
+//! record wraps: padding fills the end of a lap.
 //!
 //! | word | written by | meaning |
 //! |---|---|---|
@@ -13,8 +13,8 @@
 //! | the tail, and the cache of the head | the writer | hints for Agrona and for inspectors |
 //! | the wanted head | the writer | the reader wakes the writer as the head passes it |
 //!
-//! To send, the writer checks that the record and the next header end within a lap of the head, writes the payload, zeroes
-//! the next header, and stores its own. That store is the commit. To receive, the reader loads the header at its
+//! To send, the writer checks that the record and the next header end within a lap of the head, writes the payload,
+//! zeroes the next header, and stores its own. That store is the commit. To receive, the reader loads the header at its
 //! position, reads the payload in place, and stores the head. Messages that it keeps hold the head back (`pins`).
 //!
 //! **Invariant.** The committed records from the head on are the reader's, and all other bytes are the writer's. The

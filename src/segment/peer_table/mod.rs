@@ -12,8 +12,9 @@
 //!               └──────▶ dead ─▶ replaced ─▶ attached, next generation
 //! ```
 //!
-//! **Invariant.** A state says "attached" only while its peer holds the slot's lock, or has died with it. So whoever reads
-//! that state, finds the lock free, and then swaps that same state for "dead", is right. Each death is counted once.
+//! **Invariant.** A state says "attached" only while its peer holds the slot's lock, or has died with it. So whoever
+//! reads that state, finds the lock free, and then swaps that same state for "dead", is right. Each death is counted
+//! once.
 //!
 //! | release | acquire | makes visible |
 //! |---|---|---|

@@ -78,7 +78,8 @@ impl PeerTable {
         self.changes.fetch_add(1, Release);
     }
 
-    /// If the slot's last peer did not close, records its death and moves its identity aside. The caller holds the lock.
+    /// If the slot's last peer did not close, records its death and moves its identity aside. The caller holds the
+    /// lock.
     pub fn replace_dead(&self, slot: usize) {
         let state = self.state(slot);
         if state.status() == Status::Attached {
