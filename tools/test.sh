@@ -36,5 +36,6 @@ step "$venv/bin/ruff" format --check
 step "$venv/bin/mypy"
 step "$venv/bin/python" -m mypy.stubtest --mypy-config-file pyproject.toml ringshard._native
 step "$venv/bin/pytest"
+step tools/compat.sh quick
 step wait "$loom" || { cat "$log" && exit 1; }
 grep "^test result" "$log"
