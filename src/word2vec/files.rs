@@ -2,13 +2,16 @@
 
 use std::{
     fs::File,
-    io::{self, Cursor, ErrorKind, Read},
+    io::{self, BufReader, Cursor, ErrorKind, Read},
     path::Path,
 };
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::{Error, Result};
+
+/// What a zstd frame starts with (RFC 8878, section 3.1.1).
+const ZSTD_MAGIC: [u8; 4] = 0xfd2f_b528_u32.to_le_bytes();
 
 /// The content of `path`, or of standard input for `-`: decompressed, and without a byte-order mark.
 /// UTF-16 becomes UTF-8, and all other bytes pass untouched.
@@ -25,6 +28,9 @@ pub(super) fn open(path: &Path) -> Result<impl Read + use<>> {
     let is_text = head.starts_with(b"BZ") && !matches!(head[2..], [b'h', b'1'..=b'9', ..]);
     let plain: Box<dyn Read> = if head.len() < SIGNATURE_BYTES || is_text {
         Box::new(Cursor::new(head).chain(raw))
+    } else if head.starts_with(&ZSTD_MAGIC) {
+        // The decoder reads each header by itself, a few bytes at a time.
+        Box::new(zrip::FrameDecoder::new(BufReader::new(Cursor::new(head).chain(raw))))
     } else {
         let unsupported = |_| {
             Error::Invalid(format!(
@@ -48,4 +54,56 @@ pub(super) fn read_error(path: &Path, cause: io::Error) -> Error {
 /// An [`Error::Io`] that keeps the cause's kind and ends with what to do.
 pub(super) fn io_error(action: String, cause: io::Error, remedy: &str) -> Error {
     Error::io(action, io::Error::new(cause.kind(), format!("{cause}\n  {remedy}")))
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    fn read(bytes: &[u8]) -> io::Result<Vec<u8>> {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(bytes).unwrap();
+        let mut text = Vec::new();
+        open(file.path()).unwrap().read_to_end(&mut text).map(|_| text)
+    }
+
+    fn zstd(text: &[u8]) -> Vec<u8> {
+        let mut packed = Vec::new();
+        let writer = niffler::get_writer(Box::new(&mut packed), niffler::Format::Zstd, niffler::Level::Nine);
+        writer.unwrap().write_all(text).unwrap();
+        packed
+    }
+
+    #[test]
+    fn zstd_frames_are_joined_and_skippable_ones_skipped() {
+        let long = String::from_iter((0..200_000_u64).map(|n| format!("{} ", n * n % 20_011)));
+        let skippable = b"\x5a\x2a\x4d\x18\x03\0\0\0abc".to_vec();
+        let frames = [zstd(long.as_bytes()), skippable.clone(), zstd(b""), zstd(b"end"), skippable];
+        assert!(read(&frames.concat()).unwrap() == (long + "end").as_bytes());
+    }
+
+    #[test]
+    fn zstd_windows_go_up_to_128_mib_as_in_the_reference_decoder() {
+        // A header with the window's size, and one last block of two raw bytes.
+        let frame = |window_log: u8| [&ZSTD_MAGIC[..], &[0, (window_log - 10) << 3], b"\x11\0\0hi"].concat();
+        assert_eq!(read(&frame(27)).unwrap(), b"hi");
+        assert!(read(&frame(28)).is_err());
+    }
+
+    #[test]
+    fn damaged_zstd_is_refused() {
+        let packed = zstd(b"one two one two one two three");
+        for length in 5..packed.len() {
+            assert!(read(&packed[..length]).is_err(), "cut to {length} bytes");
+        }
+        assert!(read(&[&packed[..], b"junk"].concat()).is_err());
+
+        // From `printf hi | zstd`, which adds a checksum.
+        let mut checked = *b"\x28\xb5\x2f\xfd\x04\x58\x11\x00\x00hi\xfa\x38\x26\xea";
+        assert_eq!(read(&checked).unwrap(), b"hi");
+        checked[9] = b'H';
+        assert!(read(&checked).is_err());
+    }
 }
