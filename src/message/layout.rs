@@ -103,8 +103,8 @@ impl Layout {
     }
 }
 
-/// What a message can be made of: numbers, arrays, a trailing slice, and structs that were named
-/// in [`message!`](crate::message!).
+/// What a message can be made of: numbers, arrays, a trailing slice, [`PodAs`](super::PodAs), and structs
+/// that were named in [`message!`](crate::message!).
 ///
 /// ```
 /// use ringshard::message::Field;
