@@ -6,9 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
-use nix::errno::Errno;
-use nix::unistd::{AccessFlags, access};
 
+use crate::sys::file::{check_writable, is_a_folder_error};
 use crate::{Error, Result};
 
 /// A place for a file, checked before the work of making it.
@@ -50,9 +49,9 @@ impl Destination {
 /// Checks that `path` can be written, and finds the file to replace, if it is not a stream.
 fn probe(path: &Path) -> io::Result<Option<PathBuf>> {
     match fs::metadata(path) {
-        Ok(found) if found.is_dir() => return Err(Errno::EISDIR.into()),
+        Ok(found) if found.is_dir() => return Err(is_a_folder_error()),
         Ok(found) => {
-            access(path, AccessFlags::W_OK)?;
+            check_writable(path)?;
             if !found.is_file() {
                 return Ok(None);
             }
@@ -72,7 +71,7 @@ fn probe(path: &Path) -> io::Result<Option<PathBuf>> {
         target = folder.join(link);
     }
     if target.as_os_str().as_bytes().ends_with(b"/") {
-        return Err(Errno::EISDIR.into());
+        return Err(is_a_folder_error());
     }
     // One byte shows a disk that is full already.
     AtomicWriteFile::open(&target)?.write_all(b"\n")?;

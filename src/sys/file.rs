@@ -80,6 +80,18 @@ pub(crate) fn can_use(path: &Path) -> bool {
     nix::unistd::access(path, nix::unistd::AccessFlags::R_OK | nix::unistd::AccessFlags::W_OK).is_ok()
 }
 
+/// Fails unless this user may write to an existing file.
+#[cfg(feature = "files")]
+pub(crate) fn check_writable(path: &Path) -> io::Result<()> {
+    Ok(nix::unistd::access(path, nix::unistd::AccessFlags::W_OK)?)
+}
+
+/// The system's error for a folder where a file is needed.
+#[cfg(feature = "files")]
+pub(crate) fn is_a_folder_error() -> io::Error {
+    Errno::EISDIR.into()
+}
+
 /// A filesystem.
 pub(crate) struct Space {
     /// Whether its pages count as memory that cannot be given back.
