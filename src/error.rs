@@ -157,24 +157,23 @@ pub enum Error {
     },
 }
 
+/// The variants are `non_exhaustive`, so other crates can make one only through a public constructor.
 macro_rules! constructors {
-    ($($name:ident $variant:ident),*) => {$(
+    ($visibility:vis fn $($name:ident $variant:ident),*) => {$(
+        #[doc = concat!("An [`Error::", stringify!($variant), "`]. The message says what happened, and what to do.")]
         #[cfg_attr(not(feature = "shard"), allow(dead_code))]
-        pub(crate) fn $name(message: String) -> Self {
+        $visibility fn $name(message: String) -> Self {
             Self::$variant { message }
         }
     )*};
 }
 
 impl Error {
-    constructors!(wrong_type WrongType, mismatch Mismatch, busy Busy, no_space NoSpace, foreign Foreign, corrupt Corrupt, removed Removed, refused Refused, process_failed ProcessFailed);
+    constructors!(pub fn busy Busy, corrupt Corrupt, mismatch Mismatch, process_failed ProcessFailed);
+    constructors!(pub(crate) fn wrong_type WrongType, no_space NoSpace, foreign Foreign, removed Removed, refused Refused);
 
-    /// The error for a file that has the version `found`, where this release reads `known`.
-    pub(crate) fn unsupported(
-        file: impl fmt::Display,
-        found: impl fmt::Debug,
-        known: impl fmt::Display,
-    ) -> Self {
+    /// An [`Error::Unsupported`] for a file that has the version `found`, where this release reads `known`.
+    pub fn unsupported(file: impl fmt::Display, found: impl fmt::Debug, known: impl fmt::Display) -> Self {
         let message = format!(
             "{file} has format version {found:?}, and this program reads version {known}\n  upgrade ringshard"
         );

@@ -79,7 +79,6 @@ impl Table {
     }
 
     /// Checks that [`save`](Self::save) could write to `path`.
-    #[doc(hidden)]
     pub fn destination(path: impl AsRef<Path>) -> Result<Destination> {
         let path = path.as_ref();
         if path.extension().is_some_and(|extension| extension == "npy") {
