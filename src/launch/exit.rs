@@ -3,7 +3,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use crate::sys::process::signal_name;
+use crate::sys::process::{is_termination_request, signal_name};
 use crate::{Error, PeerInfo, PeerState};
 
 /// The end of one of a [`Job`](super::Job)'s processes.
@@ -34,11 +34,23 @@ impl Exit {
     /// The exit code of a process that gave up because another died.
     pub const PEER_DIED: i32 = 3;
 
+    /// Whether somebody ended the process, as opposed to a fault of its own.
+    pub(super) fn is_from_outside(&self) -> bool {
+        self.status.signal().is_some_and(is_termination_request)
+    }
+
+    /// Whether the process gave up because another died.
+    pub(super) fn blames_peer(&self) -> bool {
+        self.status.code() == Some(Self::PEER_DIED)
+    }
+
     /// [`Error::PeerDied`] if a signal ended the process, and [`Error::ProcessFailed`] if it gave up.
     pub fn check(&self) -> Result<(), Error> {
         let Self { role, pid, status, last_words } = self;
+        if status.success() {
+            return Ok(());
+        }
         match status.signal() {
-            _ if status.success() => Ok(()),
             Some(signal) => Err(Error::PeerDied(Box::new(PeerInfo {
                 role: role.clone(),
                 pid: *pid,

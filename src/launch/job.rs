@@ -8,19 +8,21 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use super::{Exit, Scope};
+use super::child::withhold_own_assignment;
+use super::exit::Exit;
+use super::scope::Scope;
 use crate::resources::{Lease, Ledger};
 use crate::sys::{self, process};
 use crate::{Error, Result};
 
 /// How long a process that blames a dead peer waits for that peer's own exit to show.
-const BLAME_PATIENCE: Duration = Duration::from_millis(250);
+const BLAME_TIMEOUT: Duration = Duration::from_millis(250);
 const LAST_WORDS_BYTES: u64 = 4096;
 
 struct Process {
     role: String,
     child: Child,
-    /// Readable once it has ended.
+    /// A pidfd, which is readable once the process has ended.
     ended: OwnedFd,
     /// Its standard error, if that is kept.
     errors: Option<File>,
@@ -30,14 +32,19 @@ struct Process {
 impl Process {
     fn exit(&mut self) -> io::Result<Option<Exit>> {
         let Some(status) = self.child.try_wait()? else { return Ok(None) };
-        let mut words = vec![0; LAST_WORDS_BYTES as usize];
-        let read = |errors: &File| {
-            errors.read_at(&mut words, errors.metadata()?.len().saturating_sub(LAST_WORDS_BYTES))
+        let last_words = match &self.errors {
+            Some(errors) => last_words(errors)?,
+            None => String::new(),
         };
-        let len = self.errors.as_ref().map(read).transpose()?.unwrap_or(0);
-        let last_words = String::from_utf8_lossy(words[..len].trim_ascii()).into_owned();
         Ok(Some(Exit { role: self.role.clone(), pid: self.child.id(), status, last_words }))
     }
+}
+
+/// The end of a process's standard error.
+fn last_words(errors: &File) -> io::Result<String> {
+    let mut tail = vec![0; LAST_WORDS_BYTES as usize];
+    let len = errors.read_at(&mut tail, errors.metadata()?.len().saturating_sub(LAST_WORDS_BYTES))?;
+    Ok(String::from_utf8_lossy(tail[..len].trim_ascii()).into_owned())
 }
 
 /// Child processes, and the segments that they share. Dropping it kills those that still run, and
@@ -59,7 +66,7 @@ pub struct Job {
     scope: Scope,
     running: Vec<Process>,
     shared: Vec<File>,
-    /// After this the ledger is not asked again.
+    /// Why the ledger cannot be used, if it has failed. It is then not asked again.
     ledger_fault: Option<Error>,
 }
 
@@ -88,6 +95,20 @@ impl Job {
         path
     }
 
+    /// If the job's folder has fewer than `bytes` free, makes an empty file in memory that belongs to no folder, and
+    /// [shares](Self::share) it. That gets round a container's small `/dev/shm`. The folder must exist.
+    pub fn share_memory_if_short_of(&mut self, bytes: u64) -> Result<Option<PathBuf>> {
+        let folder = self.scope.dir();
+        let space = File::open(folder)
+            .and_then(|folder| sys::file::space(&folder))
+            .map_err(|cause| Error::io(format!("measure {folder:?}"), cause))?;
+        if space.free_bytes.is_none_or(|free| free >= bytes) {
+            return Ok(None);
+        }
+        let file = sys::file::in_memory().map_err(|cause| Error::io("make a file in memory", cause))?;
+        Ok(Some(self.share(file)))
+    }
+
     /// Starts a process, and returns its pid. It reads no input, does not hear the terminal's Ctrl-C,
     /// and has its standard error kept for its [`Exit`].
     pub fn spawn(&mut self, role: impl Into<String>, mut command: Command) -> Result<u32> {
@@ -102,16 +123,7 @@ impl Job {
     /// process is not pinned; [`unpinned`](Self::unpinned) tells.
     pub fn spawn_pinned(&mut self, role: impl Into<String>, mut command: Command) -> Result<u32> {
         let role = role.into();
-        let take = || {
-            Ledger::open(Some(self.scope.dir())).and_then(|ledger| ledger.lease(&"cpus:1".parse()?, &role))
-        };
-        let lease = match self.ledger_fault.is_none().then(take) {
-            Some(Err(error)) if !matches!(error, Error::Busy { .. }) => {
-                self.ledger_fault = Some(error);
-                None
-            }
-            lease => lease.and_then(Result::ok),
-        };
+        let lease = self.lease_core(&role);
         // The total may have been amended with cores that this process cannot use.
         let is_allowed =
             |lease: &Lease| process::allowed_cores().is_ok_and(|allowed| allowed.contains(&lease.cores()[0]));
@@ -120,6 +132,21 @@ impl Job {
         let pid = self.spawn(role, command)?;
         self.running.last_mut().expect("just started").lease = lease;
         Ok(pid)
+    }
+
+    fn lease_core(&mut self, role: &str) -> Option<Lease> {
+        if self.ledger_fault.is_some() {
+            return None;
+        }
+        let ledger = Ledger::open(Some(self.scope.dir()));
+        match ledger.and_then(|ledger| ledger.lease(&"cpus:1".parse()?, role)) {
+            Ok(lease) => Some(lease),
+            Err(Error::Busy { .. }) => None,
+            Err(error) => {
+                self.ledger_fault = Some(error);
+                None
+            }
+        }
     }
 
     /// A sentence on those running processes whose role starts with `kind` and that have no core of their own, if there are any.
@@ -152,7 +179,8 @@ impl Job {
     fn start(&mut self, role: String, mut command: Command, errors: Option<File>) -> Result<u32> {
         let action = format!("start {role} as {:?}", command.get_program());
         let failed = |cause| Error::io(&action, cause);
-        self.scope.bequeath(&mut command);
+        self.scope.pass_to(&mut command);
+        withhold_own_assignment(&mut command);
         process::inherit(&mut command, self.shared.iter().map(AsRawFd::as_raw_fd).collect());
         let mut child = command.spawn().map_err(failed)?;
         let pid = child.id();
@@ -167,31 +195,45 @@ impl Job {
     /// The next process to end. Returns nothing after `timeout`, or at once if none is running.
     /// A process that died comes before those that gave up because of it.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Exit>> {
+        if self.running.is_empty() {
+            return Ok(None);
+        }
+        self.wait_even_if_empty(timeout)
+    }
+
+    /// As [`wait`](Self::wait), but it takes the whole `timeout` if no process is running. So one wait serves a
+    /// supervisor both to hear of exits and to pause before a restart.
+    pub(crate) fn wait_even_if_empty(&mut self, timeout: Duration) -> Result<Option<Exit>> {
         self.next_exit(timeout).map_err(|cause| Error::io("wait for a child process", cause))
     }
 
-    fn next_exit(&mut self, mut timeout: Duration) -> io::Result<Option<Exit>> {
-        let (started, mut is_patient) = (Instant::now(), false);
+    fn next_exit(&mut self, timeout: Duration) -> io::Result<Option<Exit>> {
+        let started = Instant::now();
+        // When this call first saw that a process had ended.
+        let mut first_seen = None;
         loop {
             let exits: Vec<_> = self.running.iter_mut().map(Process::exit).collect::<io::Result<_>>()?;
-            let blames = |exit: &Exit| exit.status.code() == Some(Exit::PEER_DIED);
             let ended = exits.iter().enumerate().filter_map(|(index, exit)| Some((index, exit.as_ref()?)));
-            let first = ended.min_by_key(|(_, exit)| (exit.status.code().is_some(), blames(exit)));
-            if first.is_some() && !std::mem::replace(&mut is_patient, true) {
-                timeout = started.elapsed() + BLAME_PATIENCE;
-            }
-            let left = timeout.saturating_sub(started.elapsed());
-            let is_over = left.is_zero() || exits.iter().all(Option::is_some);
-            match first {
-                Some((index, exit)) if is_over || !blames(exit) => {
-                    self.running.remove(index);
-                    return Ok(Some(exit.clone()));
+            // The likeliest cause comes first: a signal, then an error of its own, then a peer's death.
+            let likeliest_cause =
+                ended.min_by_key(|(_, exit)| (exit.status.code().is_some(), exit.blames_peer()));
+            let time_left = match likeliest_cause {
+                Some((index, exit)) => {
+                    let waited = first_seen.get_or_insert_with(Instant::now).elapsed();
+                    let peer_may_follow = exit.blames_peer() && exits.iter().any(Option::is_none);
+                    if !peer_may_follow || waited >= BLAME_TIMEOUT {
+                        self.running.remove(index);
+                        return Ok(Some(exit.clone()));
+                    }
+                    BLAME_TIMEOUT - waited
                 }
-                None if is_over => return Ok(None),
-                _ => {}
+                None => timeout.saturating_sub(started.elapsed()),
+            };
+            if time_left.is_zero() {
+                return Ok(None);
             }
             let alive = self.running.iter().zip(&exits).filter(|(_, exit)| exit.is_none());
-            process::wait_readable(alive.map(|(process, _)| &process.ended), left)?;
+            process::wait_readable(alive.map(|(process, _)| &process.ended), time_left)?;
         }
     }
 
@@ -200,12 +242,16 @@ impl Job {
         self.kill_where(|_| true);
     }
 
-    /// As [`kill`](Self::kill), for those whose role `is_doomed` picks.
-    #[doc(hidden)]
-    pub fn kill_where(&mut self, mut is_doomed: impl FnMut(&str) -> bool) {
-        let mut doomed: Vec<_> = self.running.extract_if(.., |process| is_doomed(&process.role)).collect();
-        doomed.iter_mut().for_each(|process| drop(process.child.kill()));
-        doomed.iter_mut().for_each(|process| drop(process.child.wait()));
+    /// As [`kill`](Self::kill), for those whose role `is_chosen` picks. [`wait`](Self::wait) does not report them.
+    pub fn kill_where(&mut self, mut is_chosen: impl FnMut(&str) -> bool) {
+        let mut chosen: Vec<_> = self.running.extract_if(.., |process| is_chosen(&process.role)).collect();
+        // All are signalled before the first wait, so that they end side by side.
+        for process in &mut chosen {
+            let _ = process.child.kill();
+        }
+        for process in &mut chosen {
+            let _ = process.child.wait();
+        }
     }
 }
 

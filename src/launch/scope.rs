@@ -6,14 +6,16 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, process, thread};
 
-use super::Exit;
+use super::exit::Exit;
 use crate::resources::ledger;
 use crate::segment::{Place, Segment};
-use crate::sys::process::{exit_descriptor, pid_namespace, wait_readable};
+use crate::sys::process::{exit_descriptor, is_no_such_process, pid_namespace, wait_readable};
 use crate::{Error, Result};
 
 /// Holds the scope's folder and prefix, as one path.
 const VARIABLE: &str = "RINGSHARD_JOB";
+/// How soon to try again for a process's exit descriptor, when none could be had.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Names that no other job uses, for segments that end with their [`Job`](super::Job).
 ///
@@ -49,14 +51,12 @@ fn parse(name: &str) -> Option<(&str, u32)> {
 
 /// Whether the process `pid` ends within `timeout`. If that cannot be told, as for want of descriptors, it has not.
 fn has_ended(pid: u32, timeout: Duration) -> bool {
-    match exit_descriptor(pid).and_then(|process| wait_readable([&process].into_iter(), timeout)) {
-        Ok(has_ended) => has_ended,
-        Err(cause) if matches!(cause.raw_os_error(), Some(libc::ESRCH | libc::EINVAL | libc::ENOENT)) => true,
-        Err(_) => {
-            thread::sleep(timeout.min(Duration::from_millis(100)));
-            false
-        }
-    }
+    let (process, timeout) = match exit_descriptor(pid) {
+        Ok(process) => (Some(process), timeout),
+        Err(cause) if is_no_such_process(&cause) => return true,
+        Err(_) => (None, timeout.min(RETRY_INTERVAL)),
+    };
+    wait_readable(process.iter(), timeout).unwrap_or(false)
 }
 
 impl Scope {
@@ -69,7 +69,7 @@ impl Scope {
         }
         let scope = Self { place: Place::new(folder, &prefix)? };
         for name in scope.place.neighbours() {
-            // A live owner may have a queue that nobody holds just now.
+            // Only a dead owner's segments may go: a live one may have a queue that nobody has open just now.
             if parse(&name).is_some_and(|(found, pid)| found == kind && has_ended(pid, Duration::ZERO)) {
                 let _ = Place::new(Some(scope.dir()), &name)
                     .and_then(|place| Segment::remove_unless(&place, || false));
@@ -84,9 +84,8 @@ impl Scope {
         Place::new(path.parent(), path.file_name()?.to_str()?).ok().map(|place| Self { place })
     }
 
-    /// Lets a process that the job does not start itself [inherit](Self::inherited) the scope.
-    #[doc(hidden)]
-    pub fn bequeath(&self, command: &mut Command) {
+    /// Lets the process that `command` starts [inherit](Self::inherited) the scope.
+    pub(super) fn pass_to(&self, command: &mut Command) {
         command.env(VARIABLE, self.place.path());
     }
 
@@ -104,23 +103,15 @@ impl Scope {
     /// process. Call it once this process has opened its own.
     pub fn end_with_owner(&self) {
         let scope = self.clone();
-        self.when_owner_ends(move || {
+        thread::spawn(move || {
+            scope.wait_for_owner();
             scope.clear();
             process::exit(Exit::PEER_DIED);
         });
     }
 
-    /// Starts a thread that runs `action` when the job's owner dies.
-    pub(crate) fn when_owner_ends(&self, action: impl FnOnce() + Send + 'static) {
-        let scope = self.clone();
-        thread::spawn(move || {
-            scope.wait_for_owner();
-            action();
-        });
-    }
-
-    /// Returns when the job's owner has died.
-    #[doc(hidden)]
+    /// Blocks until the job's owner has died. It is for a process that has more to do then than
+    /// [`end_with_owner`](Self::end_with_owner) does.
     pub fn wait_for_owner(&self) {
         while !self.owner_ends_within(Duration::MAX) {}
     }
@@ -142,7 +133,7 @@ impl Scope {
         for name in self.place.neighbours().filter(|name| name.starts_with(&prefix)) {
             let _ = fs::remove_file(self.dir().join(name));
         }
-        // An owner that was killed may have been the last to use it.
+        // The ledger's last user removes it, and that may have been an owner that was killed.
         let _ = Place::new(Some(self.dir()), ledger::NAME)
             .and_then(|place| Segment::remove_unless(&place, || false));
     }

@@ -1,32 +1,30 @@
 //! Runs a served table's shards as processes, and restarts those that die.
 
-use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::fmt;
 use std::process::{self, Command};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
-use std::{env, fmt};
+
+use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::hub::Hub;
 use super::{Handlers, Shard, Table};
-use crate::launch::{Exit, Job, Scope};
+use crate::launch::{Exit, Job, RestartPolicy, run_if_child};
 use crate::segment::{Peer, Role};
 use crate::{Error, Result};
 
-/// These hold a child's index, and its table's path.
-const INDEX_VARIABLE: &str = "RINGSHARD_SHARD";
-const TABLE_VARIABLE: &str = "RINGSHARD_TABLE";
+/// Its arguments are `INDEX TABLE`. The table is in the folder of the child's scope.
+const ENTRY_POINT: &str = "ringshard.shard";
 /// A shard that fails by itself this often, without applying anything, would do so for ever. If it was in the
 /// middle of a frame, that frame's worker is cut off; otherwise the supervisor gives up.
-const MAX_FAILURES: u32 = 5;
+const MAX_FAILURES: u64 = 5;
 const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(5);
-const FAILURE_PAUSE: Duration = Duration::from_millis(50);
+/// How often the supervisor's thread checks whether the shards are ready, and after that whether it is to stop.
+const STARTING_POLL: Duration = Duration::from_millis(1);
+const RUNNING_POLL: Duration = Duration::from_millis(20);
 /// How long the shards get to apply what is left. Only one that is stopped or stuck needs it.
-const STOP_PATIENCE: Duration = Duration::from_secs(30);
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// If a [`Supervisor`] started this process, serves a shard and exits. Otherwise it returns at once. Call it first
 /// thing in `main`, or [`Handlers::serve_if_child`] if you have handlers of your own.
@@ -37,22 +35,22 @@ pub fn serve_if_child() {
 impl Handlers<'_> {
     /// As [`serve_if_child`](super::serve_if_child), with these handlers.
     pub fn serve_if_child(self) {
-        let index = env::var(INDEX_VARIABLE).ok().and_then(|index| index.parse().ok());
-        let (Some(index), Some(path), Some(scope)) =
-            (index, env::var_os(TABLE_VARIABLE).map(PathBuf::from), Scope::inherited())
-        else {
-            return;
-        };
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let served = Table::named(name).dir(path.parent().unwrap_or(&path)).open().and_then(|table| {
+        run_if_child(ENTRY_POINT, |scope, arguments| {
+            let parsed =
+                arguments.split_once(' ').and_then(|(index, name)| Some((index.parse().ok()?, name)));
+            let Some((index, name)) = parsed else {
+                return Err(Error::Invalid("the supervisor is from another version of ringshard".into()));
+            };
+            let table = Table::named(name).dir(scope.dir()).open()?;
             let shard = Shard::join(&table, index)?;
-            let canceller = shard.canceller();
-            scope.when_owner_ends(move || canceller.cancel());
+            // A shard that loses its supervisor applies what has been pushed before it ends.
+            let (scope, canceller) = (scope.clone(), shard.canceller());
+            std::thread::spawn(move || {
+                scope.wait_for_owner();
+                canceller.cancel();
+            });
             shard.serve(self)
         });
-        let Err(error) = served else { process::exit(0) };
-        eprintln!("{error}");
-        process::exit(1);
     }
 }
 
@@ -90,19 +88,20 @@ impl SupervisorBuilder {
 
     /// Starts the shards, and returns when all are ready. A table has one supervisor at a time.
     pub fn start(self, table: &Table) -> Result<Supervisor> {
-        // A program that forgot to would otherwise start copies of itself without end.
+        // If `main` lacks this call, each child would come here too, and start children of its own without end.
         serve_if_child();
         let hub = table.hub()?.clone();
         let peer = hub.join(Role::Supervisor, hub.layout.supervisor_slot())?;
-        let (is_stopping, (ready, readiness)) = (Arc::new(AtomicBool::new(false)), sync_channel(1));
+        let (stop, stop_requests) = bounded(1);
+        let (ready, readiness) = bounded(1);
         let job = Job::new("shard", Some(hub.segment.place().folder()))?;
-        let children = vec![Child::default(); hub.shards()];
-        let watcher = Watcher { job, peer, hub, options: self, children, is_stopping: is_stopping.clone() };
+        let children = vec![Child { state: State::Ended, policy: restart_policy() }; hub.shards()];
+        let watcher = Watcher { job, peer, hub, options: self, children, stop_requests };
         let thread = std::thread::Builder::new().name("supervisor".into()).spawn(move || watcher.run(ready));
         let mut supervisor = Supervisor {
             unpinned: None,
             thread: Some(thread.map_err(|cause| Error::io("start a thread", cause))?),
-            is_stopping,
+            stop,
             pid: process::id(),
         };
         match readiness.recv() {
@@ -127,7 +126,8 @@ impl fmt::Debug for SupervisorBuilder {
 #[must_use = "the shards stop when it is dropped"]
 pub struct Supervisor {
     thread: Option<JoinHandle<Result<()>>>,
-    is_stopping: Arc<AtomicBool>,
+    stop: Sender<()>,
+    /// The process that has the thread.
     pid: u32,
     unpinned: Option<String>,
 }
@@ -162,14 +162,14 @@ impl Supervisor {
     }
 
     fn finish(&mut self) -> Result<()> {
-        // Release: pairs with `Watcher::run`, which hands it on to the shards.
-        self.is_stopping.store(true, Release);
         let Some(thread) = self.thread.take() else { return Ok(()) };
         if self.pid != process::id() {
             // A forked child has no such thread.
             std::mem::forget(thread);
             return Err(Error::Forked);
         }
+        // The channel orders all earlier pushes before `Watcher::ask_to_stop`. It is closed if the thread has given up.
+        let _ = self.stop.send(());
         thread
             .join()
             .unwrap_or_else(|_| Err(Error::process_failed("the supervisor's thread panicked".into())))
@@ -182,27 +182,45 @@ impl Drop for Supervisor {
     }
 }
 
-#[derive(Clone, Default)]
-struct Child {
-    /// Nothing once it has stopped for good.
-    pid: Option<u32>,
-    failures: u32,
-    /// The shard's last commit when it last failed.
-    commit: u64,
+/// A shard that is killed from outside is always replaced.
+fn restart_policy() -> RestartPolicy {
+    RestartPolicy::new(MAX_FAILURES, u64::MAX)
 }
 
-/// The supervisor's thread. The shards end before the slot is given up.
+/// One shard, over all the processes that serve it in turn.
+#[derive(Clone)]
+struct Child {
+    state: State,
+    policy: RestartPolicy,
+}
+
+#[derive(Clone)]
+enum State {
+    Running {
+        pid: u32,
+    },
+    /// Its process has died, and the next is yet to start.
+    Dead {
+        exit: Exit,
+        restart_at: Instant,
+    },
+    /// It has not begun, or has stopped as it was asked to.
+    Ended,
+}
+
+/// The supervisor's thread. The order of the fields matters: dropping `job` kills the shards before `peer` frees the
+/// supervisor's slot.
 struct Watcher {
     job: Job,
     peer: Peer,
     hub: Hub,
     options: SupervisorBuilder,
     children: Vec<Child>,
-    is_stopping: Arc<AtomicBool>,
+    stop_requests: Receiver<()>,
 }
 
 impl Watcher {
-    fn run(mut self, ready: SyncSender<Option<String>>) -> Result<()> {
+    fn run(mut self, ready: Sender<Option<String>>) -> Result<()> {
         // The shards of a supervisor that was killed may still be applying what is left.
         let started = Instant::now();
         while let Some(shard) =
@@ -216,35 +234,49 @@ impl Watcher {
             std::thread::sleep(Duration::from_millis(2));
         }
         (0..self.children.len()).try_for_each(|shard| self.spawn(shard))?;
-        let (mut ready, mut told) = (Some(ready), None);
-        while self.children.iter().any(|child| child.pid.is_some()) {
-            if let Some(exit) = self.job.wait(Duration::from_millis(if ready.is_some() { 1 } else { 20 }))? {
-                self.replace(&exit, told.is_some())?;
+        self.supervise(ready)
+    }
+
+    /// Replaces the shards that die, until all have stopped on request. Once all have come up, `ready` is sent the
+    /// warning about unpinned shards, if there is one.
+    fn supervise(&mut self, ready: Sender<Option<String>>) -> Result<()> {
+        let mut is_starting = true;
+        let mut stopping_since: Option<Instant> = None;
+        while let Some(unfinished) =
+            self.children.iter().position(|child| !matches!(child.state, State::Ended))
+        {
+            if stopping_since.is_some_and(|since| since.elapsed() > STOP_TIMEOUT) {
+                return Err(self.did_not_stop(unfinished));
             }
-            if let Some(ready) = ready.take_if(|_| self.are_ready()) {
+            let poll = if is_starting { STARTING_POLL } else { RUNNING_POLL };
+            if let Some(exit) = self.job.wait_even_if_empty(poll.min(self.time_to_next_restart()))? {
+                self.note_exit(exit, stopping_since.is_some())?;
+            }
+            self.restart_due_shards()?;
+            if is_starting && self.are_ready() {
+                is_starting = false;
                 let _ = ready.send(self.job.unpinned("shard"));
             }
-            // Acquire: pairs with `Supervisor::finish`.
-            if self.is_stopping.load(Acquire)
-                && told.get_or_insert_with(|| self.ask_to_stop()).elapsed() > STOP_PATIENCE
-            {
-                let shard = self.children.iter().position(|child| child.pid.is_some()).unwrap_or(0);
-                let peer = self.hub.name_shard(shard, self.hub.segment.describe(shard));
-                let message = format!(
-                    "{peer} is {} and did not end within {STOP_PATIENCE:?}, so it was killed",
-                    peer.state
-                );
-                return Err(Error::TimedOut { message, peer: Some(Box::new(peer)) });
+            if self.stop_requests.try_recv().is_ok() {
+                self.ask_to_stop();
+                stopping_since = Some(Instant::now());
             }
         }
         Ok(())
+    }
+
+    fn did_not_stop(&self, shard: usize) -> Error {
+        let peer = self.hub.name_shard(shard, self.hub.segment.describe(shard));
+        let message =
+            format!("{peer} is {} and did not end within {STOP_TIMEOUT:?}, so it was killed", peer.state);
+        Error::TimedOut { message, peer: Some(Box::new(peer)) }
     }
 
     fn are_ready(&self) -> bool {
         self.hub.probe().is_ok() && (0..self.children.len()).all(|shard| self.hub.is_present(shard))
     }
 
-    fn ask_to_stop(&self) -> Instant {
+    fn ask_to_stop(&self) {
         // Release: pairs with `Lanes::is_told_to_stop`.
         self.hub
             .segment
@@ -252,7 +284,6 @@ impl Watcher {
             .atomic(self.hub.layout.stop())
             .store(self.peer.generation().into(), Release);
         (0..self.children.len()).for_each(|shard| self.hub.shard_bell(shard).wake());
-        Instant::now()
     }
 
     fn spawn(&mut self, shard: usize) -> Result<()> {
@@ -260,19 +291,19 @@ impl Watcher {
             return Err(self.hub.segment.removed());
         }
         let mut command = (self.options.command)(shard);
-        command.env(INDEX_VARIABLE, shard.to_string()).env(TABLE_VARIABLE, self.hub.segment.place().path());
-        self.children[shard].pid = Some(self.job.spawn_pinned(format!("shard {shard}"), command)?);
+        let arguments = format!("{shard} {}", self.hub.segment.place().name());
+        self.job.scope().assign(&mut command, ENTRY_POINT, &arguments);
+        let pid = self.job.spawn_pinned(format!("shard {shard}"), command)?;
+        self.children[shard].state = State::Running { pid };
         Ok(())
     }
 
-    fn replace(&mut self, exit: &Exit, is_stopping: bool) -> Result<()> {
-        let Some(shard) = self.children.iter().position(|child| child.pid == Some(exit.pid)) else {
-            return Ok(());
-        };
-        let (child, commit) = (&mut self.children[shard], self.hub.store.notes(shard).0);
-        child.pid = None;
-        match exit.check() {
-            Ok(()) if is_stopping => return Ok(()),
+    /// Schedules the successor of a shard that has died, or fails if there is to be none.
+    fn note_exit(&mut self, exit: Exit, is_stopping: bool) -> Result<()> {
+        let has_exited = |child: &Child| matches!(child.state, State::Running { pid } if pid == exit.pid);
+        let Some(shard) = self.children.iter().position(has_exited) else { return Ok(()) };
+        self.children[shard].state = match exit.check() {
+            Ok(()) if is_stopping => State::Ended,
             Ok(()) => {
                 let remedy = "its program must call `ringshard::shard::serve_if_child`";
                 return Err(Error::process_failed(format!(
@@ -280,30 +311,54 @@ impl Watcher {
                     exit.role, exit.pid
                 )));
             }
-            Err(_) if matches!(exit.status.signal(), Some(libc::SIGKILL | libc::SIGTERM | libc::SIGHUP)) => {}
             Err(error) => {
-                child.failures = if std::mem::replace(&mut child.commit, commit) == commit {
-                    child.failures + 1
-                } else {
-                    1
-                };
-                let slot = self.hub.in_hand(shard).swap(0, Relaxed) as usize;
-                if child.failures >= MAX_FAILURES {
-                    if !self.hub.workers_seen().any(|seen| seen == slot) {
-                        return Err(error);
-                    }
-                    self.hub.refuse(
-                        slot,
-                        shard,
-                        &format!("a frame of its ended the shard {MAX_FAILURES} times: {error}"),
-                    );
-                    child.failures = 1;
-                }
-                std::thread::sleep(FAILURE_PAUSE * (child.failures - 1));
+                let pause = self.count_death(shard, &exit, error)?;
+                State::Dead { exit, restart_at: Instant::now() + pause }
+            }
+        };
+        Ok(())
+    }
+
+    /// Returns the pause before the shard's restart. It gives `error` back if the shard keeps failing and no worker
+    /// is to blame.
+    fn count_death(&mut self, shard: usize, exit: &Exit, error: Error) -> Result<Duration> {
+        let commit = self.hub.store.notes(shard).0;
+        // The slot of the worker whose frame the shard was applying, if any.
+        let slot = self.hub.in_hand(shard).swap(0, Relaxed) as usize;
+        let policy = &mut self.children[shard].policy;
+        if let Some(pause) = policy.record(exit, commit) {
+            return Ok(pause);
+        }
+        if !self.hub.workers_seen().any(|seen| seen == slot) {
+            return Err(error);
+        }
+        self.hub.refuse(
+            slot,
+            shard,
+            &format!("a frame of its ended the shard {MAX_FAILURES} times: {error}"),
+        );
+        *policy = restart_policy();
+        Ok(Duration::ZERO)
+    }
+
+    fn time_to_next_restart(&self) -> Duration {
+        let time_left = |child: &Child| match child.state {
+            State::Dead { restart_at, .. } => restart_at.saturating_duration_since(Instant::now()),
+            State::Running { .. } | State::Ended => Duration::MAX,
+        };
+        self.children.iter().map(time_left).min().unwrap_or(Duration::MAX)
+    }
+
+    fn restart_due_shards(&mut self) -> Result<()> {
+        for shard in 0..self.children.len() {
+            if let State::Dead { exit, restart_at } = &self.children[shard].state
+                && *restart_at <= Instant::now()
+            {
+                let exit = exit.clone();
+                self.spawn(shard)?;
+                (self.options.on_restart)(&exit);
             }
         }
-        self.spawn(shard)?;
-        (self.options.on_restart)(exit);
         Ok(())
     }
 }

@@ -1,7 +1,9 @@
 //! Facts about processes, and waiting for children.
 
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
@@ -49,6 +51,21 @@ pub(crate) fn signal_name(number: i32) -> String {
     Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.to_string())
 }
 
+/// Whether this is one of the signals with which a user, a terminal or the kernel ends a healthy process.
+pub(crate) fn is_termination_request(signal: i32) -> bool {
+    matches!(signal, libc::SIGKILL | libc::SIGTERM | libc::SIGHUP)
+}
+
+/// Takes a host-wide name until this process ends or calls `exec`. Fails with `AddrInUse` if the name is taken. The
+/// name is the address of a socket in Linux's abstract namespace, so it needs no file and leaves none.
+pub(crate) fn lock_name_until_exit(name: &str) -> io::Result<()> {
+    let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+    // Nothing is ever read from it, so it accepts nothing.
+    let _ = socket.shutdown(std::net::Shutdown::Both);
+    std::mem::forget(socket);
+    Ok(())
+}
+
 /// Makes the child deaf to the terminal's Ctrl-C, so that its parent alone decides how it ends.
 pub(crate) fn ignore_interrupts(command: &mut Command) {
     // SAFETY: the closure only calls `signal`, which is safe between `fork` and `exec`, and
@@ -72,6 +89,12 @@ pub(crate) fn exit_descriptor(pid: u32) -> io::Result<OwnedFd> {
     let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
     // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
+}
+
+/// Whether [`exit_descriptor`] failed because there is no such process. Kernels differ in their answer for a process
+/// that is just being reaped, and for a pid that a thread has taken since.
+pub(crate) fn is_no_such_process(cause: &io::Error) -> bool {
+    matches!(cause.raw_os_error(), Some(libc::ESRCH | libc::EINVAL | libc::ENOENT))
 }
 
 /// Sleeps until one of `descriptors` is readable, a signal comes, or the time is up. Returns

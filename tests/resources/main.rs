@@ -5,6 +5,9 @@
 mod arithmetic;
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/dying.rs"]
+mod dying;
+mod launch;
 mod ledger;
 #[path = "../../tools/ringshard/bench/naive.rs"]
 mod naive;

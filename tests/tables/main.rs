@@ -8,10 +8,13 @@ mod common;
 
 mod checkpoints;
 mod command;
+#[path = "../common/dying.rs"]
+mod dying;
 mod faults;
 mod fixture;
 mod kills;
 mod optimizers;
+mod restarts;
 mod rows;
 mod waiting;
 

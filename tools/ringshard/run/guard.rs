@@ -45,7 +45,7 @@ pub struct Guard {
 impl Guard {
     pub fn start(scope: &Scope) -> io::Result<Self> {
         let mut command = crate::own_command();
-        scope.bequeath(command.arg("guard").env(GUARD_VARIABLE, "1").process_group(0));
+        scope.assign(command.arg("guard").env(GUARD_VARIABLE, "1").process_group(0), "ringshard.guard", "");
         let mut guard = Self {
             child: command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?,
             ranks: Vec::new(),
