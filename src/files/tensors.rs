@@ -1,4 +1,6 @@
 //! The headers of safetensors files, whose tensors are streamed.
+//!
+//! `word2vec` includes this file as a module of its own, so it may use only the crate's public API.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -12,27 +14,22 @@ use crate::{Error, Result};
 /// The limit that the format sets.
 pub(crate) const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// Whether a file starts as safetensors do: with a length, and a JSON object.
-#[cfg(feature = "word2vec")]
-pub(crate) fn has_signature(start: &[u8]) -> bool {
-    start.split_first_chunk().is_some_and(|(length, rest)| {
-        u64::from_le_bytes(*length) <= MAX_HEADER_BYTES && rest.starts_with(b"{")
-    })
-}
-
-/// The tensors' data must follow, in this order.
+/// Writes the header alone. The caller writes the tensors' data after it, in the same order.
 pub(crate) fn write_header(
     mut out: impl Write,
     notes: &[(&str, String)],
     tensors: &[(&str, Dtype, &[usize])],
 ) -> io::Result<()> {
-    let infos = tensors.iter().scan(0, |end, &(name, dtype, shape)| {
-        let start = std::mem::replace(end, *end + shape.iter().product::<usize>() * dtype.bitsize() / 8);
-        Some((name.to_owned(), TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (start, *end) }))
-    });
+    let mut infos = Vec::new();
+    let mut start = 0;
+    for &(name, dtype, shape) in tensors {
+        let end = start + shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        infos
+            .push((name.to_owned(), TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (start, end) }));
+        start = end;
+    }
     let notes: HashMap<_, _> = notes.iter().map(|(key, value)| ((*key).to_owned(), value.clone())).collect();
-    let mut header =
-        serde_json::to_value(Metadata::new(Some(notes), infos.collect()).map_err(io::Error::other)?)?;
+    let mut header = serde_json::to_value(Metadata::new(Some(notes), infos).map_err(io::Error::other)?)?;
     // So that equal contents give equal files, whatever features serde_json has.
     header.sort_all_objects();
     let mut text = header.to_string().into_bytes();
@@ -46,7 +43,7 @@ pub(crate) fn read_header(mut input: impl Read) -> io::Result<Metadata> {
     Ok(serde_json::from_slice(&read_bytes(input, u64::from_le_bytes(length).min(MAX_HEADER_BYTES))?)?)
 }
 
-/// Memory grows with what is there, and not with what is claimed.
+/// Reads exactly `wanted` bytes. The buffer grows as they arrive, so a damaged length cannot exhaust the memory.
 pub(crate) fn read_bytes(input: impl Read, wanted: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     match input.take(wanted).read_to_end(&mut bytes)? {

@@ -3,7 +3,6 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::channel;
 use std::thread::JoinHandle;
 
 use safetensors::Dtype;
@@ -11,15 +10,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zerocopy::IntoBytes;
 
-use super::Settings;
 use super::monitor::Tally;
-use crate::files::{Destination, batches, tensors};
+use super::{Settings, tensors};
+use crate::files::Destination;
 use crate::shard::Table;
 use crate::{Error, Result};
 
 const FILE: &str = "checkpoint.safetensors";
 const VERSION_KEY: &str = "ringshard.training";
 const VERSION: &str = "1";
+/// The table is copied to and from the file about 256 KiB at a time.
+const BATCH_FLOATS: usize = 1 << 16;
 
 /// What decides a run's result, besides the instruction set.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -63,7 +64,7 @@ fn differences(then: &Settings, now: &Settings) -> Vec<String> {
 pub(super) struct Checkpoints {
     path: PathBuf,
     _lock: File,
-    /// The last one, on its way to the disk.
+    /// The thread that is writing the last checkpoint.
     writing: Option<JoinHandle<Result<()>>>,
 }
 
@@ -87,15 +88,16 @@ impl Checkpoints {
         Destination::new(&path).map(|_| Self { path, _lock: lock, writing: None })
     }
 
-    /// Waits until the last one is on disk.
-    pub fn settle(&mut self) -> Result<()> {
+    /// Waits until the last checkpoint is on disk.
+    pub fn finish_writing(&mut self) -> Result<()> {
         self.writing.take().map_or(Ok(()), |thread| thread.join().expect("writing does not panic"))
     }
 
     /// Returns the table once it is copied. The file is synced and named in the background.
     pub fn save(&mut self, table: Table, state: &State) -> Result<Table> {
-        self.settle()?;
-        let (destination, (sender, receiver)) = (Destination::new(&self.path)?, channel());
+        self.finish_writing()?;
+        let destination = Destination::new(&self.path)?;
+        let (sender, receiver) = crossbeam_channel::bounded(1);
         let notes = [
             (VERSION_KEY, VERSION.into()),
             ("state", serde_json::to_string(state).expect("it is plain data")),
@@ -116,7 +118,7 @@ impl Checkpoints {
                 sender.send(table).map_err(|_| ErrorKind::Interrupted.into())
             })
         }));
-        receiver.recv().map_err(|_| self.settle().err().unwrap_or(Error::Cancelled))
+        receiver.recv().map_err(|_| self.finish_writing().err().unwrap_or(Error::Cancelled))
     }
 
     fn damaged(&self, what: impl std::fmt::Display) -> Error {
@@ -129,7 +131,7 @@ impl Checkpoints {
 
     /// The saved state, and the file at the start of the table.
     fn read(&mut self) -> Result<Option<(State, impl Read + use<>)>> {
-        self.settle()?;
+        self.finish_writing()?;
         let mut file = match File::open(&self.path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
             file => BufReader::new(file.map_err(|cause| Error::io(format!("read {:?}", self.path), cause))?),
@@ -203,15 +205,18 @@ impl Checkpoints {
 
 impl Drop for Checkpoints {
     fn drop(&mut self) {
-        let _ = self.settle();
+        let _ = self.finish_writing();
     }
 }
 
 /// Visits all rows in order: some ids at a time, with room for their values.
 fn in_batches(table: &Table, mut visit: impl FnMut(&[u32], &mut [f32]) -> io::Result<()>) -> io::Result<()> {
     let mut values = Vec::new();
-    batches(table.rows(), table.columns()).try_for_each(|rows| {
+    let batch_rows = BATCH_FLOATS.div_ceil(table.columns());
+    for first in (0..table.rows()).step_by(batch_rows) {
+        let rows = first..table.rows().min(first + batch_rows);
         values.resize(rows.len() * table.columns(), 0.0);
-        visit(&Vec::from_iter(rows.map(|row| row as u32)), &mut values)
-    })
+        visit(&Vec::from_iter(rows.map(|row| row as u32)), &mut values)?;
+    }
+    Ok(())
 }

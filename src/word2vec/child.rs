@@ -1,6 +1,6 @@
 //! The entry point of a run's workers and shards.
 
-use std::{env, process};
+use std::process::Command;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,12 +9,12 @@ use super::handlers::{Halts, Windows};
 use super::plan::Plan;
 use super::worker::Worker;
 use crate::kernel::{Kernels, Loss};
-use crate::launch::{Exit, Scope};
+use crate::launch::{Scope, run_if_child};
 use crate::shard::{Exchange, Handlers, Shard};
 use crate::{Error, Result};
 
-/// Holds a child's [`Role`] and the [`Plan`], as JSON.
-pub(super) const VARIABLE: &str = "RINGSHARD_TRAIN";
+/// Its arguments are the child's [`Role`] and the [`Plan`], as JSON.
+const ENTRY_POINT: &str = "ringshard.train";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Role {
@@ -38,18 +38,19 @@ impl std::fmt::Display for Role {
 /// ringshard::word2vec::serve_if_child();
 /// ```
 pub fn serve_if_child() {
-    let (Ok(orders), Some(scope)) = (env::var(VARIABLE), Scope::inherited()) else { return };
-    let done = match serde_json::from_str(&orders) {
-        Ok((Role::Worker(index), plan)) => work(&scope, &plan, index),
-        Ok((Role::Shard(index), plan)) => shard(&scope, &plan, index),
+    run_if_child(ENTRY_POINT, |scope, arguments| match serde_json::from_str(arguments) {
+        Ok((Role::Worker(index), plan)) => work(scope, &plan, index),
+        Ok((Role::Shard(index), plan)) => shard(scope, &plan, index),
         Err(cause) => {
-            Err(Error::Invalid(format!("{VARIABLE} comes from another version of ringshard: {cause}")))
+            Err(Error::Invalid(format!("the trainer is from another version of ringshard: {cause}")))
         }
-    };
-    let Err(error) = done else { process::exit(0) };
-    eprintln!("{error}");
-    scope.clear_if_orphaned();
-    process::exit(if matches!(error, Error::PeerDied(_)) { Exit::PEER_DIED } else { 1 });
+    });
+}
+
+/// Makes the process that `command` starts take this role in [`serve_if_child`].
+pub(super) fn assign(scope: &Scope, command: &mut Command, role: Role, plan: &Plan) {
+    let arguments = serde_json::to_string(&(role, plan)).expect("a plan is plain data");
+    scope.assign(command, ENTRY_POINT, &arguments);
 }
 
 fn work(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {

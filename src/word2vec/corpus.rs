@@ -52,17 +52,17 @@ pub(super) struct Corpus {
 
 /// Reads files, folders and, for `-`, standard input. A line is a sentence.
 ///
-/// `progress` is given the number of words so far after each chunk, and its error ends the reading.
+/// `on_words_read` is given the number of words so far after each chunk, and its error ends the reading.
 pub(super) fn read(
     paths: &[PathBuf],
     selection: Selection<'_>,
-    progress: &mut dyn FnMut(u64) -> Result<()>,
+    on_words_read: &mut dyn FnMut(u64) -> Result<()>,
 ) -> Result<Corpus> {
     let files = list_files(paths)?;
     let (mut counter, mut spill) = (Counter::new(selection.words_in_memory), Spill::default());
     let mut tokens = TokenFile::create()?;
     for path in &files {
-        read_file(path, &mut counter, &mut spill, &mut tokens, progress)?;
+        read_file(path, &mut counter, &mut spill, &mut tokens, on_words_read)?;
     }
     let corpus_words = tokens.count;
     let (words, counts) = counter.finish();
@@ -79,7 +79,7 @@ pub(super) fn read(
         if vocabulary.len() / 2 > most {
             vocabulary.rank(most);
         }
-        progress(corpus_words)
+        on_words_read(corpus_words)
     };
     select(&mut counts.iter().enumerate().map(|(id, count)| (words.get(id), *count)))?;
     spill.count(select)?;
@@ -115,7 +115,7 @@ pub(super) fn read(
         || Ok(spilled.next().transpose().map_err(temporary_error)?.map_or(DROPPED, |word| new_id(&word)));
     tokens.renumber(&new_ids, next_spilled, |tokens| {
         crc.update(tokens.as_bytes());
-        progress(corpus_words)
+        on_words_read(corpus_words)
     })?;
     Ok(Corpus { vocabulary, tokens: tokens.file, token_count: tokens.count, corpus_words, crc: crc.sum() })
 }
@@ -146,23 +146,23 @@ fn read_file(
     counter: &mut Counter,
     spill: &mut Spill,
     tokens: &mut TokenFile,
-    progress: &mut dyn FnMut(u64) -> Result<()>,
+    on_words_read: &mut dyn FnMut(u64) -> Result<()>,
 ) -> Result<()> {
     let mut input = files::open(path)?;
     let (mut edges, mut ids) = (Vec::new(), Vec::new());
-    // `text[..held]` is the start of a word that the last chunk cut, at `offset` in the input.
+    // `text[..carried]` is the start of a word that the last chunk cut, at `offset` in the input.
     let mut text = vec![0; WORD_BYTES_MAX + CHUNK_BYTES + PADDING_BYTES];
-    let (mut held, mut offset) = (0, 0);
+    let (mut carried, mut offset) = (0, 0);
     let mut starts_sentence = true;
     loop {
-        progress(tokens.count)?;
-        let fresh = match input.read(&mut text[held..][..CHUNK_BYTES]) {
+        on_words_read(tokens.count)?;
+        let fresh = match input.read(&mut text[carried..][..CHUNK_BYTES]) {
             Err(cause) if cause.kind() == std::io::ErrorKind::Interrupted => continue,
             result => result.map_err(|cause| read_error(path, cause))?,
         };
-        let filled = held + fresh;
-        if let Some(at) = text[held..filled].find_byte(0) {
-            return Err(not_text(path, offset + held + at));
+        let filled = carried + fresh;
+        if let Some(at) = text[carried..filled].find_byte(0) {
+            return Err(not_text(path, offset + carried + at));
         }
         // Only the first word can be longer than a chunk.
         const { assert!(CHUNK_BYTES <= WORD_BYTES_MAX) };
@@ -194,7 +194,7 @@ fn read_file(
             return Ok(());
         }
         text.copy_within(whole..filled, 0);
-        (held, offset) = (filled - whole, offset + whole);
+        (carried, offset) = (filled - whole, offset + whole);
     }
 }
 

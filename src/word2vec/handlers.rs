@@ -35,7 +35,7 @@ impl Handler for Windows<'_> {
         let windows: Vec<&Window> = frame.entries().map(|entry| Ok(entry?.0)).collect::<Result<_>>()?;
         self.apply_all(rows.matrix()?, &windows)?;
         let loss = std::mem::take(&mut self.loss);
-        let chunk = self.plan.leg.start + frame.sequence() * self.plan.workers as u64 + frame.originator();
+        let chunk = self.plan.phase.start + frame.sequence() * self.plan.workers as u64 + frame.originator();
         self.reports.send(&Applied { chunk, shard: self.shard as u64, pairs: loss.pairs(), loss: loss.sum() })
     }
 }

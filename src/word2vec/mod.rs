@@ -1,6 +1,7 @@
 //! Word vectors: training them in worker and shard processes, and saving, loading, searching and scoring them.
 //!
-//! This module uses the engine through its public API alone. It shares only the plumbing in `files`.
+//! This module uses the engine through its public API alone. `tests/word2vec_as_a_user.rs` compiles it as part of another
+//! crate, so that the compiler holds it to that.
 
 mod analogies;
 mod checkpoint;
@@ -10,12 +11,12 @@ mod counter;
 mod files;
 mod handlers;
 mod huffman;
-mod leg;
 mod lexicon;
 mod monitor;
 mod noise;
 mod output;
 mod pairs;
+mod phase;
 mod plan;
 mod report;
 mod request;
@@ -24,6 +25,10 @@ mod settings;
 mod spill;
 mod split;
 mod start;
+// A helper over the `safetensors` crate, whose types must stay out of the engine's public API. So it is compiled here again.
+#[allow(clippy::duplicate_mod)]
+#[path = "../files/tensors.rs"]
+mod tensors;
 mod tokens;
 mod trainer;
 mod vector_file;

@@ -47,7 +47,7 @@ impl<'a> Monitor<'a> {
         Self { plan, first: (tally.chunks, Instant::now()), tally, owed: 0, chunk_words }
     }
 
-    pub fn begin_leg(&mut self) {
+    pub fn begin_phase(&mut self) {
         self.owed = 0;
     }
 

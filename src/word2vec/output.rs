@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use safetensors::Dtype;
 use zerocopy::IntoBytes;
 
-use super::Vectors;
 use super::vector_file::{VERSION, VERSION_KEY};
-use crate::files::{Destination, tensors};
+use super::{Vectors, tensors};
+use crate::files::Destination;
 use crate::{Error, Result};
 
 /// How vectors are written.

@@ -1,7 +1,7 @@
 //! What every process of a run must agree on: its chunks, its steps and its channels.
 //!
 //! The corpus is cut into chunks by token count, and the chunks of all epochs are numbered from 0.
-//! Chunk `c` becomes one frame, made from a random stream of its own. A leg's workers take its chunks in turn.
+//! Chunk `c` becomes one frame, made from a random stream of its own. A phase's workers take its chunks in turn.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -41,7 +41,7 @@ pub(super) struct Plan {
     /// The table, if it is not in the segment folder.
     pub table_file: Option<PathBuf>,
     /// The chunks that the present processes are to apply.
-    pub leg: Range<u64>,
+    pub phase: Range<u64>,
 }
 
 /// Column shards score a window two steps before they apply it, so a row's gradients are stale. This

@@ -1,20 +1,20 @@
-//! Takes a run through its legs: it saves checkpoints between them, and recovers from deaths.
+//! Takes a run through its phases: it saves checkpoints between them, and recovers from deaths.
 
-use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use super::Progress;
 use super::checkpoint::{Checkpoints, State};
-use super::leg::{Ending, Leg};
 use super::monitor::{Monitor, Tally};
+use super::phase::{Ending, Phase};
 use super::plan::Plan;
-use crate::launch::{Exit, Job};
+use crate::launch::{Job, RestartPolicy};
 use crate::shard::Table;
 use crate::{Receiver, Result};
 
-/// A run gives up after this many deaths in a row that undo all its progress. One that nobody sent counts twentyfold.
-const MAX_DEATHS: u32 = 100;
+/// A run that gets no further gives up after this many failures of its processes, or deaths of any cause.
+const MAX_FAILURES: u64 = 5;
+const MAX_DEATHS: u64 = 100;
 
 pub(super) type Observer<'a> = &'a mut dyn FnMut(Progress<'_>) -> Result<()>;
 
@@ -51,30 +51,33 @@ impl Run<'_> {
         monitor: &mut Monitor<'_>,
         observer: Observer<'_>,
     ) -> Result<Table> {
-        let (mut stop, mut saved_at, mut deaths, mut furthest) = (None, Instant::now(), 0, 0);
+        // The observer's error, once it has asked for the run to end.
+        let mut stop = None;
+        let mut saved_at = Instant::now();
+        let mut policy = RestartPolicy::new(MAX_FAILURES, MAX_DEATHS);
         let mut is_first = true;
         while monitor.tally.chunks < self.plan.chunks() && stop.is_none() {
             let (start, epoch) = (monitor.tally.chunks, self.plan.epoch_chunks());
             let end = if self.saving.is_some() { (start / epoch + 1) * epoch } else { self.plan.chunks() };
-            let (interval, began) = (
-                self.saving.as_ref().map_or(Duration::MAX, |saving| saving.interval),
-                start as f64 / self.plan.chunks() as f64,
-            );
+            let interval = self.saving.as_ref().map_or(Duration::MAX, |saving| saving.interval);
+            let done_at_start = start as f64 / self.plan.chunks() as f64;
             let mut listener = |progress: Progress<'_>| {
-                stop = stop.take().or_else(|| observer(progress).err());
-                // However short the interval, each leg must get somewhere.
-                stop.is_some()
-                    || saved_at.elapsed() >= interval
-                        && matches!(progress, Progress::Training { done, .. } if done > began)
+                if stop.is_none() {
+                    stop = observer(progress).err();
+                }
+                // However short the interval, each phase must get somewhere.
+                let has_advanced =
+                    matches!(progress, Progress::Training { done, .. } if done > done_at_start);
+                stop.is_some() || (has_advanced && saved_at.elapsed() >= interval)
             };
-            let leg = Leg {
-                plan: Plan { leg: start..end, ..self.plan.clone() },
+            let phase = Phase {
+                plan: Plan { phase: start..end, ..self.plan.clone() },
                 is_first: std::mem::take(&mut is_first),
                 job: &mut self.job,
                 reports: &mut self.reports,
                 monitor,
             };
-            let (death, remedy) = match leg.run(self.command, &mut listener)? {
+            let (death, remedy) = match phase.run(self.command, &mut listener)? {
                 Ending::Whole { killed_worker } => (killed_worker, "it is replaced"),
                 Ending::ShardKilled(exit) if self.saving.is_none() => {
                     return Err(stop.unwrap_or_else(|| exit.check().expect_err("a signal ended it")));
@@ -94,25 +97,28 @@ impl Run<'_> {
             };
             monitor.progress()?;
             let is_due = monitor.tally.chunks == end || stop.is_some() || saved_at.elapsed() >= interval;
-            if let Some(saving) = self.saving.as_mut().filter(|_| is_due && monitor.tally.chunks > 0) {
+            if let Some(saving) = &mut self.saving
+                && is_due
+                && monitor.tally.chunks > 0
+            {
                 saving.state.tally = monitor.tally.clone();
                 table = saving.checkpoints.save(table, &saving.state)?;
-                (saving.is_ours, saved_at) = (true, Instant::now());
+                saving.is_ours = true;
+                saved_at = Instant::now();
             }
-            if monitor.tally.chunks > furthest {
-                (furthest, deaths) = (monitor.tally.chunks, 0);
-            }
-            if let Some((exit, Err(error))) =
-                death.as_ref().map(|exit| (exit, exit.check())).filter(|_| stop.is_none())
+            if stop.is_none()
+                && let Some(exit) = death
+                && let Err(error) = exit.check()
             {
-                deaths += weight(exit);
-                if deaths >= MAX_DEATHS {
-                    return Err(error);
-                }
+                let Some(pause) = policy.record(&exit, monitor.tally.chunks) else { return Err(error) };
                 stop = observer(Progress::Warning { message: &format!("{error}; {remedy}") }).err();
+                // No process runs between two phases, so there is nothing to watch meanwhile.
+                std::thread::sleep(pause);
             }
         }
-        self.saving.iter_mut().try_for_each(|saving| saving.checkpoints.settle())?;
+        if let Some(saving) = &mut self.saving {
+            saving.checkpoints.finish_writing()?;
+        }
         if stop.is_some() && self.saving.is_some_and(|saving| saving.is_ours) {
             let done = 100 * monitor.tally.chunks / self.plan.chunks();
             let _ = observer(Progress::Warning {
@@ -121,8 +127,4 @@ impl Run<'_> {
         }
         stop.map_or(Ok(table), Err)
     }
-}
-
-fn weight(exit: &Exit) -> u32 {
-    if matches!(exit.status.signal(), Some(libc::SIGKILL | libc::SIGTERM)) { 1 } else { 20 }
 }

@@ -1,9 +1,6 @@
 //! A run's table: where it lives, what it starts with, and the vectors that come out of it.
 
-use std::fs::File;
-
 use foldhash::HashMap;
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use rand::RngExt;
 use zerocopy::IntoBytes;
 
@@ -52,15 +49,7 @@ impl<'a> Earlier<'a> {
 /// Makes the table in the segment folder or, if that is too small for it and the rings, in a file in memory that the
 /// job's processes inherit. The folder must exist.
 pub(super) fn create_table(plan: &mut Plan, job: &mut Job) -> Result<Table> {
-    let space = nix::sys::statvfs::statvfs(job.scope().dir())
-        .map_err(|cause| Error::io(format!("measure {:?}", job.scope().dir()), cause))?;
-    if space.blocks() > 0
-        && space.blocks_available().saturating_mul(space.fragment_size()) < plan.most_shared_bytes()
-    {
-        let file = memfd_create("ringshard-table", MFdFlags::MFD_CLOEXEC)
-            .map_err(|cause| Error::io("make a file in memory", cause))?;
-        plan.table_file = Some(job.share(File::from(file)));
-    }
+    plan.table_file = job.share_memory_if_short_of(plan.most_shared_bytes())?;
     plan.table(job.scope()).create(plan.rows(), plan.settings.dim)
 }
 
@@ -82,11 +71,16 @@ pub(super) fn initialise(
         )?;
     }
     row.fill(0.0);
-    (plan.words..plan.rows()).filter(|_| clears).try_for_each(|id| table.write_rows(id as u32, &row))
+    if clears {
+        for id in plan.words..plan.rows() {
+            table.write_rows(id as u32, &row)?;
+        }
+    }
+    Ok(())
 }
 
 /// The trained words, and after them the earlier ones that were not trained.
-pub(super) fn harvest(
+pub(super) fn collect_vectors(
     plan: &Plan,
     table: Table,
     mut words: Words,

@@ -126,7 +126,7 @@ impl Trainer {
         corpus: &[impl AsRef<Path>],
         mut observer: impl FnMut(Progress<'_>) -> Result<()>,
     ) -> Result<(Vectors, Report)> {
-        // A program that forgot to would otherwise start copies of itself without end.
+        // If `main` lacks this call, each child would come here too, and start children of its own without end.
         child::serve_if_child();
         self.run(&corpus.iter().map(|path| path.as_ref().to_owned()).collect::<Vec<_>>(), &mut observer)
     }
@@ -138,7 +138,7 @@ impl Trainer {
         let earlier =
             self.init.as_ref().map(|vectors| Earlier::new(vectors, self.settings.dim)).transpose()?;
         let mut checkpoints = self.checkpoint.as_deref().map(Checkpoints::open).transpose()?;
-        let (settings, saved) = self.settle(checkpoints.as_mut())?;
+        let (settings, saved) = self.resolve_settings(checkpoints.as_mut())?;
 
         let Settings { min_count, max_vocab, mode, .. } = settings;
         let is_known = |word: &[u8]| earlier.as_ref().is_some_and(|earlier| earlier.vector(word).is_some());
@@ -216,11 +216,11 @@ impl Trainer {
             setup_s,
             train_s,
         };
-        Ok((start::harvest(&plan, table, vocabulary.words, earlier)?, report))
+        Ok((start::collect_vectors(&plan, table, vocabulary.words, earlier)?, report))
     }
 
     /// The settings with their number of shards, and the state to resume from.
-    fn settle(&self, checkpoints: Option<&mut Checkpoints>) -> Result<(Settings, Option<State>)> {
+    fn resolve_settings(&self, checkpoints: Option<&mut Checkpoints>) -> Result<(Settings, Option<State>)> {
         let mut settings = Settings { shards: Some(self.shards()), ..self.settings.clone() };
         let Some(checkpoints) = checkpoints else { return Ok((settings, None)) };
         match checkpoints.state()? {
@@ -265,7 +265,7 @@ impl Trainer {
             depth: if settings.hs { Tree::new(counts).depth() } else { 0 },
             chunk_tokens: 1,
             table_file: None,
-            leg: 0..0,
+            phase: 0..0,
         }
     }
 }

@@ -16,9 +16,9 @@ use super::{
     Vectors,
     files::{self, read_error},
     split::{WORD_BYTES_MAX, is_space},
+    tensors,
     vocabulary::Words,
 };
-use crate::files::tensors;
 use crate::{Error, Result};
 
 pub(super) const VERSION_KEY: &str = "ringshard.vectors";
@@ -29,11 +29,19 @@ const LINE_BYTES_MAX: usize = 32 << 20;
 /// How much of a file decides its format.
 const SAMPLE_BYTES: usize = 4 * WORD_BYTES_MAX;
 
-pub(super) fn read(path: &Path) -> Result<Vectors> {
+impl Vectors {
+    /// Reads word2vec text or binary, GloVe text, or ringshard's safetensors, compressed or not. The content tells them apart.
+    /// The path `-` is standard input.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        read(path.as_ref())
+    }
+}
+
+fn read(path: &Path) -> Result<Vectors> {
     let mut input = files::open(path)?;
     let mut sample = Vec::new();
     input.by_ref().take(SAMPLE_BYTES as u64).read_to_end(&mut sample).map_err(|e| read_error(path, e))?;
-    if tensors::has_signature(&sample) {
+    if is_safetensors(&sample) {
         return read_tensors(path, Cursor::new(sample).chain(input));
     }
     let header = Header::parse(&sample);
@@ -55,6 +63,13 @@ pub(super) fn read(path: &Path) -> Result<Vectors> {
         (_, 0) => Err(corrupt(path, "it holds no vectors")),
         _ => Ok(Vectors::new(reader.words, reader.dim, reader.values)),
     }
+}
+
+/// Whether a file starts as safetensors do: with a length, and a JSON object.
+fn is_safetensors(start: &[u8]) -> bool {
+    start.split_first_chunk().is_some_and(|(length, rest)| {
+        u64::from_le_bytes(*length) <= tensors::MAX_HEADER_BYTES && rest.starts_with(b"{")
+    })
 }
 
 fn read_tensors(path: &Path, mut input: impl Read) -> Result<Vectors> {

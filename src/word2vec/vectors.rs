@@ -1,8 +1,8 @@
 //! Word vectors in memory, and the search for neighbours.
 
-use std::{fmt, path::Path};
+use std::fmt;
 
-use super::{vector_file, vocabulary::Words};
+use super::vocabulary::Words;
 use crate::{Error, Result, kernel::Kernels};
 
 /// Words, each with a vector of the same length. A word is bytes, which need not be UTF-8.
@@ -31,12 +31,6 @@ impl Vectors {
     pub(super) fn new(words: Words, dim: usize, values: Vec<f32>) -> Self {
         assert!(dim > 0 && values.len() == words.len() * dim, "each word needs one row");
         Self { words, dim, values }
-    }
-
-    /// Reads word2vec text or binary, GloVe text, or ringshard's safetensors, compressed or not. The content tells them apart.
-    /// The path `-` is standard input.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        vector_file::read(path.as_ref())
     }
 
     /// The number of words.

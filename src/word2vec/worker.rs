@@ -55,7 +55,7 @@ impl<'a> Worker<'a> {
     pub fn run(&mut self, index: usize, outputs: &mut [Sender]) -> Result<()> {
         let (mut framer, bytes) = (Framer::<Window>::new(index as u64), self.plan.frame_bytes());
         let mut turn = index;
-        for chunk in (self.plan.leg.start + index as u64..self.plan.leg.end).step_by(self.plan.workers) {
+        for chunk in (self.plan.phase.start + index as u64..self.plan.phase.end).step_by(self.plan.workers) {
             for tried in 1.. {
                 turn = (turn + 1) % outputs.len();
                 let claimed = if tried > outputs.len() {

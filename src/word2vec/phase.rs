@@ -1,6 +1,6 @@
-//! One leg of a run: a set of processes that applies a range of chunks, or the first of them.
+//! One phase of a run: a set of processes that applies a range of chunks, or the first of them.
 //!
-//! To end a leg early the workers are killed, and the trainer takes their place to send the shards a [`Halt`]. Every
+//! To end a phase early the workers are killed, and the trainer takes their place to send the shards a [`Halt`]. Every
 //! column shard reads the same frames in the same order, so all stop after the same chunk.
 
 use std::os::unix::process::ExitStatusExt;
@@ -18,9 +18,9 @@ use crate::{Error, Framer, Receiver, Result, Sender};
 /// How often the reports are read. Waking for each would take the core from a shard.
 const POLL: Duration = Duration::from_millis(10);
 /// For the shards to apply what the workers had sent. Only one that is stopped needs it.
-const HALT_PATIENCE: Duration = Duration::from_secs(60);
+const HALT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Why a leg ended.
+/// Why a phase ended.
 pub(super) enum Ending {
     /// The table holds the chunks that the monitor has counted, and no others.
     Whole { killed_worker: Option<Exit> },
@@ -28,28 +28,30 @@ pub(super) enum Ending {
     ShardKilled(Exit),
 }
 
-/// Passes on news, and says whether the leg should end now.
+/// Passes on news, and says whether the phase should end now.
 pub(super) type Listener<'a> = &'a mut dyn FnMut(Progress<'_>) -> bool;
 
-pub(super) struct Leg<'a, 'p> {
+pub(super) struct Phase<'a, 'p> {
     pub plan: Plan,
-    /// Only the first gives the warnings that all would.
+    /// Warnings that every phase would repeat are given only by the first.
     pub is_first: bool,
     pub job: &'a mut Job,
     pub reports: &'a mut Receiver,
     pub monitor: &'a mut Monitor<'p>,
 }
 
-impl Leg<'_, '_> {
+impl Phase<'_, '_> {
     pub fn run(mut self, command: &dyn Fn(&str) -> Command, listener: Listener<'_>) -> Result<Ending> {
-        self.monitor.begin_leg();
+        self.monitor.begin_phase();
         let ending = self.start(command, listener).and_then(|()| self.supervise(listener));
         self.job.kill();
         self.read_reports()?;
-        // A queue would keep its frames for the next leg.
-        for shard in (0..self.plan.shards).filter(|_| self.plan.settings.mode == Mode::Hogwild) {
-            let _ =
-                std::fs::remove_file(self.job.scope().dir().join(Plan::queue_name(self.job.scope(), shard)));
+        // A queue would keep its frames for the next phase.
+        if self.plan.settings.mode == Mode::Hogwild {
+            let scope = self.job.scope();
+            for shard in 0..self.plan.shards {
+                let _ = std::fs::remove_file(scope.dir().join(Plan::queue_name(scope, shard)));
+            }
         }
         ending
     }
@@ -57,15 +59,18 @@ impl Leg<'_, '_> {
     fn start(&mut self, make_command: &dyn Fn(&str) -> Command, listener: Listener<'_>) -> Result<()> {
         let Self { plan, job, .. } = self;
         for role in (0..plan.shards).map(Role::Shard).chain((0..plan.workers).map(Role::Worker)) {
-            let orders = serde_json::to_string(&(role, &plan)).expect("a plan is plain data");
-            let is_pinned = matches!(role, Role::Shard(_));
-            let role = role.to_string();
-            let mut command = make_command(&role);
-            command.env(child::VARIABLE, orders);
-            let pid = if is_pinned { job.spawn_pinned(&role, command) } else { job.spawn(&role, command) }?;
-            listener(Progress::Started { role: &role, pid });
+            let name = role.to_string();
+            let mut command = make_command(&name);
+            child::assign(job.scope(), &mut command, role, plan);
+            let pid = match role {
+                Role::Shard(_) => job.spawn_pinned(&name, command)?,
+                Role::Worker(_) => job.spawn(&name, command)?,
+            };
+            listener(Progress::Started { role: &name, pid });
         }
-        if let Some(message) = job.unpinned("shard").filter(|_| self.is_first) {
+        if self.is_first
+            && let Some(message) = job.unpinned("shard")
+        {
             listener(Progress::Warning { message: &message });
         }
         Ok(())
@@ -75,7 +80,7 @@ impl Leg<'_, '_> {
         loop {
             match self.reports.try_recv_batch(usize::MAX, |applied: &Applied| self.monitor.note(applied)) {
                 Err(Error::Empty) => return Ok(()),
-                // The job says more about a death.
+                // A death is handled when the job reports it, with its cause.
                 Ok(_) | Err(Error::PeerDied(_)) => {}
                 Err(error) => return Err(error),
             }
@@ -85,11 +90,11 @@ impl Leg<'_, '_> {
     fn supervise(&mut self, listener: Listener<'_>) -> Result<Ending> {
         loop {
             let exit =
-                self.job.wait(if self.monitor.is_near(self.plan.leg.end) { POLL / 10 } else { POLL })?;
+                self.job.wait(if self.monitor.is_near(self.plan.phase.end) { POLL / 10 } else { POLL })?;
             self.read_reports()?;
             let should_end = listener(self.monitor.progress()?);
             match exit {
-                _ if self.monitor.has_reached(self.plan.leg.end) => {
+                _ if self.monitor.has_reached(self.plan.phase.end) => {
                     return Ok(Ending::Whole { killed_worker: None });
                 }
                 Some(exit) if exit.status.signal().is_some() && is_shard(&exit) => {
@@ -121,23 +126,31 @@ impl Leg<'_, '_> {
         self.job.kill_where(|role| !role.starts_with("shard"));
         let open = |worker| self.plan.broadcast(self.job.scope(), worker).sender();
         let mut senders: Vec<Sender> = (0..self.plan.workers).map(open).collect::<Result<_>>()?;
-        let (mut running, mut have_come, mut framer, started) =
-            (self.plan.shards, false, Framer::<Halt>::new(0), Instant::now());
-        let mut unsent = vec![true; senders.len()];
+        let mut is_halt_sent = vec![false; senders.len()];
+        let mut framer = Framer::<Halt>::new(0);
+        let mut running = self.plan.shards;
+        // A shard that joins a broadcast late would miss a halt that was sent before.
+        let mut have_shards_joined = false;
+        let started = Instant::now();
         while running > 0 {
-            have_come = have_come || senders.iter().all(|sender| sender.peers().len() == self.plan.shards);
-            // A full ring gets room as the shards go on, unless they stop at another's halt first.
-            for (sender, unsent) in
-                senders.iter_mut().zip(&mut unsent).filter(|(_, unsent)| have_come && **unsent)
-            {
-                *unsent = sender.try_claim_frame(&mut framer, 64).map(|frame| frame.commit()).is_err();
+            if !have_shards_joined {
+                have_shards_joined = senders.iter().all(|sender| sender.peers().len() == self.plan.shards);
+            }
+            // A full ring gets room as the shards go on, unless they stop at another ring's halt first.
+            for (sender, is_sent) in senders.iter_mut().zip(&mut is_halt_sent) {
+                if have_shards_joined && !*is_sent {
+                    *is_sent = sender.try_claim_frame(&mut framer, 64).map(|frame| frame.commit()).is_ok();
+                }
             }
             match self.job.wait(POLL / 10)? {
                 Some(exit) if exit.status.signal().is_some() => return Ok(Ending::ShardKilled(exit)),
-                Some(exit) => exit.check().map(|()| running -= 1)?,
-                None if started.elapsed() > HALT_PATIENCE => {
+                Some(exit) => {
+                    exit.check()?;
+                    running -= 1;
+                }
+                None if started.elapsed() > HALT_TIMEOUT => {
                     return Err(Error::process_failed(format!(
-                        "the shards did not halt within {HALT_PATIENCE:?}; one may be stopped"
+                        "the shards did not halt within {HALT_TIMEOUT:?}; one may be stopped"
                     )));
                 }
                 None => {}
