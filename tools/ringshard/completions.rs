@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use clap::CommandFactory;
 use clap_complete::Shell;
 
 /// Print a script that completes this command in a shell
@@ -16,10 +15,10 @@ pub struct Completions {
 }
 
 impl Completions {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, mut command: clap::Command) -> Result<()> {
         // The generator panics if its output is closed.
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut super::Command::command(), "ringshard", &mut script);
+        clap_complete::generate(self.shell, &mut command, "ringshard", &mut script);
         Ok(io::stdout().write_all(&script)?)
     }
 }

@@ -8,15 +8,11 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
+use super::sys::is_ignored;
+
 pub static STOP: AtomicBool = AtomicBool::new(false);
 static DEFERRED: AtomicBool = AtomicBool::new(false);
 static SIGNAL: AtomicI32 = AtomicI32::new(SIGINT);
-
-fn is_ignored(signal: i32) -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = |line: &str| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok();
-    status.lines().find_map(mask).is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
-}
 
 /// Catches the signals that end a command, and `more`. A SIGHUP that is ignored, as under `nohup`, stays so.
 pub fn catch(more: &[i32]) -> std::io::Result<Signals> {

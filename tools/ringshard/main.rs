@@ -2,17 +2,12 @@
 
 #[path = "mod.rs"]
 mod command;
+mod executable;
 
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
+
+use executable::own_command;
 
 fn main() -> ExitCode {
     command::main(std::env::args_os()).into()
-}
-
-/// Starts this program again, even if its file has been replaced since.
-fn own_command() -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("ringshard");
-    command
 }

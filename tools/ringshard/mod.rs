@@ -4,9 +4,10 @@
 mod bench;
 mod completions;
 mod demo;
+mod diagnostics;
+mod error;
 mod eval;
 mod interrupt;
-mod look;
 mod output;
 mod queue;
 mod recv;
@@ -15,14 +16,17 @@ mod run;
 mod send;
 mod shard;
 mod similar;
+mod sys;
 mod train;
 mod units;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use ringshard::Error;
+
+use error::{Remedy, Usage};
 
 /// Zero-copy shared-memory IPC, and training in shard processes.
 #[derive(Parser)]
@@ -40,29 +44,19 @@ enum Command {
     Run(run::Run),
     Resources(resources::Command),
     #[command(flatten)]
-    Look(look::Look),
+    Diagnostics(diagnostics::Diagnostics),
     #[command(subcommand)]
     Bench(bench::Bench),
     Completions(completions::Completions),
 }
 
-/// A mistake on the command line that the parser cannot see.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Usage(String);
-
-/// An error's context that is printed after it.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Remedy(&'static str);
-
 /// Returns the exit code.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     // Otherwise its children would be called `exe` or `python`.
-    let _ = nix::sys::prctl::set_name(c"ringshard");
+    let _ = sys::set_process_name(c"ringshard");
     run::guard_if_child();
     ringshard::word2vec::serve_if_child();
-    bench::play_if_child();
+    bench::run_if_child();
     ringshard::shard::serve_if_child();
     let done = match Command::parse_from(arguments) {
         Command::Demo(demo) => demo.run(),
@@ -76,9 +70,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Load(load) => load.run(),
         Command::Run(run) => run.run(),
         Command::Resources(resources) => resources.run(),
-        Command::Look(look) => look.run(),
+        Command::Diagnostics(diagnostics) => diagnostics.run(),
         Command::Bench(bench) => bench.run(),
-        Command::Completions(completions) => completions.run(),
+        Command::Completions(completions) => completions.run(Command::command()),
     };
     let Err(error) = done else { return 0 };
     let code = match (error.downcast_ref::<Error>(), error.downcast_ref::<std::io::Error>()) {

@@ -2,9 +2,8 @@
 
 use std::fmt::Write as _;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
 
-use nix::poll::{PollFd, PollFlags, poll};
+use super::sys;
 
 /// Users' bytes as text that cannot move a terminal's cursor or break a line.
 pub fn printable(bytes: &[u8]) -> String {
@@ -29,6 +28,5 @@ pub fn json(document: &impl serde::Serialize) -> io::Result<()> {
 
 /// Whether the reader of standard output has gone.
 pub fn is_closed() -> bool {
-    let stdout = io::stdout();
-    poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::empty())], 0_u8).is_ok_and(|ready| ready > 0)
+    sys::is_hung_up(io::stdout())
 }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ringshard::shard::{Init, Optimizer, Supervisor, Table, TableBuilder};
 
-use crate::command::{Usage, interrupt};
+use crate::command::error::Usage;
+use crate::command::interrupt;
 
 /// Serve a table: start its shards, and restart any that dies
 ///

@@ -89,7 +89,7 @@ impl Similar {
             .map(|query| Ok((side(query, false)?, side(query, true)?)))
             .collect::<Result<Vec<_>>>()?;
         if sides.is_empty() {
-            return Err(crate::command::Usage("there is no word to look up".into()).into());
+            return Err(crate::command::error::Usage("there is no word to look up".into()).into());
         }
         let mut out = io::stdout().lock();
         for (query, (added, subtracted)) in queries.iter().zip(sides) {

@@ -13,7 +13,8 @@ use ringshard::files::Destination;
 use ringshard::word2vec::{self, Output, Progress, Report, Settings, Trainer, Vectors};
 use serde_json::json;
 
-use crate::command::{Remedy, Usage, interrupt, output};
+use crate::command::error::{Remedy, Usage};
+use crate::command::{interrupt, output};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Mode {

@@ -8,12 +8,11 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::stat::Mode;
 use ringshard::launch::Scope;
 
 use super::harness::case::{Case, Measure, Part, Wait};
-use super::harness::workload::{Link, Outcome, fill, histogram, now_ns, play, read};
+use super::harness::workload::{Link, Outcome, fill, histogram, play, read};
+use crate::command::sys::{self, now_ns};
 
 /// A byte stream each way. It writes each message with one call, and reads as many as there are.
 struct Streams {
@@ -86,7 +85,7 @@ fn pipes(scope: &Scope, part: Part) -> Result<(File, File)> {
     let open = |name, writes: bool| {
         let path = scope.dir().join(scope.name(name));
         // Both ends try, and opening says if neither could.
-        let _ = nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR);
+        let _ = sys::make_fifo(&path);
         File::options().read(!writes).write(writes).open(path)
     };
     let is_sender = matches!(part, Part::Sender(_));
@@ -97,9 +96,8 @@ fn pipes(scope: &Scope, part: Part) -> Result<(File, File)> {
 pub fn stream(scope: &Scope, case: &Case, part: Part) -> Result<Outcome> {
     let (input, output) = if case.transport == "pipe" { pipes(scope, part) } else { socket(scope, part) }?;
     if case.wait == Wait::Spin {
-        [&input, &output]
-            .into_iter()
-            .try_for_each(|file| fcntl(file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop))?;
+        sys::set_nonblocking(&input)?;
+        sys::set_nonblocking(&output)?;
     }
     let (sent, received) = (vec![0; case.size], vec![0; case.size.max(64 << 10)]);
     play(case, part, Streams { input, output, sent, received, unread: 0..0 })

@@ -58,7 +58,7 @@ fn size(text: &str) -> Result<usize, &'static str> {
 
 /// What one rank is to do.
 #[derive(Serialize, Deserialize)]
-pub struct Orders {
+pub struct Arguments {
     rank: usize,
     ranks: usize,
     works: Vec<Work>,
@@ -69,15 +69,15 @@ pub struct Orders {
 /// The samples for each work, and each of [`MEMORIES`].
 type Samples = Vec<Vec<Vec<Sample>>>;
 
-pub fn play(scope: &Scope, orders: Orders) -> Result<Samples> {
+pub fn run_rank(scope: &Scope, arguments: Arguments) -> Result<Samples> {
     let mut group =
-        Group::named(scope.name("group")).dir(scope.dir()).rank(orders.rank).join(orders.ranks)?;
+        Group::named(scope.name("group")).dir(scope.dir()).rank(arguments.rank).join(arguments.ranks)?;
     let contestants =
         [false, true].map(|in_group_memory| Contestant { call: ranks::ringshard, in_group_memory });
     let compare =
-        |work: &Work| ranks::compare(&mut group, *work, &contestants, orders.passes, orders.duration);
-    let samples = orders.works.iter().map(compare).collect::<Result<_>>()?;
-    Ok(if orders.rank == 0 { samples } else { Vec::new() })
+        |work: &Work| ranks::compare(&mut group, *work, &contestants, arguments.passes, arguments.duration);
+    let samples = arguments.works.iter().map(compare).collect::<Result<_>>()?;
+    Ok(if arguments.rank == 0 { samples } else { Vec::new() })
 }
 
 impl Collectives {
@@ -89,7 +89,7 @@ impl Collectives {
             |&collective| self.size.iter().map(move |&bytes| Work { collective, bytes, touch: self.touch });
         let (works, ranks): (Vec<_>, usize) = (self.op.iter().flat_map(sized).collect(), self.ranks.into());
         let child = |rank: usize| {
-            let orders = Orders {
+            let arguments = Arguments {
                 rank,
                 ranks,
                 works: works.clone(),
@@ -99,7 +99,7 @@ impl Collectives {
             (
                 format!("rank {rank}"),
                 machine.is_pinned.then(|| machine.cores[rank % machine.cores.len()]),
-                orders,
+                arguments,
             )
         };
         let samples: Samples = run_children::<_, Samples>("collectives", (0..ranks).map(child))?.concat();

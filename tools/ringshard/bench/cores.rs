@@ -1,7 +1,7 @@
 //! The arguments that say where a benchmark's processes run.
 
 use super::harness::machine::Machine;
-use crate::command::Usage;
+use crate::command::error::Usage;
 
 #[derive(clap::Args)]
 pub struct Cores {

@@ -11,7 +11,8 @@ use super::harness::case::{Case, Kind, Measure, Wait, word};
 use super::harness::run::{in_processes, interleave};
 use super::harness::workload::Outcome;
 use super::report::{Outputs, Report};
-use crate::command::{Usage, interrupt, units};
+use crate::command::error::Usage;
+use crate::command::{interrupt, units};
 
 /// From this size on, `memcpy` is a baseline.
 const LARGE: usize = 64 << 10;

@@ -15,6 +15,8 @@ mod workloads;
 
 use anyhow::Result;
 
+use crate::command::sys;
+
 /// Measure this machine, between real processes and beside baselines
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  ringshard bench latency")]
@@ -38,11 +40,11 @@ impl Bench {
     }
 }
 
-/// If a benchmark started this process, plays its part and exits.
-pub fn play_if_child() {
+/// If a benchmark started this process, does its work and exits.
+pub fn run_if_child() {
     shard::pin_if_child();
-    harness::run::obey_if_child("collectives", collectives::play);
-    harness::run::play_if_child(|scope, case, part| match case.transport.as_str() {
+    harness::run::report_if_child("collectives", collectives::run_rank);
+    harness::run::run_case_if_child(|scope, case, part| match case.transport.as_str() {
         "ringshard" => harness::rings::run(scope, case, part),
         _ => baselines::stream(scope, case, part),
     });

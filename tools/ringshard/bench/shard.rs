@@ -2,13 +2,10 @@
 
 use std::hint::black_box;
 use std::io::{self, Write};
-use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use foldhash::{HashMap, HashMapExt};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use ringshard::group::Group;
@@ -17,13 +14,14 @@ use ringshard::kernel::{Kernels, prefetch};
 use ringshard::launch::{Job, Scope};
 use ringshard::shard::{Optimizer, Supervisor, Table, Update, Worker};
 use serde_json::{Value, json};
+use signal_hook::consts::SIGKILL;
 
 use super::cores::Cores;
-use super::harness::machine::{self, Machine, NEAR_NS};
+use super::harness::machine::{Machine, NEAR_NS};
 use super::harness::summary::{self, time};
 use super::plot::{Axis, Plot};
 use super::report::Outputs;
-use crate::command::{interrupt, output};
+use crate::command::{interrupt, output, sys};
 
 /// Holds the core that a shard is to take.
 const VARIABLE: &str = "RINGSHARD_BENCH_CORE";
@@ -60,7 +58,7 @@ pub struct Shard {
 /// If this process is a benchmark's shard, moves it to its core.
 pub fn pin_if_child() {
     if let Some(core) = std::env::var(VARIABLE).ok().and_then(|core| core.parse().ok()) {
-        let _ = machine::pin(core);
+        let _ = sys::pin(core);
     }
 }
 
@@ -169,8 +167,8 @@ impl Bench<'_> {
         let (rows, columns, name) =
             (self.options.rows as usize, self.options.columns as usize, self.scope.name(optimizer.name()));
         let table = Table::named(&name).dir(self.scope.dir()).optimizer(optimizer).create(rows, columns)?;
-        let (core, (restarted, restarts)) =
-            (self.machine.cores.get(1).copied().filter(|_| self.machine.is_pinned), channel());
+        let core = if self.machine.is_pinned { self.machine.cores.get(1).copied() } else { None };
+        let (restarted, restarts) = crossbeam_channel::unbounded();
         let command = move |_| {
             let mut command = crate::own_command();
             command.envs(core.map(|core| (VARIABLE, core.to_string())));
@@ -247,15 +245,14 @@ impl Bench<'_> {
 
     /// From a shard's death until its successor has applied a push.
     fn recover(&self, inspector: &Inspector, worker: &mut Worker) -> Result<Duration> {
-        let pid =
-            Pid::from_raw(inspector.snapshot()?.peer(0).context("the shard is not running")?.pid as i32);
+        let pid = inspector.snapshot()?.peer(0).context("the shard is not running")?.pid;
         let killed = Instant::now();
-        kill(pid, Signal::SIGKILL)?;
+        sys::signal_process(pid, SIGKILL)?;
         // It may run a moment longer, and must not be the one that applies the push.
         while inspector
             .snapshot()?
             .peer(0)
-            .is_some_and(|peer| peer.pid as i32 == pid.as_raw() && peer.state != ringshard::PeerState::Dead)
+            .is_some_and(|peer| peer.pid == pid && peer.state != ringshard::PeerState::Dead)
         {
             std::thread::sleep(Duration::from_micros(100));
         }
@@ -300,7 +297,9 @@ impl Shard {
 
         let (job, mut results) = (Job::new("bench", None)?, Vec::new());
         let bench = Bench { options: &self, machine: &machine, scope: job.scope(), ids, gradients };
-        machine.is_pinned.then(|| machine::pin(machine.cores[0])).transpose()?;
+        if machine.is_pinned {
+            sys::pin(machine.cores[0])?;
+        }
         bench.run(Optimizer::sgd(0.01), false, &mut results)?;
         bench.run(Optimizer::adagrad(0.01), true, &mut results)?;
         self.publish(&machine, &results)

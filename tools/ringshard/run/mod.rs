@@ -14,14 +14,13 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::sys::signal::Signal;
 use ringshard::Error;
-use ringshard::launch::{Exit, Job, Scope};
+use ringshard::launch::{Exit, Job, RestartPolicy, Scope};
 use ringshard::resources::{Lease, Ledger, Resources};
 use signal_hook::consts::signal::*;
 use signal_hook::iterator::Signals;
 
-use super::{interrupt, output};
+use super::{interrupt, output, sys};
 use guard::Guard;
 pub use guard::guard_if_child;
 use relay::relay;
@@ -63,7 +62,7 @@ pub struct Run {
 pub struct Failure {
     message: String,
     pub code: u8,
-    signal: Option<i32>,
+    exit: Exit,
 }
 
 impl Failure {
@@ -75,7 +74,7 @@ impl Failure {
             }
             error => error.to_string(),
         };
-        Some(Self { message, code, signal: exit.status.signal() })
+        Some(Self { message, code, exit: exit.clone() })
     }
 }
 
@@ -96,7 +95,10 @@ impl Run {
         let leases =
             self.resources.as_ref().map(|spec| self.lease(&spec.parse()?)).transpose()?.unwrap_or_default();
         let mut signals = interrupt::catch(&[SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT])?;
-        for restart in 0.. {
+        // `--restarts` counts deaths of every cause, and the launcher cannot see whether the ranks' work advances.
+        let max_starts = u64::from(self.restarts) + 1;
+        let mut policy = RestartPolicy::new(max_starts, max_starts);
+        for restart in 0..=self.restarts {
             let mut attempt = Attempt::default();
             let failed = self.attempt(restart, &leases, &mut signals, &mut attempt);
             attempt.is_over.store(true, SeqCst);
@@ -107,32 +109,31 @@ impl Run {
                 }
                 std::thread::sleep(POLL / 10);
             }
-            match failed? {
-                // A calling shell stops only if its command ends by the signal.
-                Some(Failure { signal: Some(signal), .. }) if attempt.interrupted_by == Some(signal) => {
-                    drop(leases);
-                    return Ok(signal_hook::low_level::emulate_default_handler(signal)?);
-                }
-                Some(failure) if attempt.interrupted_by.is_some() || restart == self.restarts => {
+            let Some(failure) = failed? else { break };
+            if let Some(signal) = attempt.interrupted_by {
+                if failure.exit.status.signal() != Some(signal) {
                     return Err(failure.into());
                 }
-                Some(failure) => drop(writeln!(
-                    io::stderr(),
-                    "warning: {failure}; restart {} of {}",
-                    restart + 1,
-                    self.restarts
-                )),
-                None => break,
+                // A calling shell stops only if its command ends by the signal.
+                drop(leases);
+                return Ok(signal_hook::low_level::emulate_default_handler(signal)?);
             }
+            let Some(pause) = policy.record(&failure.exit, 0) else { return Err(failure.into()) };
+            let _ =
+                writeln!(io::stderr(), "warning: {failure}; restart {} of {}", restart + 1, self.restarts);
+            // No rank runs now. A signal that comes meanwhile is passed on to the next ones.
+            std::thread::sleep(pause);
         }
         Ok(())
     }
 
     fn lease(&self, request: &Resources) -> Result<Vec<Lease>> {
-        let (program, mut has_said) = (self.command[0].to_string_lossy(), false);
+        let program = self.command[0].to_string_lossy();
         let purposes: Vec<_> = (0..self.n).map(|rank| format!("rank {rank} of {program}")).collect();
+        let mut has_said = false;
         let mut waiting = |refusal: &Error| {
-            if !std::mem::replace(&mut has_said, true) {
+            if !has_said {
+                has_said = true;
                 let _ = writeln!(io::stderr(), "waiting: {refusal}");
             }
             Ok(())
@@ -186,39 +187,41 @@ impl Run {
                 attempt.relays.extend([out.1, errors.1]);
                 command.stdout(out.0).stderr(errors.0);
             }
-            guard.toggle(job.spawn_as_given(
-                format!("rank {rank}"),
-                command,
-                &leases.get(rank).map(Lease::cores).unwrap_or_default(),
-            )?);
+            let cores = leases.get(rank).map(Lease::cores).unwrap_or_default();
+            guard.rank_started(job.spawn_as_given(format!("rank {rank}"), command, &cores)?);
         }
 
-        let (mut failure, mut failed_at) = (None, None::<Instant>);
-        while !guard.ranks.is_empty() && failed_at.is_none_or(|then| then.elapsed() < GRACE) {
+        let mut failure = None;
+        let mut failed_at: Option<Instant> = None;
+        while guard.has_ranks() && failed_at.is_none_or(|then| then.elapsed() < GRACE) {
             let pending: Vec<_> = signals.pending().collect();
-            for &signal in pending.iter().filter(|signal| **signal != SIGTSTP || !pending.contains(&SIGCONT))
-            {
-                guard.signal(signal.try_into()?);
+            for &signal in &pending {
+                // The order of pending signals is unknown, and stopping after the SIGCONT would be for ever.
+                if signal == SIGTSTP && pending.contains(&SIGCONT) {
+                    continue;
+                }
+                guard.signal(signal);
                 if is_ending(signal) {
                     attempt.interrupted_by = Some(signal);
-                    guard.signal(Signal::SIGCONT);
+                    guard.signal(SIGCONT);
                 } else if signal == SIGTSTP {
-                    nix::sys::signal::raise(Signal::SIGSTOP)?;
+                    sys::suspend_self()?;
                 }
             }
             let Some(exit) = job.wait(POLL)? else { continue };
-            guard.toggle(exit.pid);
+            guard.rank_ended(exit.pid);
             if self.keep_going && attempt.interrupted_by.is_none() && exit.status.signal() != Some(SIGPIPE) {
                 if let Some(latest) = Failure::of(&exit) {
                     let _ = writeln!(io::stderr(), "warning: {latest}");
                     failure.get_or_insert(latest);
                 }
             } else if failed_at.is_none() && !exit.status.success() {
-                // Whoever read the output has had enough.
-                failure = Failure::of(&exit)
-                    .filter(|_| exit.status.signal() != Some(SIGPIPE) || !output::is_closed());
+                // It is no failure if whoever read the output has had enough, as `head` does.
+                let lost_reader = exit.status.signal() == Some(SIGPIPE) && output::is_closed();
+                failure = if lost_reader { None } else { Failure::of(&exit) };
                 failed_at = Some(Instant::now());
-                [Signal::SIGTERM, Signal::SIGCONT].into_iter().for_each(|signal| guard.signal(signal));
+                guard.signal(SIGTERM);
+                guard.signal(SIGCONT);
             }
         }
         Ok(failure)

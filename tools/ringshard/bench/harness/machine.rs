@@ -9,12 +9,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
 use ringshard::resources::{Lease, Ledger};
 use serde::Serialize;
 
-use super::workload::{histogram, now_ns};
+use super::sys::{self, now_ns};
+use super::workload::histogram;
 
 /// A floor below this means that the two cores share a cache.
 pub const NEAR_NS: u64 = 300;
@@ -32,14 +31,8 @@ pub struct Machine {
     _lease: Option<Lease>,
 }
 
-pub fn pin(core: usize) -> Result<()> {
-    let mut set = CpuSet::new();
-    set.set(core)?;
-    Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
-}
-
 /// Leases these cores, or else this many.
-fn lease(asked: &[usize], count: usize) -> ringshard::Result<Lease> {
+fn lease_cores(asked: &[usize], count: usize) -> ringshard::Result<Lease> {
     let ranges: Vec<_> = asked.iter().map(|core| format!("{core}-{core}")).collect();
     let request =
         if asked.is_empty() { format!("cpus:{count}") } else { format!("cores:[{}]", ranges.join(",")) };
@@ -49,9 +42,7 @@ fn lease(asked: &[usize], count: usize) -> ringshard::Result<Lease> {
 impl Machine {
     /// For cases of up to this many processes.
     pub fn new(asked: &[usize], mut pinned: bool, processes: usize) -> Result<Self> {
-        let allowed = sched_getaffinity(Pid::from_raw(0))?;
-        let mut cores: Vec<_> =
-            (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
+        let mut cores = sys::allowed_cores()?;
         if !asked.is_empty() {
             let is_fine = |(index, core)| cores.contains(core) && !asked[..index].contains(core);
             ensure!(
@@ -60,13 +51,13 @@ impl Machine {
             );
             cores = asked.to_vec();
         }
-        let lease = pinned.then(|| lease(asked, processes.max(2).min(cores.len()))).and_then(|lease| {
-            lease
-                .inspect_err(|error| {
-                    drop(writeln!(io::stderr(), "warning: the benchmark runs unpinned: {error}"))
-                })
-                .ok()
-        });
+        let mut lease = None;
+        if pinned {
+            match lease_cores(asked, processes.max(2).min(cores.len())) {
+                Ok(granted) => lease = Some(granted),
+                Err(error) => drop(writeln!(io::stderr(), "warning: the benchmark runs unpinned: {error}")),
+            }
+        }
         pinned = lease.is_some();
         if let Some(lease) = lease.as_ref().filter(|_| asked.is_empty()) {
             cores = lease.cores();
@@ -119,7 +110,7 @@ impl Machine {
         const STOP: u64 = u64::MAX;
 
         let [first, second, ..] = self.cores[..] else { return Ok(None) };
-        let pin = |core| if self.is_pinned { pin(core) } else { Ok(()) };
+        let pin = |core| if self.is_pinned { sys::pin(core) } else { Ok(()) };
         // A line's latency depends on its address, so several take turns.
         let lines: [[Line; 2]; 32] = Default::default();
         let line = |round: u64, way: usize| &lines[(round / 256) as usize % lines.len()][way].0;
@@ -155,7 +146,7 @@ impl Machine {
                 pinned.map(|()| Some(latencies))
             });
             echo.join().expect("it does not panic")?;
-            ping.join().expect("it does not panic")
+            Ok(ping.join().expect("it does not panic")?)
         })
     }
 }

@@ -1,21 +1,19 @@
 //! Runs cases in interleaved passes, with the floor probed in between.
 
-use std::process::{self};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use ringshard::launch::{Exit, Job, Scope};
+use ringshard::launch::{Job, Scope, run_if_child};
 use ringshard::{Error, Queue};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::case::{Case, Part};
-use super::machine::{self, Machine, NEAR_NS};
+use super::machine::{Machine, NEAR_NS};
+use super::sys;
 use super::workload::Outcome;
 
-/// Holds a child's benchmark, and then its core and orders as JSON.
-const VARIABLE: &str = "RINGSHARD_BENCH";
 const PROBE: Duration = Duration::from_millis(10);
 
 /// One pass of one case.
@@ -37,37 +35,46 @@ fn outcomes(scope: &Scope) -> Queue {
     Queue::named(scope.name("outcomes")).dir(scope.dir()).max_senders(256).keep_open(true)
 }
 
-/// If [`run_children`] started this process for this `benchmark`, carries out its orders and exits.
-pub fn obey_if_child<O: DeserializeOwned, R: Serialize>(
-    benchmark: &str,
-    obey: impl FnOnce(&Scope, O) -> Result<R>,
-) {
-    let (Ok(text), Some(scope)) = (std::env::var(VARIABLE), Scope::inherited()) else { return };
-    let Some(orders) = text.strip_prefix(benchmark) else { return };
-    let serve = || -> Result<()> {
-        let (core, orders): (Option<usize>, O) = serde_json::from_str(orders)?;
-        scope.end_with_owner();
-        core.map(machine::pin).transpose()?;
-        let outcome = obey(&scope, orders)?;
-        Ok(outcomes(&scope).sender()?.send(serde_json::to_vec(&outcome)?.as_slice())?)
-    };
-    let Err(error) = serve() else { process::exit(0) };
-    eprintln!("{error:#}");
-    scope.clear_if_orphaned();
-    let is_secondary = matches!(error.downcast_ref(), Some(Error::PeerDied(_) | Error::PeerLeft { .. }));
-    process::exit(if is_secondary { Exit::PEER_DIED } else { 1 });
+fn entry_point(benchmark: &str) -> String {
+    format!("ringshard.bench.{benchmark}")
 }
 
-/// Runs this program again for each role, core and orders, and returns what they report, in any order.
-pub fn run_children<O: Serialize, R: DeserializeOwned>(
+/// If [`run_children`] started this process for this `benchmark`, calls `measure` with its arguments, sends the result
+/// to the parent, and exits.
+pub fn report_if_child<A: DeserializeOwned, R: Serialize>(
     benchmark: &str,
-    children: impl ExactSizeIterator<Item = (String, Option<usize>, O)>,
+    measure: impl FnOnce(&Scope, A) -> Result<R>,
+) {
+    let report = |scope: &Scope, json: &str| -> Result<()> {
+        let (core, arguments): (Option<usize>, A) = serde_json::from_str(json)?;
+        scope.end_with_owner();
+        if let Some(core) = core {
+            sys::pin(core)?;
+        }
+        let outcome = measure(scope, arguments)?;
+        Ok(outcomes(scope).sender()?.send(serde_json::to_vec(&outcome)?.as_slice())?)
+    };
+    run_if_child(&entry_point(benchmark), |scope, json| {
+        // The library's own errors keep their kind, which decides the exit code.
+        report(scope, json)
+            .map_err(|error| error.downcast().unwrap_or_else(|other| Error::Invalid(format!("{other:#}"))))
+    });
+}
+
+/// Runs this program again for each role, core and arguments, and returns what they report, in any order.
+pub fn run_children<A: Serialize, R: DeserializeOwned>(
+    benchmark: &str,
+    children: impl ExactSizeIterator<Item = (String, Option<usize>, A)>,
 ) -> Result<Vec<R>> {
     let (mut job, count) = (Job::new("bench", None)?, children.len());
     let mut results = outcomes(job.scope()).receiver()?;
-    for (role, core, orders) in children {
+    for (role, core, arguments) in children {
         let mut command = crate::own_command();
-        command.env(VARIABLE, benchmark.to_owned() + &serde_json::to_string(&(core, orders))?);
+        job.scope().assign(
+            &mut command,
+            &entry_point(benchmark),
+            &serde_json::to_string(&(core, arguments))?,
+        );
         job.spawn(role, command)?;
     }
     while let Some(exit) = job.wait(Duration::MAX)? {
@@ -77,8 +84,8 @@ pub fn run_children<O: Serialize, R: DeserializeOwned>(
 }
 
 /// If [`in_processes`] started this process, plays its part and exits.
-pub fn play_if_child(play: impl FnOnce(&Scope, &Case, Part) -> Result<Outcome>) {
-    obey_if_child("messaging", |scope, (case, part)| play(scope, &case, part));
+pub fn run_case_if_child(play: impl FnOnce(&Scope, &Case, Part) -> Result<Outcome>) {
+    report_if_child("messaging", |scope, (case, part)| play(scope, &case, part));
 }
 
 /// One pass of a case, in processes that run this program again.

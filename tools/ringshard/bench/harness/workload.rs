@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
-use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
 use super::case::{Case, Kind, Measure, Part};
+use super::sys::now_ns;
 
 /// The size that is a constant in the compiled loops, as a user's message type would be.
 pub const SMALL: usize = 32;
@@ -52,13 +52,6 @@ pub fn read(payload: &[u8], size: usize) -> (u64, u64) {
             .chain(rest.iter().map(|&byte| u64::from(byte ^ number as u8)))
             .fold(0, |all, one| all | one),
     )
-}
-
-/// The same clock in every process.
-#[inline]
-pub fn now_ns() -> u64 {
-    let now = ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock");
-    now.tv_sec() as u64 * 1_000_000_000 + now.tv_nsec() as u64
 }
 
 /// From 1 ns to 1,000 s, to three digits.
@@ -166,7 +159,7 @@ fn pong<const IS_SMALL: bool>(case: &Case, echoes: bool, link: &mut impl Link) -
     Ok(Outcome::of(&latencies))
 }
 
-/// How many messages pass between two looks at the clock.
+/// How many messages pass between two readings of the clock.
 fn stretch(case: &Case) -> u64 {
     ((1 << 20) / case.size as u64).clamp(1, 4096)
 }
@@ -195,7 +188,7 @@ fn consume<const IS_SMALL: bool>(case: &Case, link: &mut impl Link) -> Result<Ou
     let (size, stretch) = (size::<IS_SMALL>(case), stretch(case));
     let is_in_order = case.senders == 1 && (case.receivers == 1 || case.kind == Kind::Broadcast);
     let (mut count, mut sum, mut damage, mut disorder) = (0_u64, 0_u64, 0, 0);
-    // The time and the count at the first look after the warm-up, and at the last.
+    // The time and the count at the first reading after the warm-up, and at the last.
     let (mut warm, mut first, mut last) = (None, None, (0, 0));
     while link.recv(size, BATCH.min(stretch as usize), |payload| {
         let (number, wrong) = read(payload, size);

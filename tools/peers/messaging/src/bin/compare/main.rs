@@ -5,6 +5,9 @@ mod aeron;
 #[path = "../../../../../ringshard/bench/harness/mod.rs"]
 mod harness;
 mod iceoryx;
+#[allow(dead_code, reason = "the command uses the rest")]
+#[path = "../../../../../ringshard/sys.rs"]
+mod sys;
 
 use std::time::Duration;
 
@@ -12,7 +15,7 @@ use anyhow::Result;
 use clap::Parser;
 use harness::case::{Case, Measure, Wait};
 use harness::machine::Machine;
-use harness::run::{in_processes, interleave, play_if_child};
+use harness::run::{in_processes, interleave, run_case_if_child};
 use harness::summary::{Row, table};
 use harness::workload::Outcome;
 
@@ -29,7 +32,7 @@ struct Options {
 
 fn main() -> Result<()> {
     aeron::drive_if_asked()?;
-    play_if_child(|scope, case, part| match case.transport.as_str() {
+    run_case_if_child(|scope, case, part| match case.transport.as_str() {
         "aeron-ipc" => aeron::ipc(case, part),
         "aeron-ring" => aeron::ring(scope, case, part),
         "iceoryx2" => iceoryx::run(scope, case, part),

@@ -13,7 +13,7 @@ use anyhow::Result;
 use ringshard::inspect::Folder;
 
 #[derive(clap::Subcommand)]
-pub enum Look {
+pub enum Diagnostics {
     Ls(ls::Ls),
     Inspect(inspect::Inspect),
     Dump(dump::Dump),
@@ -23,7 +23,7 @@ pub enum Look {
     Gc(gc::Gc),
 }
 
-impl Look {
+impl Diagnostics {
     pub fn run(self) -> Result<()> {
         let folder = &Folder::new(None)?;
         match self {

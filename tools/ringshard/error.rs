@@ -1,0 +1,11 @@
+//! Errors that change the command's exit code, or how it prints a message.
+
+/// A mistake on the command line that the parser cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+/// An error's context that is printed after it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Remedy(pub &'static str);
