@@ -149,22 +149,22 @@ fn an_owned_claim_holds_its_sender_until_it_is_resumed_or_dropped(kind: Kind) {
     let fill = |claim: &mut [u64], number| claim.copy_from_slice(&numbered(number)[..]);
     let len = numbered(0).len();
 
-    let mut dropped = sender.claim_slice::<[u64]>(len).unwrap().into_owned();
+    let mut dropped = sender.with(|sender| sender.claim_slice::<[u64]>(len).unwrap().into_owned());
     fill(&mut dropped, 99);
     assert!(matches!(sender.try_send(&1_u8), Err(Error::Busy { .. })));
-    assert!(matches!(sender.claim::<u8>(), Err(Error::Busy { .. })));
+    assert!(matches!(sender.with(|sender| sender.claim::<u8>().map(drop)), Err(Error::Busy { .. })));
     drop(dropped);
 
     for number in 0..lap(kind) {
-        let mut claim = sender.claim_slice::<[u64]>(len).unwrap().into_owned();
+        let mut claim = sender.with(|sender| sender.claim_slice::<[u64]>(len).unwrap().into_owned());
         thread::scope(|scope| drop(scope.spawn(|| fill(&mut claim, number))));
-        sender.resume(claim).unwrap().commit();
+        sender.with(|sender| sender.resume(claim).unwrap().commit());
         expect(&mut receiver, number..number + 1);
     }
 
     let other = Channel::new(kind);
-    let foreign = other.sender().unwrap().claim::<u8>().unwrap().into_owned();
-    assert!(matches!(sender.resume(foreign), Err(Error::Invalid(_))));
+    let foreign = other.sender().unwrap().with(|sender| sender.claim::<u8>().unwrap().into_owned());
+    assert!(matches!(sender.with(|sender| sender.resume(foreign).map(drop)), Err(Error::Invalid(_))));
     crate::fixture::assert_drained(&mut receiver);
 }
 
