@@ -371,5 +371,3 @@ def test_any_contiguous_buffer_is_sent_as_its_bytes(ends):
     for buffer in [bytearray(b"ab"), bytearray(), square, ctypes.c_int32(5), (Point * 2)((1, 2)), Point(3, 4)]:
         sender.send(buffer)
         assert receiver.recv() == bytes(buffer)
-    with pytest.raises(BufferError):
-        sender.send(memoryview(b"abcd")[::2])

@@ -201,8 +201,16 @@ impl Replier<'_> {
         if request < first_request.load(Relaxed) {
             return Ok(());
         }
-        sender.downstream.answering = Some((slot, request));
-        match sender.write(&ReplyTo { request }, deadline).and_then(|()| send(sender)) {
+        let was_answering = sender.downstream.answering.replace((slot, request));
+        // An owned claim lies after the record that names its request, and `send` may be about to resume it.
+        let named = if was_answering == Some((slot, request)) && sender.writer.has_detached_claim() {
+            Ok(())
+        } else {
+            sender
+                .write(&ReplyTo { request }, deadline)
+                .inspect_err(|_| sender.downstream.answering = was_answering)
+        };
+        match named.and_then(|()| send(sender)) {
             Err(Error::Closed | Error::PeerDied(_)) => Ok(()),
             sent => sent,
         }

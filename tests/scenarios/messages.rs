@@ -179,3 +179,25 @@ fn an_owned_claim_that_outlives_its_sender_keeps_a_successor_out() {
     drop(claim);
     queue.sender().unwrap();
 }
+
+#[test]
+fn an_owned_claim_on_a_reply_is_resumed_for_its_own_request() {
+    let folder = crate::common::folder();
+    let service = ringshard::Service::named("later").dir(folder.path());
+    let (mut client, mut server) = (service.client().unwrap(), service.server().unwrap());
+    let ids = [1_u8, 2].map(|request| client.send(&request).unwrap());
+    let [first, second] = [(); 2].map(|()| server.recv::<u8>().unwrap().1.caller());
+
+    let mut claim = None;
+    let claim_room =
+        |sender: &mut ringshard::Sender| sender.claim::<u64>().map(|room| claim = Some(room.into_owned()));
+    server.replier(first).send_with(claim_room).unwrap();
+    let mut claim = claim.unwrap();
+    *claim = 10;
+    assert!(matches!(server.replier(second).send(&20_u64), Err(Error::Busy { .. })));
+    server.replier(first).send_with(|sender| sender.resume(claim).map(ringshard::Claim::commit)).unwrap();
+    server.replier(second).send(&20_u64).unwrap();
+
+    let replies = [(); 2].map(|()| client.recv::<u64>().map(|(id, reply)| (id, *reply)).unwrap());
+    assert_eq!(replies, [(ids[0], 10), (ids[1], 20)]);
+}

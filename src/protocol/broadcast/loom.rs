@@ -195,3 +195,25 @@ fn a_receiver_that_leaves_has_finished_reading() {
         [leaving, sending].into_iter().for_each(|thread| thread.join().unwrap());
     });
 }
+
+/// The last send needs no padding, so it asks for room only once.
+#[test]
+fn a_sender_that_sees_a_receiver_gone_may_overwrite_at_once() {
+    check_without_fences(2, || {
+        let (mut sender, ring, _) = broadcast(1);
+        let mut reader = ring.reader(&token(0), false).unwrap();
+        sender.send(1, 72);
+        reader.skip_all().unwrap();
+        (2..=4).for_each(|number| sender.send(number, 56));
+        let leaving = thread::spawn(move || {
+            let record = reader.seek().unwrap().unwrap();
+            assert_eq!(reader.view::<[u8]>(record).unwrap(), [2; 56]);
+            drop(reader);
+            ring.leave(&token(0));
+        });
+        let sending = thread::spawn(move || {
+            assert!(!sender.writer.make_room(56, 8).unwrap() || sender.writer.write(1, &[5; 56], 8));
+        });
+        [leaving, sending].into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}

@@ -293,3 +293,40 @@ fn a_holders_reads_are_over_whoever_moves_the_head() {
     check_without_fences(1, || hand_on(true));
     check_without_fences(1, || hand_on(false));
 }
+
+#[test]
+fn of_two_acknowledgements_at_once_one_moves_the_head_over_both() {
+    check_without_fences(3, || {
+        let (queue, sender) = Queue::new(2);
+        let guards = [0, 1].map(|slot| queue.worker(slot).search.try_take().unwrap());
+        guards
+            .map(|guard| thread::spawn(move || guard.ack()))
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
+        queue.assert_drained(&sender, 2);
+    });
+}
+
+/// The holder is preempted between its acknowledgement and moving the head, which the other thread does for it.
+#[test]
+fn an_acknowledgement_alone_says_that_the_reads_are_over() {
+    check_without_fences(3, || {
+        let (queue, mut sender) = Queue::new(0);
+        sender.send(1, 128);
+        let guard = queue.worker(0).search.try_take().unwrap();
+        let (mut other, memory) = (queue.worker(1).search, queue.lane.data.clone());
+        let holding = thread::spawn(move || {
+            // SAFETY: the task's payload, which the guard keeps. This tells loom of a read on this thread.
+            unsafe { memory.region().for_reading(FIRST as usize + 8, 8) };
+            guard.ack();
+        });
+        let sending = thread::spawn(move || {
+            other.reader.rewind();
+            if !sender.writer.make_room(64, 8).unwrap() {
+                other.reader.rewind();
+            }
+            assert!(!sender.writer.make_room(64, 8).unwrap() || sender.writer.write(1, &[2; 64], 8));
+        });
+        [holding, sending].into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}

@@ -26,7 +26,7 @@
 //! | release | acquire | makes visible |
 //! |---|---|---|
 //! | taking, in `TaskReader::take` | `find` | the holder's entry in the peer table |
-//! | done or given back, in the drop of a `Hold` | `find`, `advance`, `take` | that the holder's reads are over |
+//! | done or given back, in the drop of a `Hold` | `find`, `advance` | that the holder's reads are over |
 //! | the head, in `advance` | `Cursor::head` | the same, to the sender |
 //! | the count of tasks given back | `Returns::count` | the state |
 //!

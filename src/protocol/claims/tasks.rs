@@ -202,8 +202,8 @@ impl TaskReader {
         let ours = TaskState::Taken { holder: Some(self.me), deliveries }
             .pack(record.position / lane.data.capacity());
         // Release: pairs with `find`, which then sees this receiver in the peer table.
-        // Acquire: pairs with the drop of an earlier `Hold`.
-        lane.state(record.position).compare_exchange(state, ours, AcqRel, Relaxed).ok()?;
+
+        lane.state(record.position).compare_exchange(state, ours, Release, Relaxed).ok()?;
         self.next = record.end();
         // SAFETY: `Data::record` checked that it lies within the data.
         let value = unsafe {

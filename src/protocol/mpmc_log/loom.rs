@@ -270,3 +270,35 @@ fn a_record_is_whole_whoever_publishes_its_number() {
         [sending, helping, taking].into_iter().for_each(|thread| thread.join().unwrap());
     });
 }
+
+/// On its way to the first record, the consumer searches a log whose record is later than any that it has heard of.
+#[test]
+fn a_later_record_is_never_taken_for_padding() {
+    check_asleep(3, || {
+        let spool = Spool::new(u64::MAX);
+        assert!(spool.sender(1).send(1, SMALL));
+        let (mut sender, mut receiver) = (spool.sender(0), spool.receiver(0));
+        let taking = thread::spawn(move || {
+            assert_eq!(receiver.take(), Some(1));
+            receiver
+        });
+        let sending = thread::spawn(move || assert!(sender.send(2, LARGE)));
+        let helping = thread::spawn(move || assert!(spool.queue.sent() >= 1));
+        [sending, helping].into_iter().for_each(|thread| thread.join().unwrap());
+        assert_eq!(taking.join().unwrap().drain(), [2]);
+    });
+}
+
+/// The producer may see only the hazard pointer's second value, and not the zero between.
+#[test]
+fn a_consumer_that_has_moved_on_has_finished_reading() {
+    check_asleep(3, || {
+        let spool = Spool::new(u64::MAX);
+        let (mut sender, mut receiver) = (spool.sender(0), spool.receiver(0));
+        assert!(sender.send(1, LARGE) && sender.send(2, SMALL));
+        let taking =
+            thread::spawn(move || assert_eq!([receiver.take(), receiver.take()], [Some(1), Some(2)]));
+        let sending = thread::spawn(move || _ = sender.send(3, SMALL));
+        [taking, sending].into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}

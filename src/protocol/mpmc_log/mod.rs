@@ -6,7 +6,7 @@
 //! points its hazard pointer at the record, and takes it by a compare-and-swap that raises `TAKEN`. Whatever follows
 //! either exchange can be done by any peer (helping), so one that is killed or stopped holds nobody up.
 //!
-//! A producer has two logs: one in a ring buffer, and one in files for what does not fit. Padding may skip most of a
+//! A producer has two logs: one in a ring buffer, and one in files, which the caller keeps, for what does not fit. Padding may skip most of a
 //! lap, so positions in a buffer grow fast, and wrap.
 //!
 //! | word | written by |
@@ -16,6 +16,7 @@
 //! | a log's last sequence number | anyone, by `fetch_max`, from `SENT` |
 //! | a log's records, and its staged end, tail and settled number | its producer |
 //! | a hazard pointer | its consumer |
+//! | a consumer's count of unfinished records, for Python's `task_done` | raised by that consumer, lowered by anyone |
 //!
 //! **Invariant.** Each number up to `SENT` is on exactly one record, and each up to `TAKEN` went to exactly one
 //! consumer. `SENT` moves on only once the log that it names shows that number as its last. A producer overwrites only

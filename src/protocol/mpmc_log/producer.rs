@@ -69,6 +69,9 @@ impl Producer {
 
     /// Whether a record may start here, in the tail's lap or at the start of the next. Room for the header of
     /// padding is left after it.
+    ///
+    /// Room is free if it ends within a lap of `free`. So is all from `clear_from` on: the last lap skipped that, and had
+    /// its own records placed only once every lap before was taken, so nothing that is still needed lies there.
     pub fn is_free(&self, start: u64, stride: u64) -> bool {
         start.wrapping_sub(self.free).saturating_add(stride) < self.buffer.capacity()
             || self.buffer.offset(start) >= self.clear_from

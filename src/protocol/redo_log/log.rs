@@ -29,6 +29,11 @@ pub(crate) struct Store {
 impl Store {
     /// `regions` are the versions, the logs, the values and the states, as long as `shape` says.
     pub fn new(shape: LogShape, [versions, logs, values, states]: [Region; 4]) -> Self {
+        // So rows that share a version are in the same place of the cycle in which blocks are dealt to the shards.
+        assert!(
+            shape.shards == 1
+                || (versions.len() / 8).is_multiple_of(layout::BLOCK_ROWS as usize * shape.shards)
+        );
         let (values, states, records) = (Floats::new(values), Floats::new(states), Floats::new(logs.clone()));
         Self { shape, version_count: (versions.len() / 8) as u32, versions, logs, values, states, records }
     }

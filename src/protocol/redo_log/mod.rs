@@ -1,6 +1,6 @@
 //! A served table's rows: a physical redo log for each shard, seqlocks for readers, and a gate for checkpoints.
 //!
-//! **Commit.** A shard computes new rows in its log, with metadata on how far into which frame it has got. One store
+//! **Commit.** A shard computes new rows in its log, with six words of metadata, in which its caller notes how far it has got. One store
 //! commits both. It then makes the rows' seqlock versions odd, copies the rows out, makes the versions even, and marks
 //! the log as copied. The log holds results, so copying it out twice does no harm.
 //!
@@ -26,7 +26,7 @@
 //! | an odd version | the first load in `Store::read` | the log |
 //! | an even version | the same | the rows |
 //! | the fences in `copy_out` | the fence in `Store::read` | a changed version, to whoever copied a later byte |
-//! | the commit word, in `copy_out` | the same | the rows |
+//! | the commit word, in `copy_out` | `Store::commit_word` | the rows |
 //!
 //! | the shard is killed | its successor |
 //! |---|---|

@@ -39,6 +39,7 @@ impl<F: FlowControl> Writer<F> {
         let Detached { value, type_id, bytes, limit, .. } = detached;
         drop(detached);
         self.limit = limit;
+        self.data.header_word(self.tail).store(Header::claimed(type_id, bytes).0, Relaxed);
         Ok(Reserved { claim: OpenClaim(self), value, type_id, bytes, _borrow: PhantomData })
     }
 }

@@ -7,15 +7,17 @@
 //!
 //! | word | written by | meaning |
 //! |---|---|---|
-//! | a record's header | the [`Writer`] | zero, or negative while claimed; then its length and type |
+//! | a record's header | the [`Writer`] | zero, or negative while claimed; then its length, and above that its type |
 //! | a payload | the writer | |
 //! | the head | the [`Reader`] | all before it may be overwritten |
-//! | the tail, and the cache of the head | the writer | hints for Agrona and for inspectors |
+//! | the tail | the writer | a hint for Agrona and for inspectors |
+//! | the cache of the head | the writer | it overwrites nothing from there on; an inspector trusts that much |
 //! | the wanted head | the writer | the reader wakes the writer as the head passes it |
 //!
 //! To send, the writer checks that the record and the next header end within a lap of the head, writes the payload,
 //! zeroes the next header, and stores its own. That store is the commit. To receive, the reader loads the header at its
-//! position, reads the payload in place, and stores the head. Messages that it keeps hold the head back (`pins`).
+//! position, reads the payload in place, and stores the head. Messages that it keeps, or has yet to release by hand, hold
+//! the head back (`pins`). A claim is the same send in two calls, and the writer does nothing else in between (`claim`).
 //!
 //! **Invariant.** The committed records from the head on are the reader's, and all other bytes are the writer's. The
 //! header after the last committed record is never ready, so the reader cannot take stale bytes for a record.
@@ -35,7 +37,7 @@
 //! | the writer, after the commit | a whole record; the tail may lag, which is why no successor trusts it |
 //! | the reader, before it stores the head | the record, which its successor reads again |
 //!
-//! Every header and position is checked once after it is loaded, and then used from a private copy. `broadcast` and
+//! Whatever is loaded is checked or clamped once, and then used from a private copy. `broadcast` and
 //! `claims` reuse these records; the writer learns what it may overwrite through [`FlowControl`].
 
 mod claim;

@@ -123,12 +123,16 @@ impl<F: FlowControl> Writer<F> {
         (self.align_mask | (align as u64 - 1)) == 7
     }
 
+    pub fn has_detached_claim(&self) -> bool {
+        Arc::strong_count(&self.writable) > 1
+    }
+
     /// Looks at the receivers, and commits what padding is needed. Returns whether the payload fits.
     pub fn make_room(&mut self, bytes: usize, align: usize) -> Result<bool> {
         if !self.origin.is_here() {
             return Err(Error::Forked);
         }
-        if Arc::strong_count(&self.writable) > 1 {
+        if self.has_detached_claim() {
             return Err(Error::busy("this sender has an owned claim\n  commit or drop that first".into()));
         }
         // Pairs with the drop of a detached claim's `Arc`, so that its writes are over.

@@ -5,11 +5,13 @@
 //! |---|---|
 //! | a slot's state: status, deaths, generation | its lock's holder; and anyone, from attached to dead, by compare-and-swap |
 //! | a slot's identity, and that of its last dead peer | its lock's holder, before it is attached |
+//! | a slot's count of reported deaths | the receivers of a durable channel; a lost store only repeats a report |
 //! | the count of changes; the slots ever used | anyone, by one atomic step |
 //!
 //! ```text
 //!  unused ─▶ attached ─▶ closed ───────────▶ attached, next generation
-//!               └──────▶ dead ─▶ replaced ─▶ attached, next generation
+//!               ├──────▶ dead ─▶ replaced ─▶ attached, next generation
+//!               └─◀────▶ external: present with no lock, for an Agrona program
 //! ```
 //!
 //! **Invariant.** A state says "attached" only while its peer holds the slot's lock, or has died with it. So whoever

@@ -148,7 +148,7 @@ fn capacity(case: &Case) -> usize {
 
 /// Opens the ends of `part`. `$forth` and `$back` make the builder of the channel in each direction.
 macro_rules! ends {
-    ($case:ident, $part:ident, $forth:expr, $back:expr) => {{
+    ($scope:ident, $case:ident, $part:ident, $forth:expr, $back:expr) => {{
         let (forth, back, echoes) = ($forth, $back, $case.echoes($part));
         let mut ends = match $part {
             Part::Sender(_) => Ends {
@@ -164,12 +164,25 @@ macro_rules! ends {
         };
         let receivers = if let Part::Sender(_) = $part { $case.receivers } else { 1 };
         ends.sender.iter_mut().try_for_each(|sender| sender.wait_for_receivers(receivers, None))?;
+        wait_for_all_senders($scope, $case, $part)?;
         play($case, $part, ends)
     }};
 }
 
 fn idle(case: &Case) -> std::ops::Range<usize> {
     1..if case.measure == Measure::Throughput { 1 } else { case.senders }
+}
+
+/// A receiver ends once no sender is attached, so none may start, and finish, before the last has come.
+fn wait_for_all_senders(scope: &Scope, case: &Case, part: Part) -> Result<()> {
+    let senders = case.parts().len() - case.receivers;
+    if senders > 1 && matches!(part, Part::Sender(_)) {
+        ringshard::group::Group::named(scope.name("senders"))
+            .dir(scope.dir())
+            .capacity(4096)
+            .join(senders)?;
+    }
+    Ok(())
 }
 
 pub fn run(scope: &Scope, case: &Case, part: Part) -> Result<Outcome> {
@@ -180,14 +193,19 @@ pub fn run(scope: &Scope, case: &Case, part: Part) -> Result<Outcome> {
         };
     }
     match (case.kind, part) {
-        (Kind::Queue, _) => ends!(case, part, named!(Queue, "forth"), named!(Queue, "back")),
-        (Kind::Broadcast, _) => ends!(case, part, named!(Broadcast, "forth"), named!(Broadcast, "back")),
-        (Kind::WorkQueue, _) => ends!(case, part, named!(WorkQueue, "forth"), named!(WorkQueue, "back")),
+        (Kind::Queue, _) => ends!(scope, case, part, named!(Queue, "forth"), named!(Queue, "back")),
+        (Kind::Broadcast, _) => {
+            ends!(scope, case, part, named!(Broadcast, "forth"), named!(Broadcast, "back"))
+        }
+        (Kind::WorkQueue, _) => {
+            ends!(scope, case, part, named!(WorkQueue, "forth"), named!(WorkQueue, "back"))
+        }
         (Kind::Service, Part::Sender(_)) => {
             let service = named!(Service, "service");
             let (mut client, _idle) =
                 (service.client()?, idle(case).map(|_| service.client()).collect::<Result<_, _>>()?);
             client.send_with(|sender| sender.wait_for_receivers(1, None))?;
+            wait_for_all_senders(scope, case, part)?;
             play(case, part, Requests { client, in_flight: (!case.echoes(part)).then_some(0), _idle })
         }
         (Kind::Service, Part::Receiver(_)) => play(
