@@ -120,7 +120,7 @@ fn imports(folder: &Path, root: &str, prefix: &str) -> Imports {
     let declarations = code(&folder.join(root)).remove(0).1;
     let paths = Vec::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
     let stem = |path: &Path| path.file_stem().unwrap().to_str().unwrap().to_owned();
-    let is_test = |path: &Path| ["loom", "model_ends", "tests"].contains(&stem(path).as_str());
+    let is_test = |path: &Path| ["loom", "model", "model_ends", "tests"].contains(&stem(path).as_str());
     let children = Vec::from_iter(paths.iter().map(|path| stem(path)));
     let home = |name: &str| {
         let exports = |child: &&String| names_after(&declarations, &format!(" {child}::")).contains(&name);

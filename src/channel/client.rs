@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::inbox::Inbox;
 use super::member::Channel;
-use super::select::{Parts, sealed::Source};
-use super::service::ReplyTo;
+use super::request::ReplyTo;
+use super::select::{Parts, Selectable, sealed::Source};
 use super::{Received, Receiver, RequestId, Sender, stall};
 use crate::message::record::HEADER_BYTES;
 use crate::wait::{Canceller, Deadline};
@@ -191,6 +191,8 @@ impl Client {
         Ok(false)
     }
 }
+
+impl Selectable for Client {}
 
 impl Source for Client {
     fn parts(&mut self) -> Parts<'_> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Received;
 use super::inbox::Inbox;
-use super::select::{Parts, sealed::Source};
+use super::select::{Parts, Selectable, sealed::Source};
 use super::stall;
 #[cfg(doc)]
 use crate::Error;
@@ -220,6 +220,8 @@ impl Receiver {
         Err(stall::no_message(&inbox.member, &inbox.watch, kept, deadline))
     }
 }
+
+impl Selectable for Receiver {}
 
 impl Source for Receiver {
     fn parts(&mut self) -> Parts<'_> {

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use super::member::Member;
-use super::{Client, Receiver, Server, WorkReceiver};
+
 use crate::segment::Awaited;
 use crate::sys::process::wait_readable;
 use crate::wait::{Deadline, Waiter};
@@ -61,11 +61,6 @@ pub trait Selectable: sealed::Source {
         is_ready(self, false)
     }
 }
-
-impl Selectable for Receiver {}
-impl Selectable for WorkReceiver {}
-impl Selectable for Client {}
-impl Selectable for Server {}
 
 fn is_ready<S: Selectable + ?Sized>(handle: &mut S, is_quick: bool) -> bool {
     let found = handle.parts().waiter.admit(Deadline::Now).and_then(|()| handle.has_message(is_quick));

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::inbox::Inbox;
 use super::member::{Channel, Member};
-use super::select::{Parts, sealed::Source};
-use super::service::ReplyTo;
+use super::request::ReplyTo;
+use super::select::{Parts, Selectable, sealed::Source};
 use super::{Received, Receiver, Sender};
 use crate::segment::{Since, Watch};
 use crate::sys::Word;
@@ -107,6 +107,8 @@ impl Server {
         Ok((self.requests.receive(deadline)?, Replier { replies: &mut self.replies, caller }))
     }
 }
+
+impl Selectable for Server {}
 
 impl Source for Server {
     fn parts(&mut self) -> Parts<'_> {

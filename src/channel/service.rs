@@ -1,12 +1,10 @@
 //! Request and reply: many clients, one server.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
-
 use super::member::Channel;
 use super::options::{Options, option_methods};
 use super::{Client, Server};
 use crate::Result;
-use crate::message::MessageType;
+
 use crate::segment::Kind;
 
 /// A channel on which clients send requests to one server, and each gets its own replies.
@@ -55,15 +53,3 @@ impl Service {
         Server::new(Channel::open(&self.clone().keep_open(true).options, Kind::Service)?)
     }
 }
-
-/// Tells a client's requests apart. Later ones are greater. [`Client`] has an example.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(pub(super) u64);
-
-/// In a lane of replies: what follows answers the request whose record ends at this position.
-#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
-#[repr(C)]
-pub(super) struct ReplyTo {
-    pub request: u64,
-}
-crate::message!(ReplyTo { request }, type_id = MessageType::FIRST_BUILT_IN_ID + 0x20);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::member::{Channel, Member};
-use super::select::{Parts, sealed::Source};
+use super::select::{Parts, Selectable, sealed::Source};
 use super::stall;
 use crate::protocol::claims::layout::Holder;
 use crate::protocol::claims::{Candidate, Returns, TaskGuard, TaskReader};
@@ -208,6 +208,8 @@ impl WorkReceiver {
         Ok(Task { guard, member: search.member.clone() })
     }
 }
+
+impl Selectable for WorkReceiver {}
 
 impl Source for WorkReceiver {
     fn parts(&mut self) -> Parts<'_> {

@@ -165,6 +165,7 @@ fn an_owned_claim_holds_its_sender_until_it_is_resumed_or_dropped(kind: Kind) {
     let other = Channel::new(kind);
     let foreign = other.sender().unwrap().with(|sender| sender.claim::<u8>().unwrap().into_owned());
     assert!(matches!(sender.with(|sender| sender.resume(foreign).map(drop)), Err(Error::Invalid(_))));
+    drop(sender);
     crate::fixture::assert_drained(&mut receiver);
 }
 

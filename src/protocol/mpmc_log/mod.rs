@@ -3,11 +3,12 @@
 //!
 //! A producer writes a record and gives it the next sequence number, then commits it by a compare-and-swap that raises
 //! `SENT` to that number and names its log there. A consumer finds the log whose head has the number after `TAKEN`,
-//! points its hazard pointer at the record, and takes it by a compare-and-swap that raises `TAKEN`. Whatever follows
-//! either exchange can be done by any peer (helping), so one that is killed or stopped holds nobody up.
+//! points its hazard pointer at the record, and takes it by a compare-and-swap that raises `TAKEN`. What others need
+//! after either exchange, the log's last number and its head, any peer can bring up to date (helping). So one that is
+//! killed or stopped holds nobody up.
 //!
-//! A producer has two logs: one in a ring buffer, and one in files, which the caller keeps, for what does not fit. Padding may skip most of a
-//! lap, so positions in a buffer grow fast, and wrap.
+//! A producer has two logs: one in a ring buffer, and one in files, which the caller keeps, for what does not fit.
+//! Padding may skip most of a lap, so positions in a buffer grow fast, and wrap.
 //!
 //! | word | written by |
 //! |---|---|
