@@ -131,10 +131,15 @@ impl Scope {
     pub(super) fn clear(&self) {
         let prefix = self.name("");
         for name in self.place.neighbours().filter(|name| name.starts_with(&prefix)) {
+            // That takes its sidecar folder too. One that is still open only loses its name.
+            self.remove_if_unused(&name);
             let _ = fs::remove_file(self.dir().join(name));
         }
         // The ledger's last user removes it, and that may have been an owner that was killed.
-        let _ = Place::new(Some(self.dir()), ledger::NAME)
-            .and_then(|place| Segment::remove_unless(&place, || false));
+        self.remove_if_unused(ledger::NAME);
+    }
+
+    fn remove_if_unused(&self, name: &str) {
+        let _ = Place::new(Some(self.dir()), name).and_then(|place| Segment::remove_unless(&place, || false));
     }
 }
