@@ -2,6 +2,7 @@
 //! hidden method that the feature `binding` adds, is kept stable for anyone else.
 
 pub use crate::group::LivenessProbe;
+pub use crate::segment::pause_monitors;
 pub use crate::spool::{Item, Spool, SpoolReceiver, SpoolSender};
 pub use crate::sys::pages::{Alias, PrivateCopy};
 pub use crate::sys::thread::is_main_thread;

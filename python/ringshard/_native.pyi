@@ -15,10 +15,10 @@ __all__ = [
     "Claim",
     "Client",
     "Group",
+    "LivenessProbe",
     "MessageType",
     "Optimizer",
     "Options",
-    "LivenessProbe",
     "Queue",
     "Receiver",
     "Sender",
@@ -31,6 +31,7 @@ __all__ = [
     "after_fork",
     "before_fork",
     "close_all",
+    "closed_count",
     "main",
     "segment_dir",
     "set_program",
@@ -49,6 +50,7 @@ def set_program(interpreter: _Path, arguments: Sequence[str]) -> None: ...
 def segment_dir(dir: _Path | None) -> Path: ...
 def before_fork() -> None: ...
 def after_fork(is_child: bool) -> None: ...
+def closed_count() -> int: ...
 def close_all() -> None: ...
 def sweep_queues(dir: _Path, prefix: str) -> None: ...
 def train(

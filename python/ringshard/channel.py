@@ -14,13 +14,14 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from . import _dtypes, _exit, _native  # noqa: F401
-from ._errors import Closed, Empty, Full
+from ._asyncio import retry
+from ._errors import Closed, Full
 from ._native import Caller, Claim, Task
 
 __all__ = [
@@ -38,10 +39,7 @@ __all__ = [
     "WorkReceiver",
 ]
 
-_T = TypeVar("_T")
 _Message = bytes | bytearray | memoryview | np.ndarray[Any, Any] | np.generic
-# A wait looks again this often, in case its end has been closed.
-_RECHECK_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -78,28 +76,6 @@ class _Channel:
         return _native.Options(defaults | vars(self) | own | more)
 
 
-async def _retry(attempt: Callable[[], _T], fileno: Callable[[], int]) -> _T:
-    """Makes a call that does not wait, until it succeeds."""
-    loop = asyncio.get_running_loop()
-    # A busy channel must not starve other tasks.
-    await asyncio.sleep(0)
-    while True:
-        try:
-            return attempt()
-        except (Empty, Full):
-            pass
-        # Each waiting task has a descriptor of its own, since a loop keeps one reader for each.
-        descriptor, ready = os.dup(fileno()), asyncio.Event()
-        timer = loop.call_later(_RECHECK_S, ready.set)
-        try:
-            loop.add_reader(descriptor, ready.set)
-            await ready.wait()
-        finally:
-            timer.cancel()
-            loop.remove_reader(descriptor)
-            os.close(descriptor)
-
-
 class _End:
     _channel: _Channel
     _more: dict[str, object]
@@ -130,7 +106,7 @@ class _Inbound(_End):
 
     async def recv_async(self, *, copy: bool = True) -> Any:
         """As `recv`, under asyncio. If it is cancelled, nothing has been received."""
-        return await _retry(lambda: self.recv(0, copy=copy), self.fileno)
+        return await retry(lambda: self.recv(0, copy=copy), self.fileno)
 
     def __iter__(self) -> Self:
         return self
@@ -156,7 +132,7 @@ class Sender(_native.Sender, _End):
 
     async def send_async(self, message: _Message) -> None:
         """As `send`, under asyncio. If it is cancelled, nothing has been sent."""
-        await _retry(lambda: self.send(message, 0), self.fileno)
+        await retry(lambda: self.send(message, 0), self.fileno)
 
 
 class Receiver(_native.Receiver, _Inbound):
@@ -174,7 +150,7 @@ class Client(_native.Client, _Inbound):
 
     async def send_async(self, request: _Message) -> int:
         """As `send`, under asyncio."""
-        return await _retry(lambda: self.send(request, 0), self._room_fileno)
+        return await retry(lambda: self.send(request, 0), self._room_fileno)
 
     async def call_async(self, request: _Message, *, copy: bool = True) -> Any:
         """As `call`, under asyncio. Tasks that share a client take turns."""

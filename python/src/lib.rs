@@ -43,7 +43,11 @@ fn segment_dir(dir: Option<PathBuf>) -> PyResult<PathBuf> {
 }
 
 #[pyfunction]
-fn before_fork() {
+fn before_fork(py: Python<'_>) {
+    // From this version on, `os.fork` warns if the process has any other thread.
+    if py.version_info() >= (3, 12) {
+        ringshard::binding::pause_monitors();
+    }
     pages::before_fork();
 }
 
@@ -67,6 +71,7 @@ mod _native {
         channel::{MessageType, Options},
         close_all,
         group::{Group, LivenessProbe},
+        handle::closed_count,
         main,
         program::set_program,
         queue::{Queue, sweep_queues},

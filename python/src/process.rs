@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 
 use crate::error::IS_EXITING;
 
-/// How long closing waits for a thread that is inside a call. Its wait ends within 16 ms.
+/// How long closing waits for a thread that is inside a call. Its wait is ended at once.
 pub const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
 
 static FORKS: AtomicU64 = AtomicU64::new(0);

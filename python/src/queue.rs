@@ -87,6 +87,7 @@ impl Close for Shared {
         let attached = lock(&self.attached).as_ref().map_or_else(Weak::new, Arc::downgrade);
         let is_idle = || attached.strong_count() <= 1;
         if !is_idle() {
+            attached.upgrade().iter().for_each(|attached| attached.spool.nudge());
             py.detach(|| ringshard::binding::retry(CLOSE_TIMEOUT, is_idle));
         }
         self.release();

@@ -368,6 +368,13 @@ def test_any_contiguous_buffer_is_sent_as_its_bytes(ends):
 
     sender, receiver = ends
     square = memoryview(b"abcd").cast("B", (2, 2))
-    for buffer in [bytearray(b"ab"), bytearray(), square, ctypes.c_int32(5), (Point * 2)((1, 2)), Point(3, 4)]:
+    for buffer in [
+        bytearray(b"ab"),
+        bytearray(),
+        square,
+        ctypes.c_int32(5),
+        (Point * 2)((1, 2)),
+        Point(3, 4),
+    ]:
         sender.send(buffer)
         assert receiver.recv() == bytes(buffer)

@@ -5,12 +5,14 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 import ringshard
 from conftest import ROOT
 from ringshard import channel
 from ringshard._queue import _reopen
 
-STORED = ROOT / "tests/fixtures/v1"
+VERSIONS = [ROOT / "tests/fixtures" / name for name in ("v1", "v2")]
+STORED = VERSIONS[-1]
 ARRAYS = [np.arange(6, dtype=np.int16).reshape(2, 3), np.array([(1, 2.5)], "u1,f8"), np.arange(3.0)]
 ITEMS = [("plain", 1), {"arrays": ARRAYS}, np.zeros(130 << 20, np.uint8), None]
 
@@ -24,26 +26,28 @@ def save(path, name):
         print(path.stat().st_size, *lines, sep="\n", file=image)
 
 
-def restore(path, name):
-    length, *lines = (STORED / f"{name}.hex").read_text().splitlines()
+def restore(version, path, name):
+    length, *lines = (version / f"{name}.hex").read_text().splitlines()
     with open(path, "xb") as file:
         file.truncate(int(length))
         for offset, text in map(str.split, lines):
             os.pwrite(file.fileno(), bytes.fromhex(text), int(offset))
 
 
-def test_arrays_on_a_channel(segments):
-    restore(segments / "arrays", "arrays")
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_arrays_on_a_channel(version, segments):
+    restore(version, segments / "arrays", "arrays")
     assert repr(list(channel.Queue("arrays").receiver())) == repr(ARRAYS)
 
 
-def test_a_queue_with_an_item_in_a_file(segments, tmp_path):
-    restore(segments / "spool", "spool")
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_a_queue_with_an_item_in_a_file(version, segments, tmp_path):
+    restore(version, segments / "spool", "spool")
     with open(segments / "spool", "rb") as file:
         fcntl.lockf(file, fcntl.LOCK_SH, 1)
         spill = tmp_path / f"ringshard-spill.{int.from_bytes(file.read(32)[24:], 'little'):016x}"
         spill.mkdir()
-        restore(spill / "1.0", "spill")
+        restore(version, spill / "1.0", "spill")
         q = _reopen(ringshard.JoinableQueue, segments, "spool", None)
     assert q.full() and q.qsize() == len(ITEMS)
     for item in ITEMS:

@@ -90,7 +90,7 @@ def test_waiting_for_another_saver(tmp_path):
         try:
             # The first saver waits for the stopped shard, and so keeps its slot.
             table.push([1], [[1, 1]])
-            first = start(lambda: ringshard.Table.open("t").save(tmp_path / "first.safetensors"))
+            first = start(lambda: table.save(tmp_path / "first.safetensors"))
             until(lambda: "saver" in peers())
             interrupt(lambda: table.save(tmp_path / "second.safetensors"))
             assert peers()["saver"] == first.pid

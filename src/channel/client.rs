@@ -10,7 +10,7 @@ use super::request::ReplyTo;
 use super::select::{Parts, Selectable, sealed::Source};
 use super::{Received, Receiver, RequestId, Sender, stall};
 use crate::message::record::HEADER_BYTES;
-use crate::wait::{Canceller, Deadline};
+use crate::wait::{Canceller, Deadline, expect_no_notification};
 use crate::{Error, Message, PeerInfo, Result, Untyped};
 
 /// Sends requests to a [`Service`](crate::Service), and receives the replies in place.
@@ -174,7 +174,10 @@ impl Client {
         }
         let Receiver { waiter, inbox, .. } = &mut self.replies;
         // This arms the descriptor, whose timer brings the caller back.
-        waiter.until(Deadline::Now, |_| Ok(None::<()>))?;
+        waiter.until(Deadline::Now, |_| {
+            expect_no_notification();
+            Ok(None::<()>)
+        })?;
         Err(stall::no_message(&inbox.member, &inbox.watch, 0, deadline))
     }
 

@@ -128,12 +128,12 @@ impl Inbox {
     #[inline(never)]
     pub fn poll(&mut self, poll: Poll) -> Result<Option<Record>> {
         if poll == Poll::Probe {
-            self.watch.probe()?;
+            self.watch.update(poll)?;
             self.open_new_lanes()?;
-            // The other lanes may never run dry, so a death waits only for its own.
-            if self.watch.unreported().is_some_and(|slot| self.is_drained(slot)) {
-                self.watch.report()?;
-            }
+        }
+        // The other lanes may never run dry, so a death waits only for its own.
+        if self.watch.unreported().is_some_and(|slot| self.is_drained(slot)) {
+            self.watch.report()?;
         }
         // The rings are read after the scan, so a sender's messages all come before its end.
         let found = self.next_turn()?;

@@ -32,6 +32,7 @@ impl Channel {
         let first_rings =
             asked.rings_of(asked.sender_slots().start).map(|index| (asked.ring(index), asked.ring_bytes()));
         let spec = Spec {
+            version: Spec::NEWEST,
             slots: asked.slots(),
             parameters: asked.parameters(),
             bytes: asked.bytes(),
@@ -140,7 +141,8 @@ impl Channel {
 
     pub fn message_event(&self) -> EventCount {
         let event = EventCount::new(self.segment.region().word(self.geometry.control() + MESSAGE_EVENT));
-        event.waking_pollers(Some(self.wake_pollers(self.geometry.receiver_slots(), Awaited::Message)))
+        let wake_pollers = self.wake_pollers(self.geometry.receiver_slots(), Awaited::Message);
+        event.waking_pollers(Some(wake_pollers)).waking_one(self.geometry.kind == Kind::WorkQueue)
     }
 
     pub fn watch_receivers(&self) -> Result<Watch> {
@@ -234,7 +236,7 @@ impl Member {
 
     pub fn waiter(&self, event: EventCount, awaited: Awaited) -> Waiter {
         let Channel { segment, options, .. } = &self.channel;
-        Waiter::new(event, options.wait, segment.origin()).reporting(self.peer.blocked_on(), awaited as u64)
+        segment.waiter(event, options.wait).reporting(self.peer.blocked_on(), awaited as u64)
     }
 
     pub fn other_role(&self) -> Role {

@@ -159,7 +159,7 @@ impl Receiver {
             return Ok(0);
         }
         // Batches from a backlog may never wait, and must still hear of deaths.
-        if self.waiter.is_probe_due() {
+        if self.waiter.is_probe_due() || self.inbox.watch.unreported().is_some() {
             self.await_message(&T::TYPE, deadline)?;
         }
         let (first, mut count) = (self.next::<T>(deadline)?, 0);

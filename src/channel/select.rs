@@ -47,9 +47,8 @@ pub(super) mod sealed {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub trait Selectable: sealed::Source {
-    /// A descriptor that becomes readable when a message may have come, and every 16 ms so that deaths
-    /// are noticed. Each time, call `try_recv` until it fails with [`Error::Empty`], which arms the
-    /// descriptor again. Never read from it.
+    /// A descriptor that becomes readable when a message may have come, or a death. Each time, call
+    /// `try_recv` until it fails with [`Error::Empty`], which arms the descriptor again. Never read from it.
     fn pollable(&mut self) -> Result<BorrowedFd<'_>> {
         let Parts { waiter, member } = self.parts();
         waiter.pollable(|| member.channel.segment.make_wake_fifo(member.peer.slot(), Awaited::Message))

@@ -8,15 +8,14 @@ use crate::protocol::broadcast::AnyFlow;
 use crate::protocol::spsc::Writer;
 use crate::segment::{Kind, Role, Watch};
 use crate::wait::Deadline;
-use crate::{Error, PeerInfo, PeerState};
+use crate::{Error, PeerInfo};
 
 /// The likeliest culprit among the watched peers, and a clause about it.
 fn suspect(watch: &Watch, role: Role) -> (Option<PeerInfo>, String) {
-    let peers = watch.peers();
-    match peers.iter().find(|peer| peer.state == PeerState::Stopped).or(peers.first()) {
+    match watch.suspect() {
         None => (None, format!("no {role} is attached")),
-        Some(peer) if peers.len() == 1 => (Some(peer.clone()), format!("{peer} is {}", peer.state)),
-        Some(peer) => (Some(peer.clone()), format!("of {} {role}s, {peer} is {}", peers.len(), peer.state)),
+        Some((1, peer)) => (Some(peer.clone()), format!("{peer} is {}", peer.state)),
+        Some((count, peer)) => (Some(peer.clone()), format!("of {count} {role}s, {peer} is {}", peer.state)),
     }
 }
 

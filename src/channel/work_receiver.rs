@@ -12,7 +12,7 @@ use super::stall;
 use crate::protocol::claims::layout::Holder;
 use crate::protocol::claims::{Candidate, Returns, TaskGuard, TaskReader};
 use crate::segment::{Awaited, Since, Types, Watch};
-use crate::wait::{Canceller, Deadline, Poll, Waiter};
+use crate::wait::{Canceller, Deadline, Poll, Waiter, expect_no_notification};
 
 use crate::{Error, Message, PeerInfo, Result, Untyped};
 
@@ -81,8 +81,8 @@ impl Search {
     /// Finds a message on the next lane that has one, and makes that the current one.
     fn poll(&mut self, poll: Poll) -> Result<Option<Candidate>> {
         if poll == Poll::Probe {
-            self.senders.probe()?;
-            self.receivers.probe()?;
+            self.senders.update(poll)?;
+            self.receivers.update(poll)?;
         }
         if self.senders.refresh() || poll == Poll::Probe {
             self.open_new_lanes()?;
@@ -108,9 +108,15 @@ impl Search {
             }
         }
         self.senders.report()?;
-        let is_over =
-            self.senders.is_deserted() && !self.readers.iter().any(|(_, reader)| reader.may_get_more());
-        if is_over && !self.member.channel.options.keep_open { Err(Error::Closed) } else { Ok(None) }
+        if !self.senders.is_deserted() || self.member.channel.options.keep_open {
+            return Ok(None);
+        }
+        if self.readers.iter().any(|(_, reader)| reader.may_get_more()) {
+            // An acknowledgement wakes no receiver.
+            expect_no_notification();
+            return Ok(None);
+        }
+        Err(Error::Closed)
     }
 }
 

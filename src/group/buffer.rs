@@ -104,6 +104,8 @@ impl Group {
         (parameters[0], parameters[1]) = (self.size() as u64, bytes as u64);
         let (start, end) = (part_offset(0, bytes), part_offset(self.size(), bytes));
         let spec = Spec {
+            // Every rank that could open the group must be able to open this.
+            version: self.members.segment.header().version,
             slots: 0,
             parameters,
             bytes: end,

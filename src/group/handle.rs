@@ -105,7 +105,7 @@ pub(super) struct Line([u8; LINE_BYTES]);
 
 impl Group {
     pub(super) fn new(members: Membership, wait: Wait, kernels: Kernels) -> Self {
-        let waiter = Waiter::new(members.event.clone(), wait, members.segment.origin());
+        let waiter = members.segment.waiter(members.event.clone(), wait);
         Self {
             steps: members.barrier(),
             waiter: waiter.reporting(members.peer.blocked_on(), Awaited::Ranks as u64),

@@ -185,6 +185,7 @@ impl GroupBuilder {
     /// Takes a slot. Returns nothing if it is worth trying again.
     fn take_slot(&self, place: &Place, asked: Geometry) -> Result<Option<Membership>> {
         let spec = Spec {
+            version: Spec::NEWEST,
             slots: asked.size,
             parameters: asked.parameters(),
             bytes: asked.bytes(),

@@ -113,7 +113,12 @@ impl Membership {
         self.is_gone(self.slots[rank]) || self.has_given_up(rank)
     }
 
-    /// Asks the kernel who is alive, if `poll` says so.
+    /// Asks the kernel now who is alive.
+    pub fn probe(&self) -> Result<()> {
+        self.segment.probe(&(0..self.geometry.size))
+    }
+
+    /// For a probe, brings the peer table up to date.
     pub fn check_peers(&self, poll: Poll) -> Result<()> {
         if poll != Poll::Probe {
             return Ok(());
@@ -122,7 +127,7 @@ impl Membership {
         if self.ids.is_empty() && self.segment.is_unlinked() {
             return Err(self.segment.removed());
         }
-        self.segment.probe(&(0..self.geometry.size))
+        self.segment.probe_unless_monitored(&(0..self.geometry.size))
     }
 
     fn describe(&self, rank: usize) -> PeerInfo {
@@ -135,7 +140,7 @@ impl Membership {
     #[cold]
     pub fn blame(&self, needed: &[usize]) -> Error {
         // If the kernel cannot be asked, the table's last word stands.
-        let _ = self.check_peers(Poll::Probe);
+        let _ = self.probe();
         let key = |rank: &usize| (self.has_given_up(*rank), !needed.contains(rank), !self.is_dead(*rank));
         let suspects = (0..self.slots.len()).filter(|rank| needed.contains(rank) || self.is_dead(*rank));
         let rank = suspects.min_by_key(key).unwrap_or(self.rank);

@@ -4,7 +4,7 @@ use super::Group;
 use super::layout::{Operation, control};
 use crate::Result;
 use crate::protocol::consensus::Consensus;
-use crate::wait::{Deadline, Poll};
+use crate::wait::Deadline;
 
 /// What the ranks agreed on in [`Group::regroup`], where there is an example.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ impl Group {
     pub fn regroup(&mut self) -> Result<Regrouped> {
         self.admit_any()?;
         // Whoever has died already must not be taken in, and another rank may decide as soon as this one declares.
-        self.members.check_peers(Poll::Probe)?;
+        self.members.probe()?;
         let epoch = self.members.epoch + 1;
         let slot = self.members.peer.slot();
         let (offset, bytes) = self.members.geometry.consensus();

@@ -114,6 +114,7 @@ impl Ledger {
     pub fn open(folder: Option<&Path>) -> Result<Self> {
         let (parameters, bytes) = (Parameters::default(), record_offset(SLOTS));
         let spec = Spec {
+            version: Spec::NEWEST,
             slots: SLOTS,
             parameters,
             bytes,

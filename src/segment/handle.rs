@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use bytesize::ByteSize;
 
@@ -11,6 +13,7 @@ use super::{Place, Types};
 use crate::sys::file::Space;
 use crate::sys::lock::LockGuard;
 use crate::sys::{self, Origin, Region};
+use crate::wait::{EventCount, Liveness, Wait, Waiter};
 use crate::{Error, Result};
 
 /// One process's hold on a segment.
@@ -22,6 +25,7 @@ pub(crate) struct Segment {
     /// A private copy, checked against the file's length.
     pub(super) header: Header,
     pub peers: PeerTable,
+    pub(super) liveness: Arc<Liveness>,
     pub(super) origin: Origin,
     /// The shared lock that keeps the name from being removed.
     pub(super) presence: Option<LockGuard>,
@@ -49,6 +53,16 @@ impl Segment {
 
     pub fn types(&self) -> Types {
         Types::new(&self.region, &self.place)
+    }
+
+    /// A waiter that hears of this segment's deaths.
+    pub fn waiter(&self, event: EventCount, mode: Wait) -> Waiter {
+        Waiter::new(event, mode, self.origin).hearing(&self.liveness)
+    }
+
+    /// The file's device and inode.
+    pub(super) fn file_id(&self) -> Option<(u64, u64)> {
+        self.file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
     }
 
     /// Backs a range with real pages.
@@ -99,7 +113,7 @@ pub(super) fn allocate(file: &File, place: &Place, verb: &str, ranges: &[(usize,
     };
     // Trying would fill the filesystem for everyone before it failed. What the file has already
     // may be part of the request.
-    let owned = file.metadata().map_or(0, |metadata| std::os::unix::fs::MetadataExt::blocks(&metadata) * 512);
+    let owned = file.metadata().map_or(0, |metadata| metadata.blocks() * 512);
     if free.is_some_and(|free| free + owned < needed) {
         return Err(no_space());
     }

@@ -20,7 +20,7 @@ use std::os::unix::fs::FileExt;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub(crate) const MAGIC: [u8; 8] = *b"RINGSHRD";
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 pub(crate) const PAGE_BYTES: usize = 4096;
 
 pub(crate) const MEMBERSHIP: usize = 256;
@@ -93,7 +93,7 @@ impl Header {
         }
         let truncated = |expected| Fault::Length { expected, found: file_bytes };
         let (header, _) = Self::read_from_prefix(start).map_err(|_| truncated(body_offset(0) as u64))?;
-        if header.version != VERSION {
+        if !(1..=VERSION).contains(&header.version) {
             return Err(Fault::Version(header.version));
         }
         if header.bytes != file_bytes {
@@ -103,6 +103,11 @@ impl Header {
             return Err(Fault::Slots(header.slots));
         }
         Ok(header)
+    }
+
+    /// Whether its peers have life words, and wake each other when the peer table changes.
+    pub fn has_life_words(&self) -> bool {
+        self.version >= 2
     }
 
     pub fn slots(&self) -> usize {
@@ -117,7 +122,7 @@ pub(crate) const MISFIT: &str = "the parameters at offset 48 do not fit the file
 pub(crate) enum Fault {
     #[error("it is not a ringshard segment")]
     Foreign,
-    #[error("it has format version {0}, and this program reads version {VERSION}")]
+    #[error("it has format version {0}, and this program reads up to version {VERSION}")]
     Version(u32),
     #[error("it should be {expected} bytes long, and ends at offset {found}")]
     Length { expected: u64, found: u64 },
@@ -203,6 +208,8 @@ pub(crate) mod slot {
     pub const WAKE_FIFOS: usize = 16;
     /// The bit of what the peer is asleep for, or zero. Only inspectors read it.
     pub const AWAITED: usize = 24;
+    /// From version 2, in the low half: a robust futex that a thread of the peer's process owns, or zero.
+    pub const LIFE: usize = 32;
     /// The [`Identity`](super::Identity) of the present or last peer.
     pub const IDENTITY: usize = 64;
     /// That of the last one that died, once a successor has come.

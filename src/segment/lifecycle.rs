@@ -27,6 +27,8 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What to create if the name is free.
 pub(crate) struct Spec {
+    pub version: u32,
+
     pub slots: usize,
     pub parameters: Parameters,
     /// The file's length.
@@ -35,6 +37,10 @@ pub(crate) struct Spec {
     pub allocated: Vec<(usize, usize)>,
     pub durable: bool,
     pub group_access: bool,
+}
+
+impl Spec {
+    pub const NEWEST: u32 = VERSION;
 }
 
 pub(crate) type Initialise<'a> = &'a dyn Fn(Segment) -> Result<()>;
@@ -108,7 +114,7 @@ impl Segment {
         let failed = |cause| place.io("create", cause);
         let header = Header {
             magic: MAGIC,
-            version: VERSION,
+            version: spec.version,
             kind: kind as u32,
             bytes: spec.bytes as u64,
             id: RandomState::new().hash_one((std::process::id(), Instant::now())),
@@ -197,6 +203,7 @@ impl Segment {
                 &region.part(MEMBERSHIP, 16),
                 region.part(SLOTS, header.slots() * SLOT_BYTES),
             ),
+            liveness: Default::default(),
             region,
             header,
             origin: Origin::here()?,

@@ -10,6 +10,7 @@ mod folder;
 mod handle;
 pub(crate) mod layout;
 mod lifecycle;
+mod monitor;
 mod peer;
 mod peer_table;
 pub(crate) mod sidecar;
@@ -26,6 +27,8 @@ pub(crate) use layout::{Kind, Role};
 #[cfg(feature = "shard")]
 pub(crate) use lifecycle::Initialise;
 pub(crate) use lifecycle::Spec;
+#[cfg(feature = "binding")]
+pub use monitor::pause_monitors;
 pub(crate) use peer::Peer;
 #[cfg(any(feature = "shard", all(test, loom)))]
 pub(crate) use peer_table::PeerTable;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::layout::{self, Identity, PID_LOCK, State, Status, slot, slot_lock, slot_offset};
-use super::{Role, Segment, SlotToken};
+use super::monitor::{self, Registration};
+use super::{Kind, Role, Segment, SlotToken};
 use crate::sys::lock::{self, Locker, Mode};
-use crate::sys::{Word, process};
+use crate::sys::{Word, clock, process};
 use crate::wait::{Deadline, retry};
 use crate::{Error, PeerInfo, PeerState, Result};
 
@@ -16,6 +17,8 @@ const UNLOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// This process's slot in a segment.
 pub(crate) struct Peer {
+    /// Dropped while the slot is still locked.
+    _registration: Option<Registration>,
     token: SlotToken,
     segment: Arc<Segment>,
     state: State,
@@ -61,8 +64,15 @@ impl Peer {
                     SlotToken::new(slot, locker.hold().map_err(failed)?, &segment.region, segment.origin);
                 segment.peers.replace_dead(slot);
                 let prepared = prepare(&token)?;
+                // Nobody sleeps on a ledger.
+                let is_monitored =
+                    segment.header.has_life_words() && segment.header.kind != Kind::Ledger as u32;
+                let registration = is_monitored.then(|| Registration::new(segment, slot)).flatten();
                 let state = segment.peers.attach(slot, &Identity::own(role));
-                return Ok((Self { token, segment: segment.clone(), state }, prepared));
+                return Ok((
+                    Self { _registration: registration, token, segment: segment.clone(), state },
+                    prepared,
+                ));
             }
         }
         let place = &segment.place;
@@ -134,6 +144,15 @@ impl Segment {
     /// Asks the kernel about each attached peer of `slots`, and marks the dead for all to see.
     pub fn probe(&self, slots: &Range<usize>) -> Result<()> {
         self.peers.probe(slots, |slot| self.is_locked(slot))
+    }
+
+    /// As [`probe`](Self::probe), for a waiter: it does nothing while a monitor keeps the table true.
+    pub fn probe_unless_monitored(&self, slots: &Range<usize>) -> Result<()> {
+        if self.liveness.is_monitored(clock::coarse()) {
+            return Ok(());
+        }
+        monitor::resume_if_paused();
+        self.probe(slots)
     }
 
     /// Whether a live process holds `slot`, published or not.

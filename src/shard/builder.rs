@@ -231,6 +231,7 @@ impl TableBuilder {
         fill: impl Fn(&mut Table) -> Result<()>,
     ) -> Result<(Table, bool)> {
         let spec = Spec {
+            version: Spec::NEWEST,
             slots: shape.slots(),
             parameters: shape.parameters(),
             bytes: shape.bytes(),

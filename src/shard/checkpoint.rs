@@ -17,7 +17,7 @@ use super::shared::SharedState;
 use crate::files::{Destination, batches, tensors};
 use crate::kernel::Optimizer;
 use crate::segment::{Awaited, Peer, Role};
-use crate::wait::{Deadline, Poll, Wait, Waiter, retry};
+use crate::wait::{Deadline, Poll, Wait, retry};
 
 use crate::{Error, Result};
 
@@ -98,7 +98,9 @@ impl Table {
         // The last try gives the error that names the other saver.
         let saver = Saver(shared, retry(Deadline::After(TIMEOUT), join_if_free)?.map_or_else(join, Ok)?);
         let gate = shared.gate.close();
-        let mut waiter = Waiter::new(shared.event.clone(), Wait::Adaptive, shared.segment.origin())
+        let mut waiter = shared
+            .segment
+            .waiter(shared.event.clone(), Wait::Adaptive)
             .reporting(saver.1.blocked_on(), Awaited::Shards as u64);
         let (deadline, workers) = (Deadline::After(TIMEOUT), Vec::from_iter(shared.workers_seen()));
         waiter.admit(deadline)?;

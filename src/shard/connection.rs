@@ -45,7 +45,7 @@ pub(super) fn wait(
     let Some(mut slot) = blocker(Poll::Quick)? else { return Ok(()) };
     let is_free = waiter.until(deadline, |poll| {
         if poll == Poll::Probe {
-            shared.probe()?;
+            shared.probe_unless_monitored()?;
         }
         let Some(found) = blocker(poll)? else { return Ok(Some(())) };
         slot = found;
@@ -104,7 +104,9 @@ impl Connection {
                 Err(Error::Busy { .. }) => {}
                 joined => {
                     let (peer, writers) = joined?;
-                    let waiter = Waiter::new(shared.event.clone(), Wait::Adaptive, shared.segment.origin())
+                    let waiter = shared
+                        .segment
+                        .waiter(shared.event.clone(), Wait::Adaptive)
                         .reporting(peer.blocked_on(), Awaited::Shards as u64);
                     let (shared, types) = (shared.clone(), shared.segment.types());
                     return Ok((

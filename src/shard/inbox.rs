@@ -134,7 +134,7 @@ impl<'a> Inbox<'a> {
         if !*is_stopping {
             let poll = |poll| {
                 if poll == Poll::Probe {
-                    lanes.shared.probe()?;
+                    lanes.shared.probe_unless_monitored()?;
                 }
                 if lanes.watch.refresh() {
                     lanes.connect();

@@ -52,8 +52,8 @@ impl<'a> Shard<'a> {
                 (Access::Direct(part, Vec::new()), EventCount::new(peer.blocked_on()))
             }
         };
-        let waiter = Waiter::new(event, Wait::Adaptive, table.segment.origin())
-            .reporting(peer.blocked_on(), Awaited::Message as u64);
+        let waiter =
+            table.segment.waiter(event, Wait::Adaptive).reporting(peer.blocked_on(), Awaited::Message as u64);
         Ok(Self { table, rows: Rows(access), waiter, peer })
     }
 

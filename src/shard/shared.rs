@@ -93,6 +93,10 @@ impl SharedState {
         self.segment.probe(&(0..self.layout.worker_slots().end))
     }
 
+    pub fn probe_unless_monitored(&self) -> Result<()> {
+        self.segment.probe_unless_monitored(&(0..self.layout.worker_slots().end))
+    }
+
     #[inline]
     pub fn is_present(&self, slot: usize) -> bool {
         self.segment.state(slot).is_present()

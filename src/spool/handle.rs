@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use super::layout::{self, CONTROL, FINISHED, LOGS, PEERS, ROOM_EVENT, SENDER_BYTES};
+use super::layout::{self, CONTROL, FINISHED, LOGS, MESSAGE_EVENT, PEERS, ROOM_EVENT, SENDER_BYTES};
 use crate::protocol::mpmc_log::layout::control_bytes;
 use crate::protocol::mpmc_log::{LogBuffer, MpmcLog};
 use crate::segment::layout::{Parameters, Status};
@@ -31,6 +31,7 @@ impl Spool {
         let mut parameters = Parameters::default();
         parameters[0] = most.unwrap_or(u64::MAX);
         let spec = Spec {
+            version: Spec::NEWEST,
             slots: 2 * PEERS,
             parameters,
             bytes: layout::BYTES,
@@ -80,6 +81,12 @@ impl Spool {
         self.queue.sent().saturating_sub(self.queue.taken())
     }
 
+    /// Wakes every waiter, so that each asks whether it is interrupted.
+    pub fn nudge(&self) {
+        self.event(MESSAGE_EVENT).wake_all();
+        self.event(ROOM_EVENT).wake_all();
+    }
+
     /// Declares one item done. The receivers in the slots `own` are taken to have had it, if they have had any.
     /// Returns false if all were done already.
     pub fn finish(&self, own: &[usize]) -> bool {
@@ -104,7 +111,7 @@ impl Spool {
         let finished = self.segment.region().atomic(FINISHED);
         let poll = |poll| {
             if poll == Poll::Probe {
-                self.segment.probe(&RECEIVERS)?;
+                self.segment.probe_unless_monitored(&RECEIVERS)?;
             }
             // Acquire: pairs with `finish`.
             let (done, sent) = (finished.load(Acquire), self.queue.sent());
@@ -119,11 +126,11 @@ impl Spool {
     }
 
     pub(super) fn event(&self, offset: usize) -> EventCount {
-        EventCount::new(self.segment.region().word(offset))
+        EventCount::new(self.segment.region().word(offset)).waking_one(offset == MESSAGE_EVENT)
     }
 
     pub(super) fn waiter(&self, event: usize) -> Waiter {
-        Waiter::new(self.event(event), Wait::Adaptive, self.segment.origin())
+        self.segment.waiter(self.event(event), Wait::Adaptive)
     }
 
     pub(super) fn buffer(&self, sender: usize) -> LogBuffer {

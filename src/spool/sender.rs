@@ -118,7 +118,7 @@ impl SpoolSender {
         }
         let segment = &self.spool.segment;
         if self.waiter.next_poll() == Poll::Probe {
-            segment.probe(&RECEIVERS)?;
+            segment.probe_unless_monitored(&RECEIVERS)?;
         }
         let backlog = self.producer.reclaim(|slot| segment.state(slot).is_present());
         let lap = tail - offset;

@@ -1,7 +1,7 @@
 //! Tells a value whether it has been carried into a child by `fork`, and keeps a descriptor from being.
 
 use std::io;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
@@ -44,6 +44,30 @@ fn wiped_on_fork() -> io::Result<&'static AtomicU64> {
     }
     // SAFETY: it now points to a zero-initialised page that is never unmapped.
     Ok(unsafe { &*PAGE.load(Acquire) })
+}
+
+/// A static value of which a forked child gets a new one. The parent's may have been locked by another thread.
+pub(crate) struct PerProcess<T>(AtomicPtr<(Origin, T)>);
+
+impl<T: Default + Sync> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub fn get(&'static self) -> io::Result<&'static T> {
+        loop {
+            // Acquire: pairs with the exchange below, in whichever thread won it.
+            let current = self.0.load(Acquire);
+            // SAFETY: it is null, or points to a value that is never freed.
+            if let Some((origin, value)) = unsafe { current.as_ref() }
+                && origin.is_here()
+            {
+                return Ok(value);
+            }
+            let fresh = Box::leak(Box::new((Origin::here()?, T::default())));
+            let _ = self.0.compare_exchange(current, fresh, Release, Relaxed);
+        }
+    }
 }
 
 // SeqCst: each side raises its own count and then reads the other's, so at least one of them waits.

@@ -47,6 +47,19 @@ impl Mapping {
         Ok(Self { padding: aligned - raw.as_ptr().addr(), raw })
     }
 
+    /// A zeroed private page, followed by the page at `offset` of `file`, shared.
+    pub fn private_page_before(file: &File, offset: usize) -> io::Result<Self> {
+        let mapping = Self::anonymous(2 * page_bytes())?;
+        let second = NonZeroUsize::new(mapping.raw.as_ptr().addr() + page_bytes());
+        let length = NonZeroUsize::new(page_bytes()).expect("a page has bytes");
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: `MAP_FIXED` replaces only the second page of the new mapping, which nothing uses yet.
+        unsafe {
+            mmap(second, length, protection, MapFlags::MAP_SHARED | MapFlags::MAP_FIXED, file, offset as i64)
+        }?;
+        Ok(mapping)
+    }
+
     /// A page of `file` that keeps its open file description alive in this process, and in no child. It is never read.
     pub fn anchor(file: &File) -> io::Result<Self> {
         let raw = MmapOptions::new().len(1).map_raw_read_only(file)?;

@@ -17,13 +17,13 @@ pub(crate) mod pages;
 mod poll_descriptor;
 pub(crate) mod process;
 mod region;
+pub(crate) mod robust;
 pub(crate) mod sync;
-#[cfg(feature = "binding")]
 pub(crate) mod thread;
 
 #[cfg(any(feature = "shard", loom))]
 pub(crate) use floats::Floats;
-pub(crate) use fork::Origin;
+pub(crate) use fork::{Origin, PerProcess};
 pub(crate) use mapping::HUGE_PAGE_BYTES;
 pub(crate) use poll_descriptor::PollDescriptor;
 pub(crate) use region::{Region, Word};

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
@@ -10,13 +11,15 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 
 pub(crate) struct PollDescriptor {
     both: Epoll,
-    fifo: File,
+    fifo: Arc<File>,
     timer: TimerFd,
+    /// Whether the timer has been started, and not yet been seen to run out.
+    is_scheduled: bool,
 }
 
 impl PollDescriptor {
     /// It starts out readable. `fifo` must not block.
-    pub fn new(fifo: File) -> io::Result<Self> {
+    pub fn new(fifo: Arc<File>) -> io::Result<Self> {
         let timer =
             TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC)?;
         let both = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
@@ -24,20 +27,31 @@ impl PollDescriptor {
             both.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         }
         timer.set(Expiration::OneShot(Duration::from_nanos(1).into()), TimerSetTimeFlags::empty())?;
-        Ok(Self { both, fifo, timer })
+        Ok(Self { both, fifo, timer, is_scheduled: true })
     }
 
-    /// Makes it unreadable until the next write or tick.
-    pub fn silence(&self) {
+    /// Makes it unreadable until the next write, or the scheduled time.
+    pub fn silence(&mut self) {
         // Both reads fail if there is nothing to read, which is as good.
-        let _ = (&self.fifo).read(&mut [0; 4096]);
-        let _ = nix::unistd::read(&self.timer, &mut [0; 8]);
+        let _ = (&*self.fifo).read(&mut [0; 4096]);
+        if self.is_scheduled && nix::unistd::read(&self.timer, &mut [0; 8]).is_ok() {
+            self.is_scheduled = false;
+        }
     }
 
-    /// Starts the timer anew, with these first and later periods.
-    pub fn schedule(&self, first: Duration, later: Duration) {
-        let periods = Expiration::IntervalDelayed(first.into(), later.into());
-        self.timer.set(periods, TimerSetTimeFlags::empty()).expect("the timer and its periods are valid");
+    /// Makes it readable after `delay`, unless the timer is running already.
+    pub fn schedule_if_idle(&mut self, delay: Duration) {
+        if !self.is_scheduled {
+            self.schedule(delay);
+        }
+    }
+
+    /// Makes it readable after `delay`, in place of any earlier such time.
+    pub fn schedule(&mut self, delay: Duration) {
+        self.is_scheduled = true;
+        self.timer
+            .set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty())
+            .expect("the timer and its delay are valid");
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {

@@ -1,15 +1,23 @@
 //! Ending a handle's waits from outside.
 
-use std::sync::Arc;
+use std::fs::File;
+use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
 use super::EventCount;
 use crate::sys::sync::AtomicBool;
 
-/// A spinning waiter reads it, so it shares its cache line with nothing.
-pub(super) type Flag = Arc<CachePadded<AtomicBool>>;
+/// What a waiter shares with its cancellers.
+#[derive(Default)]
+pub(super) struct Flag {
+    /// A spinning waiter reads it, so it shares its cache line with nothing.
+    pub is_cancelled: CachePadded<AtomicBool>,
+    /// The waiter's own wake-up FIFO, once it is pollable.
+    pub fifo: OnceLock<Arc<File>>,
+}
 
 /// Ends a handle's waits, from another thread or from a signal handler.
 ///
@@ -25,17 +33,21 @@ pub(super) type Flag = Arc<CachePadded<AtomicBool>>;
 #[derive(Clone)]
 pub struct Canceller {
     /// Each handle's flag, and the event count on which it sleeps.
-    pub(super) waiters: Vec<(Flag, EventCount)>,
+    pub(super) waiters: Vec<(Arc<Flag>, EventCount)>,
 }
 
 impl Canceller {
     /// Makes the present wait and all later ones fail with [`Error::Cancelled`]. The `try_` calls
     /// go on working. This takes no lock and allocates nothing.
     pub fn cancel(&self) {
-        for (cancelled, event) in &self.waiters {
+        for (flag, event) in &self.waiters {
             // Relaxed: `wake_all` releases it to the `prepare_wait` after which a sleeper checks it.
-            cancelled.store(true, Relaxed);
+            flag.is_cancelled.store(true, Relaxed);
             event.wake_all();
+            if let Some(mut fifo) = flag.fifo.get().map(Arc::as_ref) {
+                // If it is full, it is readable.
+                let _ = fifo.write(&[0]);
+            }
         }
     }
 

@@ -18,6 +18,9 @@
 //! With sparse traffic that would be a second wake-up for every message. So a notification that finds a sleeper sets
 //! `SPARSE`, which makes the next one take the atomic step whoever is there, and lets a sleeper skip its short sleep.
 //!
+//! **Waking one.** Where each piece of work goes to one sleeper, a notification raises the count, leaves the flag, and wakes
+//! one. Only if the kernel finds none does it clear the flag, and then wakes any that have come since.
+//!
 //! **Kills.** Each change is one atomic step, so a kill leaves at worst one needless wake-up, or one sleep that runs to
 //! its timeout.
 
@@ -26,7 +29,7 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::Duration;
 
 use crate::sys::Word;
-use crate::sys::sync::{futex_wait, futex_wake, light_fence};
+use crate::sys::sync::{WokenBy, futex_wait, futex_wake, futex_wake_one, light_fence};
 
 /// Someone sleeps on the futex, or is about to.
 const SLEEPING: u64 = 1;
@@ -49,6 +52,7 @@ impl std::panic::RefUnwindSafe for WakePollers {}
 pub(crate) struct EventCount {
     word: Word,
     wake_pollers: Option<WakePollers>,
+    wakes_one: bool,
 }
 
 /// The word as a sleeper left it.
@@ -64,12 +68,24 @@ impl WaitKey {
 
 impl EventCount {
     pub fn new(word: Word) -> Self {
-        Self { word, wake_pollers: None }
+        Self { word, wake_pollers: None, wakes_one: false }
     }
 
     /// Lets it wake peers that wait in epoll too.
     pub fn waking_pollers(self, wake_pollers: Option<WakePollers>) -> Self {
         Self { wake_pollers, ..self }
+    }
+
+    /// Makes each [`notify`](Self::notify) wake one sleeper, for work that only one can have.
+    pub fn waking_one(self, wakes_one: bool) -> Self {
+        Self { wakes_one, ..self }
+    }
+
+    /// For a sleeper that was woken, and leaves without taking the work.
+    pub(super) fn pass_on(&self) {
+        if self.wakes_one {
+            self.wake_all();
+        }
     }
 
     /// A handle that wakes only the futex, and so may be used in a signal handler.
@@ -88,29 +104,40 @@ impl EventCount {
 
     #[cold]
     fn notify_slowly(&self) {
-        self.advance(|word| if word & SLEEPING != 0 { word | SPARSE } else { word & !SPARSE });
+        let mark_sparse =
+            |word| if word & (SLEEPING | POLLING) != 0 { word | SPARSE } else { word & !SPARSE };
+        if !self.wakes_one {
+            self.wake_all_after(mark_sparse);
+        } else if self.advance(mark_sparse) & SLEEPING != 0 && !futex_wake_one(&self.word) {
+            self.wake_all();
+        }
     }
 
     /// As [`notify`](Self::notify), with no chance of a miss, at the cost of an atomic step each time.
     #[cold]
     pub fn wake_all(&self) {
-        self.advance(|word| word);
+        self.wake_all_after(|word| word);
     }
 
-    fn advance(&self, update_sparse: fn(u64) -> u64) {
-        let served = if self.wake_pollers.is_some() { SLEEPING | POLLING } else { SLEEPING };
-        let next = |word| Some(update_sparse(word).wrapping_add(COUNT_UNIT) & !served);
+    fn wake_all_after(&self, update: impl Fn(u64) -> u64) {
+        if self.advance(|word| update(word) & !SLEEPING) & SLEEPING != 0 {
+            futex_wake(&self.word);
+        }
+    }
+
+    /// Raises the count, and wakes the pollers. Returns the word as it was.
+    fn advance(&self, update: impl Fn(u64) -> u64) -> u64 {
+        let served = if self.wake_pollers.is_some() { POLLING } else { 0 };
+        let next = |word| Some(update(word).wrapping_add(COUNT_UNIT) & !served);
         // Release: pairs with `set_flag`, so a sleeper that prepares after this sees the work.
         // Acquire: pairs with `set_flag` too, so the poller's FIFO is seen to exist.
         let before = self.word.fetch_update(AcqRel, Relaxed, next).unwrap_or_default();
-        if before & SLEEPING != 0 {
-            futex_wake(&self.word);
-        }
         if before & POLLING != 0
             && let Some(WakePollers(wake_pollers)) = &self.wake_pollers
         {
             wake_pollers();
         }
+        before
     }
 
     /// The caller must poll for work after this, and before [`wait`](Self::wait).
@@ -131,8 +158,8 @@ impl EventCount {
     }
 
     /// Returns at once if there has been a notification since `key` was made.
-    pub(super) fn wait(&self, key: WaitKey, timeout: Duration) {
-        futex_wait(&self.word, key.0, timeout);
+    pub(super) fn wait(&self, key: WaitKey, timeout: Duration) -> WokenBy {
+        futex_wait(&self.word, key.0, timeout)
     }
 }
 

@@ -9,8 +9,8 @@ type Check = Rc<dyn Fn(bool) -> bool>;
 
 thread_local!(static CHECK: Cell<Option<Check>> = const { Cell::new(None) });
 
-/// Runs `call`. Its waits ask `is_interrupted` before each sleep, and fail with [`Error::Cancelled`] if so. Every 16 ms
-/// the argument is true, for checks that cost more.
+/// Runs `call`. Its waits ask `is_interrupted` before each sleep, and fail with [`Error::Cancelled`] if so. After a
+/// signal, after a sleep that timed out, and every 16 ms while awake, the argument is true, for checks that cost more.
 #[cfg(feature = "binding")]
 pub fn interruptible<T>(is_interrupted: impl Fn(bool) -> bool + 'static, call: impl FnOnce() -> T) -> T {
     struct Restore(Option<Check>);
@@ -27,4 +27,12 @@ pub(crate) fn check(is_probe: bool) -> Result<()> {
     let check = CHECK.take();
     CHECK.set(check.clone());
     if check.is_some_and(|check| check(is_probe)) { Err(Error::Cancelled) } else { Ok(()) }
+}
+
+/// Whether this thread is inside [`interruptible`].
+pub(super) fn is_possible() -> bool {
+    let check = CHECK.take();
+    let is_set = check.is_some();
+    CHECK.set(check);
+    is_set
 }

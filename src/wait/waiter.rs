@@ -1,13 +1,16 @@
-//! The waiter: spin, then yield, then sleep, and all along ask whether the peers are alive.
+//! The waiter: it spins, then yields or spins on, and then sleeps for longer and longer.
 
 use std::fs::File;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::cancel::Flag;
 use super::event_count::WaitKey;
-use super::{Canceller, Deadline, EventCount, interrupt};
+use super::pacing::{Pacing, Step};
+use super::{Canceller, Deadline, EventCount, Liveness, interrupt, liveness};
+use crate::sys::sync::WokenBy;
 use crate::sys::{Origin, PollDescriptor, Word, clock};
 use crate::{Error, Result};
 
@@ -15,15 +18,16 @@ use crate::{Error, Result};
 const TIMED: bool = !cfg!(loom);
 /// A few microseconds: longer than a round trip between the farthest cores.
 const QUICK_POLLS: u32 = if TIMED { 128 } else { 1 };
-/// A wait that is shorter than this is not worth sleeping through. Two wake-ups must fit in it, or
-/// two peers that have both fallen asleep would never get back to spinning.
-const MAX_YIELDING: Duration = Duration::from_micros(if TIMED { 200 } else { 0 });
-/// The first sleep after arming, which covers a waker that missed the event count.
+/// The first sleep on a key, which covers a waker that missed the flag.
 const FIRST_SLEEP: Duration = Duration::from_micros(250);
-/// How often the kernel is asked about the peers.
-const PROBE_INTERVAL: Duration = Duration::from_millis(12);
-/// A little longer, as the coarse clock lags by up to a tick.
-pub(crate) const SLEEP: Duration = Duration::from_millis(16);
+/// A wait's second sleep, and every later one while something may change unannounced.
+const SLEEP: Duration = Duration::from_millis(16);
+/// How often a waiter that stays awake does what follows such a sleep. The coarse clock lags by up to a tick.
+const TICK: Duration = Duration::from_millis(12);
+/// All later sleeps. They end only so that nothing hangs if a waker is stopped just before it wakes.
+const LONG_SLEEP: Duration = Duration::from_secs(1);
+/// The same under an interpreter, whose interrupt may come just before a sleep, or with no signal.
+const INTERRUPTIBLE_SLEEP: Duration = Duration::from_millis(500);
 
 /// How a handle waits.
 ///
@@ -50,22 +54,29 @@ pub(crate) enum Poll {
     Quick,
     /// Everywhere; the caller may sleep or give up next.
     Full,
-    /// Everywhere, after asking the kernel who is alive.
+    /// Everywhere, and also at what seldom changes: who is alive, and whether the segment has its name.
     Probe,
 }
 
 pub(crate) struct Waiter {
-    event: EventCount,
+    event: Arc<EventCount>,
     mode: Wait,
     origin: Origin,
-    cancelled: Flag,
-    /// How long to yield before sleeping. It follows the length of recent waits.
-    yielding: Duration,
+    flag: Arc<Flag>,
+    /// Whether the flag is another waiter's, so that setting it does not wake this one.
+    obeys_another: bool,
+    pacing: Pacing,
+    /// Without it, probes are made on a timer.
+    liveness: Option<Arc<Liveness>>,
+    /// Its news as of the last probe.
+    news: u64,
+    /// Whether a sleep has timed out since the last probe.
+    has_overslept: bool,
     /// On the coarse clock.
     next_probe: Duration,
     /// Counts waits, so that a handle whose waits are all short still probes now and then.
     waits: u8,
-    /// Once the handle is pollable: its descriptor, and how the event count was last left for it.
+    /// Once the handle is pollable: its descriptor, and the key with which that was last armed.
     descriptor: Option<(PollDescriptor, Option<WaitKey>)>,
     /// The word in which an inspector sees that this peer is blocked, and the code to store there.
     blocked_on: Option<(Word, u64)>,
@@ -75,19 +86,30 @@ pub(crate) struct Waiter {
 
 impl Waiter {
     pub fn new(event: EventCount, mode: Wait, origin: Origin) -> Self {
-        let next_probe = clock::coarse() + PROBE_INTERVAL;
         Self {
-            event,
+            event: Arc::new(event),
             mode,
             origin,
-            cancelled: Flag::default(),
-            yielding: MAX_YIELDING,
-            next_probe,
+            flag: Arc::default(),
+            obeys_another: false,
+            pacing: Pacing::new(),
+            liveness: None,
+            news: 0,
+            has_overslept: false,
+            next_probe: clock::coarse() + TICK,
             waits: 0,
             descriptor: None,
             blocked_on: None,
             deferred: None,
         }
+    }
+
+    /// Lets it rely on a segment's monitor for the news of deaths.
+    pub fn hearing(self, liveness: &Arc<Liveness>) -> Self {
+        if self.origin.is_here() {
+            liveness.subscribe(&self.event);
+        }
+        Self { liveness: Some(liveness.clone()), ..self }
     }
 
     /// Makes long waits store `code` in `word` while they last.
@@ -102,12 +124,13 @@ impl Waiter {
     }
 
     pub fn canceller(&self) -> Canceller {
-        Canceller { waiters: vec![(self.cancelled.clone(), self.event.without_pollers())] }
+        Canceller { waiters: vec![(self.flag.clone(), self.event.without_pollers())] }
     }
 
     /// Makes `canceller` end this waiter's waits too, by the end of a sleep.
     pub fn obey(&mut self, canceller: &Canceller) {
-        self.cancelled = canceller.waiters[0].0.clone();
+        self.flag = canceller.waiters[0].0.clone();
+        self.obeys_another = true;
     }
 
     /// The descriptor that each call that does not wait arms from now on, if it finds nothing.
@@ -116,9 +139,11 @@ impl Waiter {
             return Err(Error::Forked);
         }
         if self.descriptor.is_none() {
-            let descriptor = PollDescriptor::new(make_wake_fifo()?)
+            let fifo = Arc::new(make_wake_fifo()?);
+            let descriptor = PollDescriptor::new(fifo.clone())
                 .map_err(|cause| Error::io("make a pollable descriptor", cause))?;
             self.descriptor = Some((descriptor, None));
+            let _ = self.flag.fifo.set(fifo);
         }
         Ok(self.descriptor.as_ref().expect("just made").0.descriptor())
     }
@@ -138,24 +163,40 @@ impl Waiter {
         }
         if !self.origin.is_here() {
             Err(Error::Forked)
-        } else if self.cancelled.load(Relaxed) && deadline != Deadline::Now {
+        } else if self.flag.is_cancelled.load(Relaxed) && deadline != Deadline::Now {
             Err(Error::Cancelled)
         } else {
             Ok(())
         }
     }
 
-    pub fn is_probe_due(&self) -> bool {
-        TIMED && clock::coarse() >= self.next_probe
+    fn is_monitored(&self, now: Duration) -> bool {
+        self.liveness.as_ref().is_some_and(|liveness| liveness.is_monitored(now))
     }
 
-    /// A full poll, with a probe if one is due.
+    #[inline]
+    pub fn is_probe_due(&self) -> bool {
+        if self.has_overslept || self.liveness.as_ref().is_some_and(|liveness| liveness.news() != self.news) {
+            return true;
+        }
+        let now = clock::coarse();
+        TIMED && now >= self.next_probe && !self.is_monitored(now)
+    }
+
+    /// A full poll, or a probe if one is due.
     pub fn next_poll(&mut self) -> Poll {
         if !self.is_probe_due() {
             return Poll::Full;
         }
-        self.next_probe = clock::coarse() + PROBE_INTERVAL;
+        self.news = self.liveness.as_ref().map_or(0, |liveness| liveness.news());
+        self.has_overslept = false;
+        self.next_probe = clock::coarse() + TICK;
         Poll::Probe
+    }
+
+    /// Whether all that the last poll waits for will come with a wake-up.
+    fn will_be_woken(&self) -> bool {
+        !liveness::take_unannounced() && !self.obeys_another && self.is_monitored(clock::coarse())
     }
 
     /// Calls `poll` until it finds something or fails. Returns nothing once the deadline has passed.
@@ -172,7 +213,7 @@ impl Waiter {
         {
             return Ok(Some(found));
         }
-        self.yield_until(deadline, poll)
+        self.wait(deadline, true, poll)
     }
 
     /// As [`until`](Self::until), for a wait that is not worth spinning for.
@@ -182,60 +223,95 @@ impl Waiter {
         deadline: Deadline,
         poll: impl FnMut(Poll) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let found = self.wait(deadline, poll);
-        self.show(false);
-        found
+        self.wait(deadline, false, poll)
     }
 
     #[inline(never)]
     fn wait<T>(
         &mut self,
         deadline: Deadline,
+        may_spin: bool,
         mut poll: impl FnMut(Poll) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         if deadline == Deadline::Now {
             return self.poll_once(poll);
         }
         self.show(true);
-        let started = Instant::now();
-        // The key of the last sleep, once there has been one.
-        let mut slept_on = None;
+        let mut wait = Waiting::new(deadline, may_spin);
         let found = loop {
-            let effort = self.next_poll();
-            if let Some(found) = poll(effort)? {
-                break Some(found);
+            match poll(self.next_poll()) {
+                Ok(None) => {}
+                found => break found,
             }
-            if effort == Poll::Probe {
-                interrupt::check(true)?;
-            }
-            self.admit(deadline)?;
-            let waited = started.elapsed();
-            if waited >= deadline.timeout() {
-                break None;
-            } else if self.mode == Wait::Spin {
-                if let Some(found) = spin(8 * QUICK_POLLS, &mut poll)? {
-                    break Some(found);
+            let found = match self.next_step(&mut wait) {
+                Ok(Some(Step::Yield)) => {
+                    Pacing::yield_now(wait.started + wait.waited);
+                    continue;
                 }
-            } else if waited < self.yielding {
-                std::thread::yield_now();
-            } else {
-                let key = self.event.prepare_wait();
-                if let Some(found) = poll(Poll::Full)? {
-                    break Some(found);
+                Ok(Some(Step::Spin)) => spin(QUICK_POLLS, &mut poll),
+                Ok(Some(Step::Sleep)) => {
+                    let key = self.event.prepare_wait();
+                    match poll(self.next_poll()) {
+                        Ok(None) => self.sleep(key, &mut wait).map(|()| None),
+                        found => found,
+                    }
                 }
-                self.admit(deadline)?;
-                interrupt::check(false)?;
-                let is_first = slept_on.replace(key) != Some(key);
-                let sleep = if is_first && key.may_be_missed() { FIRST_SLEEP } else { SLEEP };
-                self.event.wait(key, sleep.min(deadline.timeout() - waited));
+                ended => break ended.map(|_| None),
+            };
+            if !matches!(found, Ok(None)) {
+                break found;
             }
         };
-        if slept_on.is_some() {
-            let waited = started.elapsed();
-            self.yielding =
-                if waited < MAX_YIELDING { (2 * waited).min(MAX_YIELDING) } else { self.yielding / 4 };
+        self.finish(&wait, found.as_ref().err());
+        found
+    }
+
+    /// What to do after a poll that found nothing. Returns nothing once the deadline has passed.
+    fn next_step(&mut self, wait: &mut Waiting) -> Result<Option<Step>> {
+        let now = Instant::now();
+        wait.waited = now - wait.started;
+        if TIMED && (wait.is_signalled || wait.waited >= wait.next_tick) {
+            wait.is_signalled = false;
+            wait.next_tick = wait.waited + TICK;
+            interrupt::check(true)?;
         }
-        Ok(found)
+        self.admit(wait.deadline)?;
+        Ok(match self.mode {
+            _ if wait.waited >= wait.deadline.timeout() => None,
+            Wait::Spin => Some(Step::Spin),
+            Wait::Adaptive => Some(self.pacing.step(now, wait.waited, wait.may_spin)),
+        })
+    }
+
+    fn sleep(&mut self, key: WaitKey, wait: &mut Waiting) -> Result<()> {
+        self.admit(wait.deadline)?;
+        interrupt::check(false)?;
+        let is_new_key = wait.last_key.replace(key) != Some(key);
+        let longest = if is_new_key && key.may_be_missed() {
+            FIRST_SLEEP
+        } else if !self.will_be_woken() || wait.waited < SLEEP {
+            SLEEP
+        } else if interrupt::is_possible() {
+            INTERRUPTIBLE_SLEEP
+        } else {
+            LONG_SLEEP
+        };
+        let sleep = longest.min(wait.deadline.timeout() - wait.waited);
+        match self.event.wait(key, sleep) {
+            WokenBy::Change => {}
+            WokenBy::Signal => wait.is_signalled = true,
+            WokenBy::Timeout => self.has_overslept = sleep >= SLEEP,
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, wait: &Waiting, error: Option<&Error>) {
+        let has_slept = wait.last_key.is_some();
+        self.show(false);
+        self.pacing.finish(wait.started, has_slept);
+        if has_slept && error.is_some_and(|error| !matches!(error, Error::Cancelled)) {
+            self.event.pass_on();
+        }
     }
 
     /// A call that does not wait. If it finds nothing, it arms the handle's descriptor.
@@ -246,11 +322,39 @@ impl Waiter {
             return found;
         }
         descriptor.silence();
-        let key = Some(self.event.prepare_poll());
-        if std::mem::replace(last_key, key) != key {
-            descriptor.schedule(FIRST_SLEEP, SLEEP);
+        let key = self.event.prepare_poll();
+        let is_new_key = last_key.replace(key) != Some(key);
+        let found = found.and_then(|_| poll(self.next_poll()));
+        // After an error there may be more to report, and its caller need not try again at once.
+        let needs_timer = !self.will_be_woken() || found.is_err();
+        let (descriptor, _) = self.descriptor.as_mut().expect("checked above");
+        if is_new_key && key.may_be_missed() {
+            descriptor.schedule(FIRST_SLEEP);
+        } else if needs_timer {
+            descriptor.schedule_if_idle(SLEEP);
         }
-        found.and_then(|_| poll(Poll::Full))
+        found
+    }
+}
+
+/// One call's wait, from its first yield or sleep.
+struct Waiting {
+    deadline: Deadline,
+    may_spin: bool,
+    started: Instant,
+    /// As of the last step.
+    waited: Duration,
+    /// When to ask next whether it is interrupted, unless a signal has come.
+    next_tick: Duration,
+    is_signalled: bool,
+    /// The key of the last sleep, once there has been one.
+    last_key: Option<WaitKey>,
+}
+
+impl Waiting {
+    fn new(deadline: Deadline, may_spin: bool) -> Self {
+        let (started, waited) = (Instant::now(), Duration::ZERO);
+        Self { deadline, may_spin, started, waited, next_tick: TICK, is_signalled: false, last_key: None }
     }
 }
 

@@ -50,7 +50,13 @@ fn inspect_shows_peers_and_positions_and_changes_nothing() {
     direct(&receiver, "receiver q");
     stopped.stop();
     receiver.await_sleep();
-    let (pids, before) = ([receiver.pid(), stopped.pid(), dead.kill()], fs::read(stage.path("q")).unwrap());
+    let pids = [receiver.pid(), stopped.pid(), dead.kill()];
+    // The receiver's monitor marks the death in slot 2, and then wakes the receiver.
+    crate::common::wait_until("the death is marked", || {
+        fs::read(stage.path("q")).unwrap()[36_864 + 2 * 128] == 3
+    });
+    receiver.await_sleep();
+    let before = fs::read(stage.path("q")).unwrap();
 
     let segment = stage.json("inspect q");
     assert_eq!(column(&segment["peers"], "pid"), json!(pids));
@@ -60,7 +66,7 @@ fn inspect_shows_peers_and_positions_and_changes_nothing() {
     assert_eq!(column(&segment["rings"], "unread"), json!([3, 1]));
     assert_has(
         &stage.ok("inspect q"),
-        &["queue, format version 1", "1 Tick{id:u64,price:f64}", &format!("1 sender {}", pids[1])],
+        &["queue, format version 2", "1 Tick{id:u64,price:f64}", &format!("1 sender {}", pids[1])],
     );
     for line in ["ls", "dump q", "metrics", "gc", "gc --dry-run"] {
         stage.ok(line);

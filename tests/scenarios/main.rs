@@ -10,6 +10,7 @@ mod broadcast;
 mod crashes;
 mod files;
 mod isolation;
+mod liveness;
 mod messages;
 mod puppet;
 mod service;
@@ -21,6 +22,8 @@ common::roles!(
     crashes::fork_with_handles,
     isolation::fill_a_small_filesystem,
     isolation::obey_as_user,
+    liveness::exec_as_a_sender,
+    liveness::take_tasks,
     messages::count_page_faults,
     service::obey_as_client,
     service::obey_as_server,

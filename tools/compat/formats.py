@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -142,7 +143,7 @@ def host() -> None:
         caller, request = server.recv()
         server.reply(caller, request[::-1])
         spool.join()
-        meet(0)
+        meet(1)
         expect(table.pull([1]).tolist(), [[5.0, 6.0]])
 
 
@@ -174,7 +175,10 @@ def visit() -> None:
         assert np.array_equal(np.asarray(spool.get()), np.full(SPILLED_BYTES, 7, np.uint8))
         spool.task_done()
         spool.task_done()
-    meet(1)
+    # The release must create the group, since it refuses newer versions. Rank 0 creates the buffers.
+    while not (SEGMENTS / "group").exists():
+        time.sleep(0.01)
+    meet(0)
 
 
 if __name__ == "__main__":

@@ -298,6 +298,8 @@ fn a_holders_reads_are_over_whoever_moves_the_head() {
 fn of_two_acknowledgements_at_once_one_moves_the_head_over_both() {
     check_without_fences(3, || {
         let (queue, sender) = Queue::new(2);
+        // Over the first padding. Otherwise each would move the head, and so see the other's state anyway.
+        queue.worker(2).search.reader.rewind();
         let guards = [0, 1].map(|slot| queue.worker(slot).search.try_take().unwrap());
         guards
             .map(|guard| thread::spawn(move || guard.ack()))

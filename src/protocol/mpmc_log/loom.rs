@@ -278,14 +278,12 @@ fn a_later_record_is_never_taken_for_padding() {
         let spool = Spool::new(u64::MAX);
         assert!(spool.sender(1).send(1, SMALL));
         let (mut sender, mut receiver) = (spool.sender(0), spool.receiver(0));
-        let taking = thread::spawn(move || {
-            assert_eq!(receiver.take(), Some(1));
-            receiver
-        });
+        let queue = spool.queue.clone();
         let sending = thread::spawn(move || assert!(sender.send(2, LARGE)));
-        let helping = thread::spawn(move || assert!(spool.queue.sent() >= 1));
-        [sending, helping].into_iter().for_each(|thread| thread.join().unwrap());
-        assert_eq!(taking.join().unwrap().drain(), [2]);
+        let helping = thread::spawn(move || assert!(queue.sent() >= 1));
+        let taking = thread::spawn(move || assert_eq!(receiver.take(), Some(1)));
+        [sending, helping, taking].into_iter().for_each(|thread| thread.join().unwrap());
+        assert_eq!(spool.queue.log_word(0, log::HEAD).load(Relaxed), 0);
     });
 }
 

@@ -74,6 +74,7 @@ impl Lane {
     pub fn reader(&self, token: &SlotToken) -> Result<Reader, Damage> {
         let ownership = token.own(self.receiver_slot, &self.trailer, CURSOR);
         Reader::new(ownership, token.origin(), self.data.clone(), self.cursor(), self.room())
+            .map(Reader::evicting)
     }
 
     /// Whether any message is unread. Nobody may be writing. A damaged lane counts as unread.

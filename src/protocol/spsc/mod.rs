@@ -43,6 +43,7 @@
 mod claim;
 pub(super) mod cursor;
 pub(super) mod data;
+mod eviction;
 mod lane;
 pub(crate) mod layout;
 #[cfg(all(test, loom))]

@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use super::cursor::{Cursor, ReadPosition, Room};
 use super::data::{Damage, Data, Record, check_position};
+use super::eviction::Eviction;
 use super::pins::{Pinned, Pins};
 use crate::message::record::{HEADER_BYTES, Header};
 use crate::segment::Ownership;
@@ -42,6 +43,7 @@ pub(crate) struct Reader {
     last_back_off: u64,
     /// How many messages had been read then.
     messages_at_back_off: u64,
+    eviction: Eviction,
 }
 
 impl Reader {
@@ -70,7 +72,14 @@ impl Reader {
             manually_released: None,
             last_back_off: 0,
             messages_at_back_off: next.messages,
+            eviction: Eviction::never(),
         })
+    }
+
+    /// Lets it flush what it has read, if that makes a stream faster. Not for a ring that others read too.
+    pub(super) fn evicting(mut self) -> Self {
+        self.eviction = Eviction::new(&self.data, self.head);
+        self
     }
 
     /// Where the next record starts.
@@ -120,6 +129,7 @@ impl Reader {
     /// Lets the peeks find what comes next, if it is small.
     #[inline]
     pub fn begin_turn(&mut self) {
+        self.eviction.follow(&self.data, self.next.position);
         self.stop = (self.next.position + TURN_BYTES).min(self.data.lap_end(self.next.position));
     }
 
@@ -153,6 +163,7 @@ impl Reader {
     #[inline]
     pub fn seek(&mut self) -> Result<Option<Record>, Damage> {
         let start = self.next.position;
+        self.eviction.follow(&self.data, start);
         while let Some(record) = self.data.record(self.next.position)? {
             if !record.is_padding() {
                 self.stop =

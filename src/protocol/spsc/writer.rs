@@ -11,7 +11,7 @@ use crate::segment::Ownership;
 use crate::sys::cache::prefetch_for_writing;
 use crate::sys::sync::AtomicU64;
 use crate::sys::{Origin, Region};
-use crate::wait::{Deadline, EventCount, Poll, Waiter};
+use crate::wait::{Deadline, EventCount, Poll, Waiter, expect_no_notification};
 use crate::{Error, Result};
 
 /// Stores complete in order, so a line that the receiver still shares would stall all behind it.
@@ -59,6 +59,8 @@ pub(crate) struct Writer<F> {
     room: Room,
     /// The head that makes it worth going on, after a failure to make room.
     wanted: u64,
+    /// The least head with which it could go on at all.
+    needed: u64,
 }
 
 impl<F: FlowControl> Writer<F> {
@@ -74,7 +76,19 @@ impl<F: FlowControl> Writer<F> {
         // A predecessor may have died inside a claim.
         data.header_word(tail).store(0, Relaxed);
         let writable = Arc::new(Writable { data: data.clone(), origin, _ownership: ownership });
-        Self { data, writable, tail, limit: tail, align_mask: 7, origin, flow, event, room, wanted: 0 }
+        Self {
+            data,
+            writable,
+            tail,
+            limit: tail,
+            align_mask: 7,
+            origin,
+            flow,
+            event,
+            room,
+            wanted: 0,
+            needed: 0,
+        }
     }
 
     /// Aligns every payload to at least `align`.
@@ -174,7 +188,8 @@ impl<F: FlowControl> Writer<F> {
         self.limit = free_until.min(largest.max(end)).min(self.data.lap_end(self.tail));
         if free_until < end {
             // Going on at the first free byte would cost a wake, or a cache miss, for each message.
-            self.wanted = (end - capacity).max(self.tail.saturating_sub(capacity / 2));
+            self.needed = end - capacity;
+            self.wanted = self.needed.max(self.tail.saturating_sub(capacity / 2));
             self.room.want(self.wanted);
         }
         free_until >= end
@@ -198,21 +213,33 @@ impl<F: FlowControl> Writer<F> {
         if self.make_room(bytes, align)? {
             return Ok(true);
         }
+        // Once a wait has lasted until a probe, any room will do, in case the receiver has stopped short of `wanted`.
+        let mut takes_any_room = false;
         let found = waiter.until(deadline, |poll| {
             if poll != Poll::Quick {
                 check_peers(poll)?;
             }
-            // A probe settles for any room, in case the receiver has stopped short of `wanted`.
-            let mut takes_any_room = poll == Poll::Probe;
-            // A try that fails may raise `wanted`. The head is then read again, since a receiver
-            // that got there first did not notify.
-            while std::mem::take(&mut takes_any_room) || self.head() >= self.wanted {
+            takes_any_room |= poll == Poll::Probe;
+            // A try that fails may change `wanted`. The head is then read again, since a receiver that got there first
+            // did not notify.
+            loop {
+                if takes_any_room && self.wanted != self.needed {
+                    self.wanted = self.needed;
+                    self.room.want(self.wanted);
+                }
+                if self.head() < self.wanted {
+                    // A call that does not wait ends with a try that asks for much room again.
+                    if !takes_any_room || deadline == Deadline::Now {
+                        expect_no_notification();
+                    }
+                    return Ok(None);
+                }
                 if self.make_room(bytes, align)? {
                     return Ok(Some(()));
                 }
             }
-            Ok(None)
         })?;
+
         Ok(found.is_some() || self.make_room(bytes, align)?)
     }
 

@@ -6,6 +6,7 @@
 //! | a slot's state: status, deaths, generation | its lock's holder; and anyone, from attached to dead, by compare-and-swap |
 //! | a slot's identity, and that of its last dead peer | its lock's holder, before it is attached |
 //! | a slot's count of reported deaths | the receivers of a durable channel; a lost store only repeats a report |
+//! | a slot's life word | its lock's holder; the kernel, when that dies. `monitor` has its use |
 //! | the count of changes; the slots ever used | anyone, by one atomic step |
 //!
 //! ```text
@@ -25,7 +26,7 @@
 //! | the fence before a new identity | the fence in `dead_identity` | that the dead one's name has moved |
 //!
 //! **Kills.** Before a peer is attached, it leaves a slot that is simply free again. Between a change of state and
-//! raising the count, it leaves a change that the others find with their next probe, which always scans.
+//! raising the count, it leaves a change that the others find at their next probe, which always scans.
 
 #[cfg(all(test, loom))]
 mod loom;

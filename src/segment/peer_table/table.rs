@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::segment::layout::{Identity, MEMBERSHIP, SLOT_BYTES, SLOTS_USED, State, Status, slot};
-use crate::sys::sync::{AtomicU64, fence};
+use crate::sys::robust::Owner;
+use crate::sys::sync::{AtomicU64, fence, futex_wake};
+use crate::sys::thread::Futex;
 use crate::sys::{Region, Word};
 
 #[derive(Clone)]
@@ -34,7 +36,7 @@ impl PeerTable {
     }
 
     /// A count that goes up after each change of state.
-    pub(super) fn changes(&self) -> u64 {
+    pub(in crate::segment) fn changes(&self) -> u64 {
         // Acquire: pairs with `announce`.
         self.changes.load(Acquire)
     }
@@ -42,6 +44,16 @@ impl PeerTable {
     #[inline(always)]
     pub(super) fn has_changed_since(&self, changes: u64) -> bool {
         self.changes.load(Relaxed) != changes
+    }
+
+    /// For sleeping until the count is no longer `changes`.
+    pub(in crate::segment) fn changes_futex(&self, changes: u64) -> Futex {
+        Futex::new(&*self.changes, changes as u32)
+    }
+
+    /// What the kernel says of the thread that owns a slot's life word. It is only a hint, so it orders nothing.
+    pub(in crate::segment) fn life(&self, slot: usize) -> Owner {
+        Owner::of(self.word(slot, slot::LIFE).load(Relaxed) as u32)
     }
 
     /// Those of `slots` that anyone may ever have taken.
@@ -73,9 +85,10 @@ impl PeerTable {
         }
     }
 
-    fn announce(&self) {
+    pub(in crate::segment) fn announce(&self) {
         // Release: pairs with `changes`.
         self.changes.fetch_add(1, Release);
+        futex_wake(&self.changes);
     }
 
     /// If the slot's last peer did not close, records its death and moves its identity aside. The caller holds the
@@ -90,6 +103,7 @@ impl PeerTable {
             self.slots.store(slot * SLOT_BYTES + slot::DEAD_IDENTITY, self.identity(slot).as_bytes());
             self.change(slot, state, state.with(Status::Replaced));
         }
+        self.word(slot, slot::LIFE).store(0, Relaxed);
     }
 
     /// Makes the caller the slot's peer. It holds the lock, and has called [`replace_dead`](Self::replace_dead).

@@ -11,6 +11,8 @@ pub(crate) use atomics::{AtomicBool, AtomicU64, fence};
 use loom::cell::UnsafeCell;
 use loom::thread::{self, Thread};
 
+use super::sync::WokenBy;
+
 /// For each word of a mapping, an atomic, and a cell on which loom detects racing payload access.
 pub(super) struct Shadow {
     start: usize,
@@ -132,9 +134,10 @@ pub(crate) fn light_fence() {
     }
 }
 
-pub(crate) fn futex_wait(word: &AtomicU64, expected: u64, _timeout: Duration) {
+pub(crate) fn futex_wait(word: &AtomicU64, expected: u64, _timeout: Duration) -> WokenBy {
     if SLEEP.get() == Sleep::TimesOut {
-        return thread::yield_now();
+        thread::yield_now();
+        return WokenBy::Change;
     }
     // The kernel compares the newest value, which in loom only a read-modify-write sees. Loom does
     // not switch threads between that and the push.
@@ -143,10 +146,19 @@ pub(crate) fn futex_wait(word: &AtomicU64, expected: u64, _timeout: Duration) {
             .with_borrow_mut(|sleepers| sleepers.push((std::ptr::from_ref(word).addr(), thread::current())));
         thread::park();
     }
+    WokenBy::Change
 }
 
 pub(crate) fn futex_wake(word: &AtomicU64) {
     let address = std::ptr::from_ref(word).addr();
     let woken: Vec<_> = SLEEPERS.with_borrow_mut(|all| all.extract_if(.., |one| one.0 == address).collect());
     woken.into_iter().for_each(|(_, sleeper)| sleeper.unpark());
+}
+
+pub(crate) fn futex_wake_one(word: &AtomicU64) -> bool {
+    let address = std::ptr::from_ref(word).addr();
+    // A step at which loom may switch threads, as the kernel may before the call.
+    word.fetch_add(0, Relaxed);
+    let woken = SLEEPERS.with_borrow_mut(|all| all.extract_if(.., |one| one.0 == address).next());
+    woken.map(|(_, sleeper)| sleeper.unpark()).is_some()
 }
