@@ -61,10 +61,10 @@ fn in_a_group(pause: Duration) -> Duration {
     })
 }
 
-/// The receiver's share of a core, in percent.
+/// The receiving process's share of a core, in percent.
 fn cpu(interval_ms: u64) -> f64 {
     let (mut receiver, mut sender) = connect(interval_ms);
-    let used = || Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap());
+    let used = || Duration::from(ClockId::CLOCK_PROCESS_CPUTIME_ID.now().unwrap());
     let (before, started) = (used(), Instant::now());
     while let Some(left) = Duration::from_secs(5).checked_sub(started.elapsed()) {
         assert!(matches!(receiver.recv_timeout::<u64>(left), Ok(_) | Err(Error::TimedOut { .. })));

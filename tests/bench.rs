@@ -7,13 +7,15 @@ use std::process::Command;
 use serde_json::Value;
 
 fn bench(arguments: &str) -> (Vec<Value>, tempfile::TempDir) {
+    run(&format!("{arguments} --passes 1"))
+}
+
+fn run(arguments: &str) -> (Vec<Value>, tempfile::TempDir) {
     let (segments, files) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let mut command = Command::new(env!("CARGO_BIN_EXE_ringshard"));
     command.current_dir(&files).env("RINGSHARD_DIR", segments.path());
-    let output = command
-        .args(format!("bench {arguments} --json --passes 1 --duration 5ms").split(' '))
-        .output()
-        .unwrap();
+    let output =
+        command.args(format!("bench {arguments} --json --duration 5ms").split(' ')).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     assert_eq!(segments.path().read_dir().unwrap().count(), 0);
     (serde_json::from_slice::<Value>(&output.stdout).unwrap()["results"].as_array().unwrap().clone(), files)
@@ -52,6 +54,19 @@ fn every_kind_carries_every_shape_of_work() {
     ] {
         assert_eq!(bench(&case).0.len(), count, "{case}");
     }
+}
+
+#[test]
+fn idle_cost_is_measured_by_senders_and_by_channels() {
+    let (results, _) = run("idle --count 1,50");
+    let shape = |result: &Value| ["channels", "senders"].map(|key| result[key].as_u64().unwrap());
+    assert_eq!(Vec::from_iter(results.iter().map(shape)), [[1, 1], [1, 50], [50, 1]]);
+    assert!(results.iter().all(|result| result["core_share"].is_f64()));
+}
+
+#[test]
+fn a_round_trip_is_measured_beside_busy_loops() {
+    assert_eq!(bench("latency --busy --transport ringshard,unix-socket --wait sleep").0.len(), 2);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 """The Python package beside its peers: two processes, interleaved passes, and their medians."""
 
 import argparse
+import contextlib
 import ctypes
 import json
 import multiprocessing
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -78,7 +79,8 @@ def messages(rank: int, _queues: Any) -> Iterator[Case]:
 
 def queues(rank: int, pairs: Any) -> Iterator[Case]:
     """One process puts as fast as it can, and the other gets and checks."""
-    array = np.zeros(1 << 20, np.float32)
+    # Pages that were never written would all be the one page of zeros, which flatters a copy.
+    array = np.arange(1 << 20, dtype=np.float32)
 
     def small(queue: Any) -> Work:
         def work(count: int) -> None:
@@ -94,7 +96,7 @@ def queues(rank: int, pairs: Any) -> Iterator[Case]:
         def work(count: int) -> None:
             for _ in range(count):
                 if rank:
-                    assert queue.get()[-1] == 0
+                    assert np.array_equal(queue.get(), array)
                 else:
                     queue.put(array)
 
@@ -193,14 +195,28 @@ def floor_ns() -> int:
     return int(json.loads(subprocess.check_output(probe, stderr=subprocess.DEVNULL))["results"][0]["p50_ns"])
 
 
+@contextlib.contextmanager
+def busy_loops(cores: Iterable[int]) -> Iterator[None]:
+    # Each ends by itself if this process is killed.
+    loop = f"while kill -0 {os.getpid()}; do i=0; while [ $((i += 1)) -lt 100000 ]; do :; done; done"
+    loops = [subprocess.Popen(["taskset", "-c", str(core), "sh", "-c", loop]) for core in cores]
+    try:
+        yield
+    finally:
+        for process in loops:
+            process.kill()
+            process.wait()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=",".join(SUITES), help="some of %(default)s")
     parser.add_argument("--passes", type=int, default=7)
+    parser.add_argument("--busy", action="store_true", help="run a shell loop on each core meanwhile")
     args, context = parser.parse_args(), multiprocessing.get_context("spawn")
     pairs = [(ringshard.Queue[Any](size), context.Queue(size)) for size in (0, 4)]
     print(f"{'microseconds for each':38}{'ringshard':>12}{'peer':>12}{'ratio':>10}  floor", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, busy_loops(os.sched_getaffinity(0) if args.busy else []):
         torch.multiprocessing.spawn(play, (f"file://{folder}/store", pairs, args), nprocs=2)
 
 

@@ -93,3 +93,15 @@ pub fn now_ns() -> u64 {
     let now = ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock");
     now.tv_sec() as u64 * 1_000_000_000 + now.tv_nsec() as u64
 }
+
+/// The CPU time of all this process's threads.
+pub fn cpu_time() -> io::Result<std::time::Duration> {
+    Ok(ClockId::CLOCK_PROCESS_CPUTIME_ID.now()?.into())
+}
+
+/// Lets this process and its children open as many descriptors as the hard limit allows.
+pub fn raise_descriptor_limit() -> io::Result<()> {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
+}

@@ -11,10 +11,15 @@ pub struct Cores {
     /// Leave the processes to the scheduler
     #[arg(long, conflicts_with = "cores")]
     no_pin: bool,
+    /// Run an endless shell loop on each core meanwhile
+    #[arg(long)]
+    busy: bool,
 }
 
 impl Cores {
-    pub fn machine(&self, processes: usize) -> Result<Machine, Usage> {
-        Machine::new(&self.cores, !self.no_pin, processes).map_err(|error| Usage(error.to_string()))
+    pub fn machine(&self, processes: usize) -> anyhow::Result<Machine> {
+        let machine =
+            Machine::new(&self.cores, !self.no_pin, processes).map_err(|error| Usage(error.to_string()))?;
+        if self.busy { machine.keep_busy() } else { Ok(machine) }
     }
 }

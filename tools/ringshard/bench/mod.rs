@@ -4,6 +4,7 @@ mod baselines;
 mod collectives;
 mod cores;
 mod harness;
+mod idle;
 mod messaging;
 mod naive;
 mod plot;
@@ -26,6 +27,7 @@ pub enum Bench {
     Collectives(collectives::Collectives),
     Shard(shard::Shard),
     Resources(resources::Arithmetic),
+    Idle(idle::Idle),
 }
 
 impl Bench {
@@ -36,6 +38,7 @@ impl Bench {
             Self::Collectives(collectives) => collectives.run(),
             Self::Shard(shard) => shard.run(),
             Self::Resources(resources) => resources.run(),
+            Self::Idle(idle) => idle.run(),
         }
     }
 }
@@ -43,6 +46,7 @@ impl Bench {
 /// If a benchmark started this process, does its work and exits.
 pub fn run_if_child() {
     shard::pin_if_child();
+    idle::hold_if_child();
     harness::run::report_if_child("collectives", collectives::run_rank);
     harness::run::run_case_if_child(|scope, case, part| match case.transport.as_str() {
         "ringshard" => harness::rings::run(scope, case, part),

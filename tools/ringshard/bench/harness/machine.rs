@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
+use ringshard::launch::Job;
 use ringshard::resources::{Lease, Ledger};
 use serde::Serialize;
 
@@ -25,10 +26,14 @@ pub struct Machine {
     /// Process `n` of a case is pinned to the `n`th, if there are enough.
     pub cores: Vec<usize>,
     pub is_pinned: bool,
+    /// Whether a busy loop runs on each of those cores.
+    pub is_busy: bool,
     /// One reading, which every latency includes.
     pub clock_ns: f64,
     #[serde(skip)]
     _lease: Option<Lease>,
+    #[serde(skip)]
+    _busy_loops: Option<Job>,
 }
 
 /// Leases these cores, or else this many.
@@ -76,13 +81,29 @@ impl Machine {
             kernel: fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().to_owned(),
             cores,
             is_pinned: pinned,
+            is_busy: false,
             _lease: lease,
+            _busy_loops: None,
             clock_ns: (0..20).map(clock).min().unwrap_or(0) as f64 / 1000.0,
         })
     }
 
-    /// The share of the first two cores that other programs use, over a moment.
+    /// Runs an endless shell loop on each core for as long as the result lives, as on a host that is training.
+    pub fn keep_busy(self) -> Result<Self> {
+        let mut loops = Job::new("busy", None)?;
+        for &core in &self.cores {
+            let mut command = std::process::Command::new("sh");
+            command.args(["-c", "while :; do :; done"]).stdin(std::process::Stdio::null());
+            loops.spawn_as_given(format!("busy loop {core}"), command, &[core])?;
+        }
+        Ok(Self { is_busy: true, _busy_loops: Some(loops), ..self })
+    }
+
+    /// The share of the first two cores that other programs use, over a moment. The busy loops hide any.
     pub fn load(&self) -> Result<f64> {
+        if self.is_busy {
+            return Ok(0.0);
+        }
         let ticks = || -> Result<(u64, u64)> {
             let (mut idle, mut all) = (0, 0);
             for line in fs::read_to_string("/proc/stat")?.lines() {
@@ -157,9 +178,10 @@ impl std::fmt::Display for Machine {
         let shown = cores.iter().take(8).map(usize::to_string).collect::<Vec<_>>().join(",");
         let (more, pinned) =
             (if cores.len() > 8 { ",..." } else { "" }, if *pinned { "pinned to" } else { "unpinned on" });
+        let busy = if self.is_busy { ", each with a busy loop" } else { "" };
         write!(
             f,
-            "{cpu}, Linux {kernel}, {pinned} cores {shown}{more}; reading the clock costs {clock_ns:.0} ns"
+            "{cpu}, Linux {kernel}, {pinned} cores {shown}{more}{busy}; reading the clock costs {clock_ns:.0} ns"
         )
     }
 }

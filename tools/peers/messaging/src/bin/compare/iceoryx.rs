@@ -68,7 +68,7 @@ pub fn run(scope: &Scope, case: &Case, part: Part) -> Result<Outcome> {
         let service =
             service.enable_safe_overflow(false).history_size(0).max_publishers(1).max_subscribers(1);
         // As many bytes in flight as ringshard has, and at least three messages.
-        let buffer = ((1 << 20) / case.size).clamp(3, 4096);
+        let buffer = ((1 << 20) / case.size).max(3);
         anyhow::Ok(
             service
                 .payload_alignment(Alignment::new(64).expect("a power of two"))

@@ -28,6 +28,9 @@ struct Options {
     size: Vec<usize>,
     #[arg(long, value_delimiter = ',', default_value = "ringshard,floor,aeron-ipc,aeron-ring,iceoryx2")]
     only: Vec<String>,
+    /// Run an endless shell loop on each core meanwhile
+    #[arg(long)]
+    busy: bool,
 }
 
 fn main() -> Result<()> {
@@ -39,6 +42,7 @@ fn main() -> Result<()> {
         _ => harness::rings::run(scope, case, part),
     });
     let (options, machine) = (Options::parse(), Machine::new(&[], true, 2)?);
+    let machine = if options.busy { machine.keep_busy()? } else { machine };
     println!("{machine}");
     let throughputs = options.size.iter().map(|&size| (Measure::Throughput, size));
     for (measure, size) in [(Measure::RoundTrip { rate: None }, 32)].into_iter().chain(throughputs) {
