@@ -3,9 +3,10 @@
 
 usage: tools/orderings.py [PART_OF_A_PATH]
 
-An acquire or a release becomes relaxed, each half by itself, and a full fence becomes an acquire and a release. One build
-serves for all, through the switch in src/sys/model/atomics.rs. An ordering that survives, or that no model reaches, needs a
-reason in tools/orderings.txt. The exit code is 1 if one lacks it, or if a reason is given for one that is caught.
+An acquire or a release becomes relaxed, each half by itself, and a full fence becomes an acquire and a
+release. One build serves for all, through the switch in src/sys/model/atomics.rs. An ordering that survives,
+or that no model reaches, needs a reason in tools/orderings.txt. The exit code is 1 if one lacks it, or if a
+reason is given for one that is caught.
 """
 
 import json
@@ -43,7 +44,7 @@ def run(program: str, model: str, **variables: str) -> subprocess.CompletedProce
 
 
 def name_of(file: str, line: int, half: str) -> str:
-    """A name that outlasts edits elsewhere in the file: the path, the function, the call's text and the half."""
+    """A name that outlasts edits elsewhere: the path, the function, the call's text and the half."""
     lines = (ROOT / file).read_text().splitlines()[:line]
     functions = re.findall(r"\bfn (\w+)", "\n".join(lines))
     return f"{file.removeprefix('src/')} | {functions[-1]} | {lines[-1].strip()} | {half}"
