@@ -213,7 +213,12 @@ impl Receiver {
             return if is_wanted { Ok(()) } else { Err(types.wrong_type(wanted, id, bytes)) };
         }
         inbox.prepare_to_wait(deadline != Deadline::Now);
-        if waiter.until(deadline, |poll| Ok(inbox.has_record(poll)?.then_some(())))?.is_some() {
+        let found = waiter.until(
+            deadline,
+            #[inline(always)]
+            |poll| Ok(inbox.has_record(poll)?.then_some(())),
+        );
+        if found?.is_some() {
             return Ok(());
         }
         let kept = inbox.readers.iter().map(Reader::kept).fold(0, u64::saturating_add);
