@@ -191,9 +191,9 @@ def lateness():
     dist.barrier()
 
 
-def trained(group):
+def trained(group, sparse):
     torch.manual_seed(dist.get_rank())
-    layers = torch.nn.EmbeddingBag(20, 8, sparse=True), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1)
+    layers = torch.nn.EmbeddingBag(20, 8, sparse=sparse), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1)
     model = DistributedDataParallel(torch.nn.Sequential(*layers), process_group=group)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     data = torch.utils.data.TensorDataset(torch.randint(20, (80, 3)), torch.randn(80, 1))
@@ -205,7 +205,9 @@ def trained(group):
 
 
 def ddp():
-    torch.testing.assert_close(trained(None), trained(dist.new_group(backend="gloo")))
+    # Gloo gets dense gradients: with sparse ones under DDP, PyTorch 2.13 now and then corrupts its own heap.
+    gloo = dist.new_group(backend="gloo")
+    torch.testing.assert_close(trained(None, sparse=True), trained(gloo, sparse=False))
 
 
 def everything():
