@@ -147,7 +147,7 @@ pub enum Error {
         message: String,
     },
     /// The operating system refused.
-    #[error("cannot {action}: {cause}")]
+    #[error("cannot {action}: {cause}{}", crate::sys::limits::remedy(cause))]
     #[non_exhaustive]
     Io {
         /// What was tried, such as `open "ticks"`.

@@ -38,7 +38,7 @@ pub mod word2vec;
 pub use channel::Async;
 pub use channel::{
     Broadcast, Caller, Claim, Client, ExternalLane, FrameClaim, Kept, OwnedClaim, Queue, Received, Receiver,
-    Replier, RequestId, Selectable, Sender, Server, Service, Task, WorkQueue, WorkReceiver, select,
+    Replier, RequestId, Selectable, Selector, Sender, Server, Service, Task, WorkQueue, WorkReceiver, select,
 };
 pub use error::{Error, PeerInfo, PeerState, Result};
 pub use message::{Frame, Framer, Message, Untyped};

@@ -1,63 +1,49 @@
-"""Waiting for a channel's descriptor under asyncio."""
+"""Waiting for channels under asyncio."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
-from . import _native
 from ._errors import Empty, Full
+from ._native import Selector
 
 _T = TypeVar("_T")
-# How soon a wait ends if its end is closed meanwhile, which makes no descriptor readable.
-_CLOSE_CHECK_S = 0.25
+# Adds an end to a selector under a key, and says whether its next change will bring that key.
+Watch = Callable[[Selector, int], bool]
 
 
 class _Waits:
-    """The waits of one event loop. They share a timer, so that any number costs the same when idle."""
+    """The waits of one event loop. They share a selector, so that they cost nothing while they are idle."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
-        self.futures: set[asyncio.Future[None]] = set()
-        self.closed_count = _native.closed_count()
-        self.timer = loop.call_later(_CLOSE_CHECK_S, self._check)
+        self.selector = Selector()
+        self.futures: dict[int, set[asyncio.Future[None]]] = {}
+        loop.add_reader(self.selector.fileno(), self._wake)
 
-    def _check(self) -> None:
-        if self.closed_count != (count := _native.closed_count()):
-            self.closed_count = count
-            for future in self.futures:
-                _finish(future)
-        self.timer = self.loop.call_later(_CLOSE_CHECK_S, self._check)
+    def _wake(self) -> None:
+        for key in self.selector.take_woken():
+            for future in self.futures.pop(key, ()):
+                if not future.done():
+                    future.set_result(None)
 
 
-_waits: dict[asyncio.AbstractEventLoop, _Waits] = {}
+_waits: WeakKeyDictionary[asyncio.AbstractEventLoop, _Waits] = WeakKeyDictionary()
 
 
-def _finish(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
+def _waits_of(loop: asyncio.AbstractEventLoop) -> _Waits:
+    if loop not in _waits:
+        # An end that a closed loop still watched would need a FIFO of its own.
+        for reference in _waits.keyrefs():
+            if (other := reference()) and other.is_closed():
+                _waits.pop(other, None)
+        _waits[loop] = _Waits(loop)
+    return _waits[loop]
 
 
-async def _readable(fileno: Callable[[], int]) -> None:
+async def retry(attempt: Callable[[], _T], watch: Watch, key: int) -> _T:
+    """Makes a call that does not wait, until it succeeds. `key` is the same for all that `watch` the same thing."""
     loop = asyncio.get_running_loop()
-    # Each waiting task has a descriptor of its own, since a loop keeps one reader for each.
-    descriptor = os.dup(fileno())
-    waits = _waits.get(loop) or _waits.setdefault(loop, _Waits(loop))
-    future = loop.create_future()
-    waits.futures.add(future)
-    try:
-        loop.add_reader(descriptor, _finish, future)
-        await future
-    finally:
-        loop.remove_reader(descriptor)
-        os.close(descriptor)
-        waits.futures.remove(future)
-        if not waits.futures:
-            _waits.pop(loop).timer.cancel()
-
-
-async def retry(attempt: Callable[[], _T], fileno: Callable[[], int]) -> _T:
-    """Makes a call that does not wait, until it succeeds."""
     # A busy channel must not starve other tasks.
     await asyncio.sleep(0)
     while True:
@@ -65,4 +51,14 @@ async def retry(attempt: Callable[[], _T], fileno: Callable[[], int]) -> _T:
             return attempt()
         except (Empty, Full):
             pass
-        await _readable(fileno)
+        waits = _waits_of(loop)
+        if not watch(waits.selector, key):
+            await asyncio.sleep(0)
+            continue
+        future = loop.create_future()
+        futures = waits.futures.setdefault(key, set())
+        futures.add(future)
+        try:
+            await future
+        finally:
+            futures.remove(future)

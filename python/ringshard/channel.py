@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from . import _dtypes, _exit, _native  # noqa: F401
-from ._asyncio import retry
+from ._asyncio import Watch, retry
 from ._errors import Closed, Full
 from ._native import Caller, Claim, Task
 
@@ -103,10 +103,11 @@ class _End:
 class _Inbound(_End):
     recv: Callable[..., Any]
     fileno: Callable[[], int]
+    _watch: Watch
 
     async def recv_async(self, *, copy: bool = True) -> Any:
         """As `recv`, under asyncio. If it is cancelled, nothing has been received."""
-        return await retry(lambda: self.recv(0, copy=copy), self.fileno)
+        return await retry(lambda: self.recv(0, copy=copy), self._watch, id(self))
 
     def __iter__(self) -> Self:
         return self
@@ -132,7 +133,7 @@ class Sender(_native.Sender, _End):
 
     async def send_async(self, message: _Message) -> None:
         """As `send`, under asyncio. If it is cancelled, nothing has been sent."""
-        await retry(lambda: self.send(message, 0), self.fileno)
+        await retry(lambda: self.send(message, 0), self._watch_room, id(self))
 
 
 class Receiver(_native.Receiver, _Inbound):
@@ -150,7 +151,8 @@ class Client(_native.Client, _Inbound):
 
     async def send_async(self, request: _Message) -> int:
         """As `send`, under asyncio."""
-        return await retry(lambda: self.send(request, 0), self._room_fileno)
+        # No object has this id, and the replies have the client's own.
+        return await retry(lambda: self.send(request, 0), self._watch_room, id(self) + 1)
 
     async def call_async(self, request: _Message, *, copy: bool = True) -> Any:
         """As `call`, under asyncio. Tasks that share a client take turns."""

@@ -131,14 +131,6 @@ impl<H: Send> Local<H> {
     }
 }
 
-static CLOSED: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
-
-/// Goes up whenever a handle is closed, which wakes no event loop.
-#[pyfunction]
-pub fn closed_count() -> u64 {
-    CLOSED.load(Relaxed)
-}
-
 /// Takes the time since `started` from a timeout, which stays above zero if it was.
 fn spend(timeout: &mut Option<Duration>, started: Instant) {
     if let Some(timeout) = timeout.as_mut().filter(|timeout| !timeout.is_zero()) {
@@ -149,7 +141,7 @@ fn spend(timeout: &mut Option<Duration>, started: Instant) {
 impl<H: Send> Close for Local<H> {
     fn close(&self, py: Python<'_>) {
         self.flags.is_closed.store(true, Relaxed);
-        CLOSED.fetch_add(1, Relaxed);
+
         if self.forks == forks() {
             if lock(&self.turn).user.is_some_and(|user| user != thread()) {
                 self.nudge();

@@ -17,6 +17,7 @@ mod process;
 mod program;
 mod queue;
 mod receiver;
+mod selector;
 mod sender;
 mod service;
 mod table;
@@ -71,12 +72,12 @@ mod _native {
         channel::{MessageType, Options},
         close_all,
         group::{Group, LivenessProbe},
-        handle::closed_count,
         main,
         program::set_program,
         queue::{Queue, sweep_queues},
         receiver::{Receiver, Task, WorkReceiver},
         segment_dir,
+        selector::Selector,
         sender::{Claim, Sender},
         service::{Caller, Client, Server},
         table::{Optimizer, Supervisor, Table},

@@ -13,6 +13,7 @@ use crate::codec::Form;
 use crate::error::{Raise, invalid, peers};
 use crate::handle::{Handle, Shared};
 use crate::process::lock;
+use crate::selector::Selector;
 use crate::wait::seconds;
 
 /// Calls the form of `recv` that suits a timeout.
@@ -109,6 +110,10 @@ impl Receiver {
         Ok(self.handle.take(py)?.pollable().or_raise()?.as_raw_fd())
     }
 
+    fn _watch(&self, py: Python<'_>, selector: &Selector, key: usize) -> PyResult<bool> {
+        selector.watch(key, &mut *self.handle.take(py)?)
+    }
+
     /// Leaves the channel. An array that was received in place keeps this receiver's place until it is gone.
     fn close(&self, py: Python<'_>) {
         self.handle.close(py);
@@ -157,6 +162,10 @@ impl WorkReceiver {
     /// As `Receiver.fileno`.
     fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
         Ok(self.handle.take(py)?.pollable().or_raise()?.as_raw_fd())
+    }
+
+    fn _watch(&self, py: Python<'_>, selector: &Selector, key: usize) -> PyResult<bool> {
+        selector.watch(key, &mut *self.handle.take(py)?)
     }
 
     /// Leaves the channel.

@@ -13,6 +13,7 @@ use crate::error::{Raise, invalid, peers};
 use crate::handle::{Handle, Lent, Shared};
 use crate::memory::{self, Array};
 use crate::process::lock;
+use crate::selector::Selector;
 use crate::wait::{LARGE_BYTES, seconds};
 
 struct End {
@@ -99,6 +100,10 @@ impl Sender {
     /// A descriptor that becomes readable when there may be room. Each time, send with `timeout=0` until `Full`.
     fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
         Ok(self.handle.take(py)?.sender.pollable().or_raise()?.as_raw_fd())
+    }
+
+    fn _watch_room(&self, py: Python<'_>, selector: &Selector, key: usize) -> PyResult<bool> {
+        selector.watch_sender(key, &mut self.handle.take(py)?.sender)
     }
 
     /// Leaves the channel. What was sent still arrives.

@@ -12,6 +12,7 @@ use crate::codec;
 use crate::error::{Raise, peers};
 use crate::handle::{Handle, Lent, Shared};
 use crate::receiver::{deliver, next};
+use crate::selector::Selector;
 use crate::wait::{LARGE_BYTES, seconds};
 
 impl Shared for ringshard::Client {
@@ -107,8 +108,12 @@ impl Client {
         Ok(self.handle.take(py)?.pollable().or_raise()?.as_raw_fd())
     }
 
-    fn _room_fileno(&self, py: Python<'_>) -> PyResult<i32> {
-        Ok(self.handle.take(py)?.sender().pollable().or_raise()?.as_raw_fd())
+    fn _watch(&self, py: Python<'_>, selector: &Selector, key: usize) -> PyResult<bool> {
+        selector.watch(key, &mut *self.handle.take(py)?)
+    }
+
+    fn _watch_room(&self, py: Python<'_>, selector: &Selector, key: usize) -> PyResult<bool> {
+        selector.watch_sender(key, self.handle.take(py)?.sender())
     }
 
     /// Leaves the service.
@@ -168,6 +173,10 @@ impl Server {
     /// As `Receiver.fileno`.
     fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
         Ok(self.handle.take(py)?.pollable().or_raise()?.as_raw_fd())
+    }
+
+    fn _watch(&self, py: Python<'_>, selector: &Selector, key: usize) -> PyResult<bool> {
+        selector.watch(key, &mut *self.handle.take(py)?)
     }
 
     /// Leaves the service.

@@ -300,6 +300,54 @@ def test_asyncio_and_fileno(ends):
     assert sorted(first + second) == list(range(200))
 
 
+def test_a_thousand_channels_wait_in_one_loop_after_another_within_1024_descriptors(tmp_path):
+    text = """
+        import asyncio, resource
+        from ringshard import channel
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        queues = [channel.Queue(f"q{index}", capacity=4096, max_senders=1) for index in range(1000)]
+        senders, receivers = [queue.sender() for queue in queues], [queue.receiver() for queue in queues]
+
+        async def main():
+            tasks = [asyncio.ensure_future(receiver.recv_async()) for receiver in receivers]
+            assert not (await asyncio.wait(tasks, timeout=0.1))[0]
+            for index, sender in enumerate(senders):
+                sender.send(b"%d" % index)
+            assert await asyncio.gather(*tasks) == [b"%d" % index for index in range(1000)]
+
+        asyncio.run(main()), asyncio.run(main())
+        try:
+            [receiver.fileno() for receiver in receivers]
+        except OSError as error:
+            print(error)
+    """
+    assert "`ulimit -n` is 1024" in run(script(tmp_path, text)).stdout
+
+
+def test_two_loops_share_an_end_and_close_ends_their_waits(ends):
+    sender, receiver = ends
+
+    async def consume():
+        numbers = []
+        with pytest.raises(ValueError, match="closed"):
+            while True:
+                numbers.append(int(await receiver.recv_async()))
+                counted.release()
+        return numbers
+
+    counted = threading.Semaphore(0)
+    with ThreadPoolExecutor(2) as threads:
+        shares = [threads.submit(asyncio.run, consume()) for _ in range(2)]
+        try:
+            for number in range(50):
+                sender.send(b"%d" % number)
+                assert counted.acquire(timeout=PATIENCE)
+        finally:
+            receiver.close()
+        assert sorted(shares[0].result(PATIENCE) + shares[1].result(PATIENCE)) == list(range(50))
+
+
 def test_threads_share_the_ends_and_close_ends_a_wait(ends):
     sender, receiver = ends
     with ThreadPoolExecutor(6) as threads:

@@ -1,17 +1,16 @@
 //! Sending and receiving on tokio.
 
 use std::ops::Deref;
-use std::os::fd::BorrowedFd;
 
-use tokio::net::unix::pipe;
 use tokio::task::coop::consume_budget;
 
+use super::reactor::signalled;
 use super::{Client, Received, Receiver, Replier, RequestId, Selectable, Sender, Server, Task, WorkReceiver};
-use crate::wait::Deadline;
 use crate::{Error, Message, Result};
 
 /// A handle whose waits are `async`, on a tokio runtime with I/O enabled. Every call is cancel-safe:
-/// if its future is dropped, nothing has been sent or received.
+/// if its future is dropped, nothing has been sent or received. All the handles on a runtime share one task and
+/// four descriptors.
 ///
 /// ```
 /// use ringshard::{Async, Queue};
@@ -27,39 +26,14 @@ use crate::{Error, Message, Result};
 #[derive(Debug)]
 pub struct Async<H> {
     handle: H,
-    message: Registration,
-    room: Registration,
 }
 
-/// Made at the first wait, so that a handle may be wrapped outside the runtime. It is never read: a
-/// pipe is only the one kind of owned descriptor that tokio registers without `unsafe`.
-#[derive(Debug, Default)]
-struct Registration(Option<pipe::Receiver>);
-
-impl Registration {
-    async fn readable(&mut self, descriptor: BorrowedFd<'_>) -> Result<()> {
-        let failed = |cause| Error::io("wait on the tokio runtime", cause);
-        let registered = match &mut self.0 {
-            Some(registered) => registered,
-            None => {
-                let own = descriptor.try_clone_to_owned().map_err(failed)?;
-                self.0.insert(pipe::Receiver::from_owned_fd_unchecked(own).map_err(failed)?)
-            }
-        };
-        registered.readable().await.map_err(failed)?;
-        // This clears the readiness. The caller looks for work next, so no event is lost.
-        let _ = registered.try_io(|| Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));
-        Ok(())
-    }
-
-    async fn send<T: Message + ?Sized>(&mut self, sender: &mut Sender, message: &T) -> Result<()> {
+async fn send<T: Message + ?Sized>(sender: &mut Sender, message: &T) -> Result<()> {
+    loop {
         consume_budget().await;
-        loop {
-            match sender.try_send(message) {
-                Err(Error::Full { .. }) => sender.waiter.admit(Deadline::Never)?,
-                sent => return sent,
-            }
-            self.readable(sender.pollable()?).await?;
+        match sender.try_send(message) {
+            Err(Error::Full { .. }) => signalled(&mut sender.waiter).await?,
+            sent => return sent,
         }
     }
 }
@@ -67,10 +41,10 @@ impl Registration {
 impl<H> Async<H> {
     /// Wraps a [`Sender`], [`Receiver`], [`WorkReceiver`], [`Client`] or [`Server`].
     pub fn new(handle: H) -> Self {
-        Self { handle, message: Registration::default(), room: Registration::default() }
+        Self { handle }
     }
 
-    /// The handle, for its `try_` calls. Do not replace it: the runtime would watch the old one.
+    /// The handle, for its `try_` calls.
     pub fn get_mut(&mut self) -> &mut H {
         &mut self.handle
     }
@@ -92,19 +66,20 @@ impl<H> Deref for Async<H> {
 impl<H: Selectable> Async<H> {
     /// Waits until the handle [is ready](Selectable::is_ready).
     pub async fn ready(&mut self) -> Result<()> {
-        consume_budget().await;
-        while !self.handle.is_ready() {
-            self.handle.parts().waiter.admit(Deadline::Never)?;
-            self.message.readable(self.handle.pollable()?).await?;
+        loop {
+            consume_budget().await;
+            if self.handle.is_ready() {
+                return Ok(());
+            }
+            signalled(self.handle.parts().waiter).await?;
         }
-        Ok(())
     }
 }
 
 impl Async<Sender> {
     /// As [`Sender::send`].
     pub async fn send<T: Message + ?Sized>(&mut self, message: &T) -> Result<()> {
-        self.room.send(&mut self.handle, message).await
+        send(&mut self.handle, message).await
     }
 }
 
@@ -132,7 +107,7 @@ impl Async<WorkReceiver> {
 impl Async<Client> {
     /// As [`Client::send`].
     pub async fn send<T: Message + ?Sized>(&mut self, request: &T) -> Result<RequestId> {
-        self.room.send(&mut self.handle.requests, request).await?;
+        send(&mut self.handle.requests, request).await?;
         Ok(self.handle.last_request())
     }
 

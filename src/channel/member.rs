@@ -12,7 +12,7 @@ use crate::protocol::spsc::layout::lane::TRAILER_BYTES;
 use crate::protocol::spsc::{Damage, Lane};
 use crate::segment::layout::{PAGE_BYTES, Status};
 use crate::segment::{
-    Awaited, Kind, Peer, Role, Segment, Since, SlotToken, Spec, Types, Watch, wake_pollers,
+    Awaited, Kind, Peer, Role, Segment, Since, SlotToken, Spec, Types, Watch, wake_fifo, wake_pollers,
 };
 use crate::sys::{Region, Word};
 use crate::wait::{EventCount, Waiter, WakePollers};
@@ -236,7 +236,8 @@ impl Member {
 
     pub fn waiter(&self, event: EventCount, awaited: Awaited) -> Waiter {
         let Channel { segment, options, .. } = &self.channel;
-        segment.waiter(event, options.wait).reporting(self.peer.blocked_on(), awaited as u64)
+        let waiter = segment.waiter(event, options.wait).reporting(self.peer.blocked_on(), awaited as u64);
+        waiter.woken_through(wake_fifo(segment, self.peer.slot(), awaited))
     }
 
     pub fn other_role(&self) -> Role {

@@ -1,18 +1,20 @@
 //! Waiting on several channels, or in an event loop.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::member::Member;
-
-use crate::segment::Awaited;
-use crate::sys::process::wait_readable;
-use crate::wait::{Deadline, Waiter};
+use crate::wait::{Deadline, PollSet, Waiter};
 use crate::{Error, Result};
 
-/// Rounds of quick polls before `select` sleeps: a few microseconds.
-const QUICK_POLLS: usize = 256;
+/// How many quick polls `select` makes before it sleeps: a few microseconds.
+const QUICK_POLLS: usize = 512;
+/// With more handles than this it is cheaper to ask which have been woken than to poll each.
+const MAX_POLLED: usize = 64;
+/// How many channels a timeout names.
+const MAX_NAMED: usize = 8;
 
 /// What every receiving handle has.
 #[allow(missing_debug_implementations, reason = "it cannot be named")]
@@ -49,9 +51,10 @@ pub(super) mod sealed {
 pub trait Selectable: sealed::Source {
     /// A descriptor that becomes readable when a message may have come, or a death. Each time, call
     /// `try_recv` until it fails with [`Error::Empty`], which arms the descriptor again. Never read from it.
+    ///
+    /// It takes three descriptors. Many handles can share a [`Selector`](crate::Selector) instead.
     fn pollable(&mut self) -> Result<BorrowedFd<'_>> {
-        let Parts { waiter, member } = self.parts();
-        waiter.pollable(|| member.channel.segment.make_wake_fifo(member.peer.slot(), Awaited::Message))
+        self.parts().waiter.pollable()
     }
 
     /// Whether `try_recv` has a message or an error other than [`Error::Empty`] to give. If not, the
@@ -74,6 +77,8 @@ fn is_ready<S: Selectable + ?Sized>(handle: &mut S, is_quick: bool) -> bool {
 ///
 /// Fails with [`Error::TimedOut`], or with [`Error::Cancelled`] if any of the handles is cancelled.
 ///
+/// Each call walks the slice, though it polls only the handles that were woken. A [`Selector`](crate::Selector) does not.
+///
 /// ```
 /// use ringshard::{Queue, select};
 ///
@@ -94,27 +99,60 @@ pub fn select(handles: &mut [&mut dyn Selectable], timeout: Option<Duration>) ->
     TURN.set(TURN.get().wrapping_add(0x9e37_79b9_7f4a_7c15));
     let first = ((u128::from(TURN.get()) * handles.len() as u128) >> 64) as usize;
     let (timeout, started) = (timeout.unwrap_or(Duration::MAX), Instant::now());
-    for round in 0.. {
-        // The first round is a full poll if a probe is due, since busy handles may never get further.
-        for index in (first..handles.len()).chain(0..first) {
-            let handle = &mut *handles[index];
-            let is_quick = round < QUICK_POLLS && (round > 0 || !handle.parts().waiter.is_probe_due());
-            if !is_quick {
-                handle.pollable()?;
-            }
-            if is_ready(handle, is_quick) {
+    let in_turn = (first..handles.len()).chain(0..first);
+    let quick_rounds = if handles.len() > MAX_POLLED { 0 } else { QUICK_POLLS / handles.len() };
+    for round in 0..quick_rounds {
+        for index in in_turn.clone() {
+            // The first round is a full poll if a probe is due, since busy handles may never get further.
+            let is_quick = round > 0 || !handles[index].parts().waiter.is_probe_due();
+            if is_ready(handles[index], is_quick) {
                 return Ok(index);
             }
         }
-        if round >= QUICK_POLLS {
-            handles.iter_mut().try_for_each(|handle| handle.parts().waiter.admit(Deadline::Never))?;
-            let Some(left) = timeout.checked_sub(started.elapsed()) else { break };
-            let descriptors =
-                handles.iter_mut().map(|handle| handle.pollable()).collect::<Result<Vec<_>>>()?;
-            wait_readable(descriptors.iter(), left).map_err(|cause| Error::io("wait for channels", cause))?;
-        }
     }
+    let set = own_poll_set()?;
+    loop {
+        set.collect(|_| {});
+        let mut is_cancelled = false;
+        for index in in_turn.clone() {
+            let waiter = handles[index].parts().waiter;
+            match waiter.entry_in(&set).map(|entry| (entry.is_signalled(), entry.is_cancelled())) {
+                Some((false, _)) => continue,
+                Some((true, cancelled)) => is_cancelled |= cancelled,
+                // One that is ready needs no FIFO, and a forked one has an error to give.
+                None if is_ready(handles[index], false) => return Ok(index),
+                None => is_cancelled |= handles[index].parts().waiter.join(&set, None)?.is_cancelled(),
+            }
+            if is_ready(handles[index], false) {
+                return Ok(index);
+            }
+        }
+        if is_cancelled {
+            return Err(Error::Cancelled);
+        }
+        let Some(left) = timeout.checked_sub(started.elapsed()) else { break };
+        set.sleep(left)?;
+    }
+    // A wake-up may still be on its way.
+    match in_turn.into_iter().find(|&index| is_ready(handles[index], true)) {
+        Some(index) => Ok(index),
+        None => Err(Error::waited(timeout, "a message", names(handles), "nothing is unread", None)),
+    }
+}
+
+/// This thread's poll set. It lasts for as long as a handle is in it.
+fn own_poll_set() -> Result<Arc<PollSet>> {
+    thread_local!(static SET: RefCell<Weak<PollSet>> = const { RefCell::new(Weak::new()) });
+    let known = SET.try_with(|known| known.borrow().upgrade()).ok().flatten();
+    let set = known.filter(|set| set.is_here()).map_or_else(PollSet::new, Ok)?;
+    // This fails only in the destructor of another thread-local value.
+    let _ = SET.try_with(|known| known.replace(Arc::downgrade(&set)));
+    Ok(set)
+}
+
+fn names(handles: &mut [&mut dyn Selectable]) -> String {
+    let others = handles.len().saturating_sub(MAX_NAMED);
     let name = |handle: &mut &mut dyn Selectable| handle.parts().member.channel.segment.place().to_string();
-    let names = handles.iter_mut().map(name).collect::<Vec<_>>().join(" or ");
-    Err(Error::waited(timeout, "a message", names, "nothing is unread", None))
+    let named = handles.iter_mut().take(MAX_NAMED).map(name);
+    Vec::from_iter(named.chain((others > 0).then(|| format!("{others} more")))).join(" or ")
 }

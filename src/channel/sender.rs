@@ -217,8 +217,7 @@ impl Sender {
     /// A descriptor for epoll or mio that becomes readable when there may be room, or a death to
     /// report. A `try_` call that fails with [`Error::Full`] arms it. Never read from it.
     pub fn pollable(&mut self) -> Result<BorrowedFd<'_>> {
-        let Member { channel, peer, .. } = &*self.downstream.member;
-        self.waiter.pollable(|| channel.segment.make_wake_fifo(peer.slot(), Awaited::Room))
+        self.waiter.pollable()
     }
 
     /// A handle that ends this sender's waits.

@@ -19,8 +19,8 @@ use crate::{Error, Result};
 /// One process's hold on a segment.
 pub(crate) struct Segment {
     pub(super) place: Place,
-    /// Holds no lock, so that it sees everyone's.
-    pub(super) file: File,
+    /// Holds no lock, so that it sees everyone's. All of a process's handles on the segment share it.
+    pub(super) file: Arc<File>,
     pub(super) region: Region,
     /// A private copy, checked against the file's length.
     pub(super) header: Header,

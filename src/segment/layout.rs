@@ -110,6 +110,11 @@ impl Header {
         self.version >= 2
     }
 
+    /// Whether its peers say what to write to their wake-up FIFOs, and so can share one.
+    pub fn has_wake_routes(&self) -> bool {
+        self.version >= 2
+    }
+
     pub fn slots(&self) -> usize {
         self.slots as usize
     }
@@ -210,6 +215,9 @@ pub(crate) mod slot {
     pub const AWAITED: usize = 24;
     /// From version 2, in the low half: a robust futex that a thread of the peer's process owns, or zero.
     pub const LIFE: usize = 32;
+    /// From version 2, a word for each of the first two wake-up FIFOs: in the low half the token to write to it, and in
+    /// the high half how often the FIFO has been replaced.
+    pub const WAKE_ROUTES: usize = 40;
     /// The [`Identity`](super::Identity) of the present or last peer.
     pub const IDENTITY: usize = 64;
     /// That of the last one that died, once a successor has come.

@@ -195,6 +195,7 @@ impl Segment {
     }
 
     fn map(place: &Place, file: File, header: Header, worth_keeping: fn(&Self) -> bool) -> io::Result<Self> {
+        let file = sys::file::share(file)?;
         let region = Region::shared(&file, header.bytes as usize)?;
         Ok(Self {
             place: place.clone(),

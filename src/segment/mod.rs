@@ -35,5 +35,5 @@ pub(crate) use peer_table::PeerTable;
 pub(crate) use peer_table::Since;
 pub(crate) use token::{Ownership, SlotToken};
 pub(crate) use types::Types;
-pub(crate) use wake_fifo::{Awaited, wake_pollers};
+pub(crate) use wake_fifo::{Awaited, wake_fifo, wake_pollers};
 pub(crate) use watch::Watch;

@@ -1,13 +1,18 @@
 //! Files that appear whole or not at all, and the space under them.
 
+use std::collections::HashMap;
 use std::fs::{File, OpenOptions, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, FallocateFlags, fallocate};
+use parking_lot::Mutex;
+
+use super::PerProcess;
 
 fn read_write(flags: i32) -> OpenOptions {
     let mut options = OpenOptions::new();
@@ -24,6 +29,21 @@ pub(crate) fn proc_path(file: &File) -> PathBuf {
 /// not block.
 pub(crate) fn open(path: &Path) -> io::Result<File> {
     read_write(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)
+}
+
+/// Closes `file` if this process shares a descriptor of the same file already, so that any number of users take one.
+pub(crate) fn share(file: File) -> io::Result<Arc<File>> {
+    type ByInode = HashMap<(u64, u64), Weak<File>>;
+    static SHARED: PerProcess<Mutex<ByInode>> = PerProcess::new();
+    let metadata = file.metadata()?;
+    let mut shared = SHARED.get()?.lock();
+    if shared.len() == shared.capacity() {
+        shared.retain(|_, file| file.strong_count() > 0);
+    }
+    let known = shared.entry((metadata.dev(), metadata.ino())).or_default();
+    let file = known.upgrade().unwrap_or_else(|| Arc::new(file));
+    *known = Arc::downgrade(&file);
+    Ok(file)
 }
 
 /// Another open file description of the same file.
@@ -47,7 +67,7 @@ pub(crate) fn make_fifo(path: &Path) -> io::Result<()> {
     Ok(nix::unistd::mkfifo(path, nix::sys::stat::Mode::S_IRUSR | nix::sys::stat::Mode::S_IWUSR)?)
 }
 
-/// Names a file from [`create_unnamed`]. Fails if the name is taken.
+/// Names a file from [`create_unnamed`], or one that has a name already. Fails if `path` is taken.
 pub(crate) fn link(file: &File, path: &Path) -> io::Result<()> {
     Ok(nix::unistd::linkat(AT_FDCWD, &proc_path(file), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)?)
 }

@@ -1,7 +1,23 @@
 //! What the host and this process's control groups allow.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use nix::sys::resource::{Resource, getrlimit};
+
+/// If `cause` says that this process has no descriptor left: a line on the limit, and how far to raise it.
+pub(crate) fn remedy(cause: &io::Error) -> String {
+    /// A handle's first wait on a tokio runtime takes the most: a poll set, its FIFO, and a copy for the runtime.
+    const MOST_FOR_A_CALL: u64 = 4;
+    match (cause.raw_os_error(), getrlimit(Resource::RLIMIT_NOFILE)) {
+        (Some(libc::EMFILE), Ok((limit, _))) => format!(
+            "\n  `ulimit -n` is {limit}, and this call needs up to {}; raise it by one for each further channel, \
+             and by three for each further `pollable`",
+            limit.saturating_add(MOST_FOR_A_CALL)
+        ),
+        _ => String::new(),
+    }
+}
 
 /// The folders of this process's control group and its ancestors, under either version.
 fn groups(controller: &str) -> Vec<PathBuf> {

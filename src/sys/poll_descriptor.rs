@@ -1,60 +1,69 @@
-//! One descriptor that becomes readable when a FIFO is written or a timer runs out.
+//! One descriptor that becomes readable when any of its FIFOs is written or its timer runs out.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
+const UNTAGGED: u64 = u64::MAX;
+
 pub(crate) struct PollDescriptor {
-    both: Epoll,
-    fifo: Arc<File>,
+    all: Epoll,
     timer: TimerFd,
-    /// Whether the timer has been started, and not yet been seen to run out.
-    is_scheduled: bool,
 }
 
 impl PollDescriptor {
-    /// It starts out readable. `fifo` must not block.
-    pub fn new(fifo: Arc<File>) -> io::Result<Self> {
+    pub fn new() -> io::Result<Self> {
         let timer =
             TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC)?;
-        let both = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        for descriptor in [fifo.as_fd(), timer.as_fd()] {
-            both.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        }
-        timer.set(Expiration::OneShot(Duration::from_nanos(1).into()), TimerSetTimeFlags::empty())?;
-        Ok(Self { both, fifo, timer, is_scheduled: true })
+        let all = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        all.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN, UNTAGGED))?;
+        Ok(Self { all, timer })
     }
 
-    /// Makes it unreadable until the next write, or the scheduled time.
-    pub fn silence(&mut self) {
-        // Both reads fail if there is nothing to read, which is as good.
-        let _ = (&*self.fifo).read(&mut [0; 4096]);
-        if self.is_scheduled && nix::unistd::read(&self.timer, &mut [0; 8]).is_ok() {
-            self.is_scheduled = false;
+    /// Makes it readable for as long as `fifo` is.
+    pub fn add(&self, fifo: &File) -> io::Result<()> {
+        Ok(self.all.add(fifo, EpollEvent::new(EpollFlags::EPOLLIN, UNTAGGED))?)
+    }
+
+    /// Makes it readable from a write to `fifo` until [`take_tags`](Self::take_tags), or until `fifo` is drained.
+    pub fn add_tagged(&self, fifo: &File, tag: u32) -> io::Result<()> {
+        Ok(self.all.add(fifo, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, tag.into()))?)
+    }
+
+    /// Closing is not enough, since a forked child may have a copy.
+    pub fn remove(&self, fifo: &File) {
+        let _ = self.all.delete(fifo);
+    }
+
+    /// Calls `each` with the tag of each FIFO that has been written, of the `tagged` that there are.
+    pub fn take_tags(&self, tagged: usize, mut each: impl FnMut(u32)) {
+        let mut events = [EpollEvent::empty(); 256];
+        // Half of a batch is left for what has no tag, and so comes back in each.
+        for _ in 0..tagged.div_ceil(events.len() / 2) {
+            let count = self.all.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+            events[..count].iter().filter_map(|event| event.data().try_into().ok()).for_each(&mut each);
+            if count < events.len() {
+                break;
+            }
         }
     }
 
-    /// Makes it readable after `delay`, unless the timer is running already.
-    pub fn schedule_if_idle(&mut self, delay: Duration) {
-        if !self.is_scheduled {
-            self.schedule(delay);
-        }
-    }
-
-    /// Makes it readable after `delay`, in place of any earlier such time.
-    pub fn schedule(&mut self, delay: Duration) {
-        self.is_scheduled = true;
+    /// Makes it readable after `delay`, or never. A time that has run out no longer counts.
+    pub fn set_timer(&self, delay: Option<Duration>) {
+        // The kernel takes zero for never.
+        let delay = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1)));
         self.timer
             .set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty())
             .expect("the timer and its delay are valid");
     }
+}
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.both.0.as_fd()
+impl AsFd for PollDescriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.all.0.as_fd()
     }
 }

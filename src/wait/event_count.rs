@@ -57,7 +57,7 @@ pub(crate) struct EventCount {
 
 /// The word as a sleeper left it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct WaitKey(u64);
+pub(super) struct WaitKey(pub u64);
 
 impl WaitKey {
     /// Whether a waker may have found no flag just before this one was set.
@@ -155,6 +155,11 @@ impl EventCount {
         let key = WaitKey(self.word.fetch_or(flag, AcqRel) | flag);
         light_fence();
         key
+    }
+
+    /// It is only a hint, and orders nothing.
+    pub(super) fn is_notified_since(&self, key: WaitKey) -> bool {
+        self.word.load(Relaxed) / COUNT_UNIT != key.0 / COUNT_UNIT
     }
 
     /// Returns at once if there has been a notification since `key` was made.

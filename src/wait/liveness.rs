@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::EventCount;
+use super::cancel::Flag;
 use crate::sys::sync::{AtomicU64, Mutex};
 
 #[derive(Default)]
@@ -19,17 +20,17 @@ pub(crate) struct Liveness {
     /// one hears of the change as news.
     lease_end_ms: AtomicU64,
     /// Where the waiters sleep.
-    events: Mutex<Vec<Weak<EventCount>>>,
+    waiters: Mutex<Vec<(Weak<EventCount>, Weak<Flag>)>>,
 }
 
 // Each change is one store or one push, and the public handles that hold one are unwind safe.
 impl std::panic::RefUnwindSafe for Liveness {}
 
 impl Liveness {
-    pub(super) fn subscribe(&self, event: &Arc<EventCount>) {
-        let mut events = self.events.lock();
-        events.retain(|event| event.strong_count() > 0);
-        events.push(Arc::downgrade(event));
+    pub(super) fn subscribe(&self, event: &Arc<EventCount>, flag: &Arc<Flag>) {
+        let mut waiters = self.waiters.lock();
+        waiters.retain(|(event, _)| event.strong_count() > 0);
+        waiters.push((Arc::downgrade(event), Arc::downgrade(flag)));
     }
 
     /// A count that goes up whenever a probe is worth making.
@@ -41,7 +42,20 @@ impl Liveness {
 
     pub fn raise(&self) {
         self.news.fetch_add(1, Release);
-        self.events.lock().iter().filter_map(Weak::upgrade).for_each(|event| event.wake_all());
+        self.waiters
+            .lock()
+            .iter()
+            .filter_map(|(event, _)| event.upgrade())
+            .for_each(|event| event.wake_all());
+        self.wake_stranded_pollers();
+    }
+
+    /// A waker clears the pollers' flag and then writes to their FIFOs. This covers one that died or stopped in between.
+    pub fn wake_stranded_pollers(&self) {
+        let waiters = self.waiters.lock();
+        for (event, flag) in waiters.iter().filter_map(|(event, flag)| event.upgrade().zip(flag.upgrade())) {
+            flag.wake_poller_if_notified(&event);
+        }
     }
 
     /// Whether a death would be raised. `now` is on the coarse clock.

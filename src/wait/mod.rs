@@ -3,6 +3,7 @@
 //! | what is awaited | how |
 //! |---|---|
 //! | a change that a peer announces | a [`Waiter`] spins, yields, and then sleeps on an [`EventCount`] |
+//! | such a change in any of many segments, or in an event loop | each waiter joins a [`PollSet`], and arms it |
 //! | a peer's death | the same sleep, which the segment's monitor ends through [`Liveness`] |
 //! | a change that nobody announces, such as a file lock coming free | [`retry`] sleeps for longer and longer |
 //!
@@ -17,6 +18,8 @@ mod liveness;
 #[cfg(all(test, loom))]
 mod loom;
 mod pacing;
+mod poll_set;
+mod polling;
 mod retry;
 mod waiter;
 
@@ -24,6 +27,8 @@ pub use cancel::Canceller;
 pub(crate) use deadline::Deadline;
 pub(crate) use event_count::{EventCount, WakePollers};
 pub(crate) use liveness::{Liveness, expect_no_notification};
+pub(crate) use poll_set::{Entry, PollSet};
+pub(crate) use polling::WakeFifo;
 pub(crate) use retry::{retry, retry_every};
 pub use waiter::Wait;
 pub(crate) use waiter::{Poll, Waiter};

@@ -1,6 +1,5 @@
 //! The waiter: it spins, then yields or spins on, and then sleeps for longer and longer.
 
-use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,9 +8,10 @@ use std::time::{Duration, Instant};
 use super::cancel::Flag;
 use super::event_count::WaitKey;
 use super::pacing::{Pacing, Step};
-use super::{Canceller, Deadline, EventCount, Liveness, interrupt, liveness};
+use super::polling::Polling;
+use super::{Canceller, Deadline, Entry, EventCount, Liveness, PollSet, WakeFifo, interrupt, liveness};
 use crate::sys::sync::WokenBy;
-use crate::sys::{Origin, PollDescriptor, Word, clock};
+use crate::sys::{Origin, Word, clock};
 use crate::{Error, Result};
 
 /// Loom needs every run to take the same steps, so there no clock decides anything.
@@ -76,8 +76,8 @@ pub(crate) struct Waiter {
     next_probe: Duration,
     /// Counts waits, so that a handle whose waits are all short still probes now and then.
     waits: u8,
-    /// Once the handle is pollable: its descriptor, and the key with which that was last armed.
-    descriptor: Option<(PollDescriptor, Option<WaitKey>)>,
+    /// A channel's handle has this, and so can wait in epoll.
+    polling: Option<Box<Polling>>,
     /// The word in which an inspector sees that this peer is blocked, and the code to store there.
     blocked_on: Option<(Word, u64)>,
     /// An error that was found by a call that could not return it.
@@ -98,7 +98,7 @@ impl Waiter {
             has_overslept: false,
             next_probe: clock::coarse() + TICK,
             waits: 0,
-            descriptor: None,
+            polling: None,
             blocked_on: None,
             deferred: None,
         }
@@ -107,7 +107,7 @@ impl Waiter {
     /// Lets it rely on a segment's monitor for the news of deaths.
     pub fn hearing(self, liveness: &Arc<Liveness>) -> Self {
         if self.origin.is_here() {
-            liveness.subscribe(&self.event);
+            liveness.subscribe(&self.event, &self.flag);
         }
         Self { liveness: Some(liveness.clone()), ..self }
     }
@@ -115,6 +115,11 @@ impl Waiter {
     /// Makes long waits store `code` in `word` while they last.
     pub fn reporting(self, word: Word, code: u64) -> Self {
         Self { blocked_on: Some((word, code)), ..self }
+    }
+
+    /// Lets it join poll sets.
+    pub fn woken_through(self, wake_fifo: WakeFifo) -> Self {
+        Self { polling: Some(Box::new(Polling::new(wake_fifo))), ..self }
     }
 
     fn show(&self, is_blocked: bool) {
@@ -133,19 +138,25 @@ impl Waiter {
         self.obeys_another = true;
     }
 
+    fn polling(&mut self) -> Result<(&mut Polling, &Arc<Flag>)> {
+        let polling = self.polling.as_deref_mut().expect("only a channel's handle waits in epoll");
+        if self.origin.is_here() { Ok((polling, &self.flag)) } else { Err(Error::Forked) }
+    }
+
     /// The descriptor that each call that does not wait arms from now on, if it finds nothing.
-    pub fn pollable(&mut self, make_wake_fifo: impl FnOnce() -> Result<File>) -> Result<BorrowedFd<'_>> {
-        if !self.origin.is_here() {
-            return Err(Error::Forked);
-        }
-        if self.descriptor.is_none() {
-            let fifo = Arc::new(make_wake_fifo()?);
-            let descriptor = PollDescriptor::new(fifo.clone())
-                .map_err(|cause| Error::io("make a pollable descriptor", cause))?;
-            self.descriptor = Some((descriptor, None));
-            let _ = self.flag.fifo.set(fifo);
-        }
-        Ok(self.descriptor.as_ref().expect("just made").0.descriptor())
+    pub fn pollable(&mut self) -> Result<BorrowedFd<'_>> {
+        let (polling, flag) = self.polling()?;
+        polling.own_descriptor(flag)
+    }
+
+    /// Makes such calls arm `set` too. With no key, that lasts only until it joins another.
+    pub fn join(&mut self, set: &Arc<PollSet>, key: Option<usize>) -> Result<Arc<Entry>> {
+        let (polling, flag) = self.polling()?;
+        if set.is_here() { polling.join(set, key, flag) } else { Err(Error::Forked) }
+    }
+
+    pub fn entry_in(&self, set: &Arc<PollSet>) -> Option<&Arc<Entry>> {
+        self.polling.as_ref()?.entry_in(set)
     }
 
     /// Keeps `error` for the next call, unless that would find it out by itself.
@@ -314,26 +325,30 @@ impl Waiter {
         }
     }
 
-    /// A call that does not wait. If it finds nothing, it arms the handle's descriptor.
+    /// A call that does not wait. If it finds nothing, it arms the poll sets that the handle is in.
     fn poll_once<T>(&mut self, mut poll: impl FnMut(Poll) -> Result<Option<T>>) -> Result<Option<T>> {
         let found = poll(self.next_poll());
-        let Some((descriptor, last_key)) = &mut self.descriptor else { return found };
-        if matches!(found, Ok(Some(_))) {
-            return found;
+        match &mut self.polling {
+            Some(polling) if polling.is_in_any_set() && !matches!(found, Ok(Some(_))) => polling.silence(),
+            _ => return found,
         }
-        descriptor.silence();
         let key = self.event.prepare_poll();
-        let is_new_key = last_key.replace(key) != Some(key);
+        self.flag.set_armed(key);
         let found = found.and_then(|_| poll(self.next_poll()));
-        // After an error there may be more to report, and its caller need not try again at once.
-        let needs_timer = !self.will_be_woken() || found.is_err();
-        let (descriptor, _) = self.descriptor.as_mut().expect("checked above");
-        if is_new_key && key.may_be_missed() {
-            descriptor.schedule(FIRST_SLEEP);
-        } else if needs_timer {
-            descriptor.schedule_if_idle(SLEEP);
-        }
+        self.arm(key, matches!(found, Ok(None)), found.is_err());
         found
+    }
+
+    fn arm(&mut self, key: WaitKey, is_idle: bool, has_failed: bool) {
+        // After an error there may be more to report, and its caller need not try again at once.
+        let needs_timer = !self.will_be_woken() || has_failed;
+        let Some(polling) = &mut self.polling else { return };
+        if polling.remember(key) && key.may_be_missed() {
+            polling.schedule(FIRST_SLEEP, true);
+        } else if needs_timer {
+            polling.schedule(SLEEP, false);
+        }
+        if is_idle && !self.flag.is_cancelled.load(Relaxed) { polling.arm() } else { polling.signal() }
     }
 }
 

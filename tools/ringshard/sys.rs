@@ -98,10 +98,3 @@ pub fn now_ns() -> u64 {
 pub fn cpu_time() -> io::Result<std::time::Duration> {
     Ok(ClockId::CLOCK_PROCESS_CPUTIME_ID.now()?.into())
 }
-
-/// Lets this process and its children open as many descriptors as the hard limit allows.
-pub fn raise_descriptor_limit() -> io::Result<()> {
-    use nix::sys::resource::{Resource, getrlimit, setrlimit};
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
-}

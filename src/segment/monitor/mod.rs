@@ -11,7 +11,7 @@
 //! does not grow with its peers.
 //!
 //! **The tick,** once a second, covers the rest: a mark whose watchers are all stopped, a word that the kernel never marked,
-//! and a deleted file. It also renews the lease by which waiters rely on the monitor.
+//! a deleted file, and a poller whose waker is stopped. It also renews the lease by which waiters rely on the monitor.
 //!
 //! | where there is | the waiters of that segment |
 //! |---|---|

@@ -185,6 +185,8 @@ impl Watched {
         }
         if has_news {
             self.members.iter().for_each(|member| member.segment.liveness.raise());
+        } else if round.is_tick {
+            self.members.iter().for_each(|member| member.segment.liveness.wake_stranded_pollers());
         }
     }
 }

@@ -93,7 +93,6 @@ fn measure(channels: usize, senders: usize, duration: Duration) -> Result<f64> {
 
 impl Idle {
     pub fn run(self) -> Result<()> {
-        sys::raise_descriptor_limit()?;
         let counts = self.count.iter().map(|count| usize::from(*count));
         let cases = counts
             .clone()
