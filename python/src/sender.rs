@@ -73,7 +73,7 @@ impl Sender {
         let (mut end, total) = (self.handle.lend(py, &mut timeout, Error::full)?, preamble.bytes(bytes));
         let mut claim = end.call_or_wait(py, true, timeout, |end, timeout| {
             end.claimed.make_way(&end.sender, total);
-            end.sender.claim_as(&preamble.of, total, timeout).map(ringshard::Claim::into_owned)
+            end.sender.claim_in_place(&preamble.of, total, timeout).map(ringshard::Claim::into_owned)
         })?;
         let End { claimed, sender } = &mut *end;
 

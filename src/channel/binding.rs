@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Claim, Client, Received, Replier, RequestId, Sender, Task};
 use crate::message::MessageType;
-use crate::{Result, Untyped};
+use crate::{Error, Result, Untyped};
 
 #[doc(hidden)]
 impl Sender {
@@ -17,12 +17,23 @@ impl Sender {
         self.reserve(of, bytes, timeout.into()).map(Claim)
     }
 
+    /// As `claim_as`, always within [`memory`](Self::memory).
+    pub fn claim_in_place(
+        &mut self,
+        of: &MessageType,
+        bytes: usize,
+        timeout: Option<Duration>,
+    ) -> Result<Claim<'_, [u8]>> {
+        self.make_room(of, bytes, timeout.into())?;
+        self.writer.reserve_in_place(of.id, bytes, of.align).map(Claim).ok_or(Error::Forked)
+    }
+
     /// How many bytes the ring has had.
     pub fn position(&self) -> u64 {
         self.writer.position()
     }
 
-    /// The memory in which every claim lies. It starts on a page.
+    /// The ring. It starts on a page.
     pub fn memory(&self) -> *const [u8] {
         self.writer.memory()
     }

@@ -11,6 +11,9 @@ use crate::protocol::spsc::{Detached, Reserved};
 /// field. Nobody sees it before [`commit`](Self::commit). If it is dropped, or the process dies,
 /// nothing is sent.
 ///
+/// In a fast stream between cores that share no cache, a claim of 4 to 256 KiB may lie in private memory, which the
+/// commit copies. That is done only while it is measured to be faster.
+///
 /// ```
 /// let queue = ringshard::Queue::named("doc-claim");
 /// let mut sender = queue.sender()?;

@@ -106,6 +106,12 @@ impl Inbox {
         }
     }
 
+    /// Whether a quick poll would look at the current reader and nothing else.
+    #[inline]
+    pub fn has_one_lane(&self) -> bool {
+        self.readers.len() == 1 && self.copier.is_none() && !self.watch.is_stale()
+    }
+
     /// Whether a record has come. If so, its reader is the current one.
     #[inline(always)]
     pub fn has_record(&mut self, poll: Poll) -> Result<bool> {

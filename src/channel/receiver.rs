@@ -12,7 +12,7 @@ use crate::message::MessageType;
 use crate::message::record::Header;
 use crate::protocol::spsc::{Reader, Record};
 use crate::segment::{Awaited, Types};
-use crate::wait::{Canceller, Deadline, EventCount, Poll, Waiter};
+use crate::wait::{Canceller, Deadline, EventCount, Poll, Waiter, spin};
 use crate::{Message, PeerInfo, Result, Untyped};
 
 /// Receives from a [`Queue`](crate::Queue) or a [`Broadcast`](crate::Broadcast), in place.
@@ -160,7 +160,7 @@ impl Receiver {
         }
         // Batches from a backlog may never wait, and must still hear of deaths.
         if self.waiter.is_probe_due() || self.inbox.watch.unreported().is_some() {
-            self.await_message(&T::TYPE, deadline)?;
+            self.await_message(&T::TYPE, deadline, false)?;
         }
         let (first, mut count) = (self.next::<T>(deadline)?, 0);
         loop {
@@ -194,13 +194,22 @@ impl Receiver {
             if let Some(record) = self.inbox.readers.get(self.inbox.current).and_then(peek::<T>) {
                 return Ok(record);
             }
-            self.await_message(&T::TYPE, deadline)?;
+            if self.await_message(&T::TYPE, deadline, true)? {
+                continue;
+            }
+            // Every instruction from a message's arrival on adds to its latency, so this spin is in the caller's code.
+            let reader = &self.inbox.readers[self.inbox.current];
+            match spin(|| reader.poll().then(|| peek::<T>(reader))) {
+                Some(Some(record)) => return Ok(record),
+                Some(None) => {}
+                None => self.wait(deadline)?,
+            }
         }
     }
 
-    /// Returns once there is a record to peek at. After its arrival this does as little as it can.
+    /// Returns true once there is a record to peek at. If the caller `can_spin` on the one lane, and should, it returns false.
     #[inline(never)]
-    fn await_message(&mut self, wanted: &MessageType, deadline: Deadline) -> Result<()> {
+    fn await_message(&mut self, wanted: &MessageType, deadline: Deadline, can_spin: bool) -> Result<bool> {
         let Self { inbox, waiter, types, has_caught_up } = self;
         waiter.admit(deadline)?;
         if !std::mem::take(has_caught_up)
@@ -210,11 +219,30 @@ impl Receiver {
             let (id, bytes) = (record.type_id(), record.payload_bytes());
             let is_wanted = wanted.id == Untyped::ID
                 || wanted.id == id && wanted.exact_size.is_none_or(|size| size == bytes);
-            return if is_wanted { Ok(()) } else { Err(types.wrong_type(wanted, id, bytes)) };
+            return if is_wanted { Ok(true) } else { Err(types.wrong_type(wanted, id, bytes)) };
         }
         inbox.prepare_to_wait(deadline != Deadline::Now);
-        let found = waiter.until(
+        if waiter.should_spin(deadline) {
+            if can_spin && inbox.has_one_lane() {
+                return Ok(false);
+            }
+            if let Some(found) = spin(
+                #[inline(always)]
+                || inbox.has_record(Poll::Quick).map(|has| has.then_some(true)).transpose(),
+            ) {
+                return found;
+            }
+        }
+        self.wait(deadline).map(|()| true)
+    }
+
+    /// What follows a spin that has found nothing.
+    #[inline(never)]
+    fn wait(&mut self, deadline: Deadline) -> Result<()> {
+        let Self { inbox, waiter, .. } = self;
+        let found = waiter.wait(
             deadline,
+            true,
             #[inline(always)]
             |poll| Ok(inbox.has_record(poll)?.then_some(())),
         );

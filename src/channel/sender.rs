@@ -269,11 +269,22 @@ impl Sender {
         bytes: usize,
         deadline: Deadline,
     ) -> Result<Reserved<'_, [u8], AnyFlow>> {
+        self.make_room(message, bytes, deadline)?;
+        self.writer.reserve(message.id, bytes, message.align).ok_or(Error::Forked)
+    }
+
+    #[inline(always)]
+    pub(super) fn make_room(
+        &mut self,
+        message: &MessageType,
+        bytes: usize,
+        deadline: Deadline,
+    ) -> Result<()> {
         self.types.check(message)?;
         if !self.writer.fits(bytes, message.align) {
             self.await_room(bytes, message.align, deadline)?;
         }
-        self.writer.reserve(message.id, bytes, message.align).ok_or(Error::Forked)
+        Ok(())
     }
 
     #[inline(never)]

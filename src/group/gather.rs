@@ -6,7 +6,11 @@ use super::Group;
 use super::handle::Senders;
 use super::layout::Operation;
 use super::transfer::Transfer;
+use crate::sys::cache::copy_bypassing;
 use crate::{Error, Message, Result};
+
+/// An output this large does not stay in any cache, so its lines are not fetched just to be overwritten.
+const UNCACHED_BYTES: usize = 32 << 20;
 
 impl Group {
     /// Copies the root's `data` over every other rank's.
@@ -107,13 +111,14 @@ impl Group {
         start: impl Fn(usize) -> usize,
     ) -> Result<()> {
         let output = output.as_mut_bytes();
+        let is_uncached = output.len() >= UNCACHED_BYTES;
         self.finish(transfer, |sender, offset, part| {
             // A rank that wants nothing has no room.
             if let Some(target) = output
                 .get_mut(start(sender) * size_of::<T>() + offset..)
                 .and_then(|rest| rest.get_mut(..part.len()))
             {
-                target.copy_from_slice(part);
+                if is_uncached { copy_bypassing(target, part) } else { target.copy_from_slice(part) }
             }
         })
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 
+use super::bypass::Bypass;
 use super::lanes::Lanes;
 use super::layout::{LINE_BYTES, Operation, StepHeader, control};
 use super::membership::Membership;
@@ -61,6 +62,7 @@ pub struct Group {
     pub(super) neighbours: Vec<usize>,
     pub(super) zero_copy_buffers: ZeroCopyBuffers,
     pub(super) lanes: Lanes,
+    pub(super) bypass: Bypass,
     // These three are kept between calls, so that a call allocates nothing.
     /// The bytes of the source that go to each rank.
     pub(super) cuts: Vec<Range<usize>>,
@@ -119,6 +121,7 @@ impl Group {
             neighbours: Vec::with_capacity(members.slots.len()),
             zero_copy_buffers: ZeroCopyBuffers::default(),
             lanes: Lanes::new(members.slots.len()),
+            bypass: Bypass::new(),
             cuts: Vec::new(),
             pieces: Vec::new(),
             share: Vec::new(),
@@ -383,6 +386,7 @@ impl Group {
             self.zero_copy_buffers.recall(source);
         }
         self.members.show(control::LEFT_AT, self.steps.step());
+        self.bypass.pause();
         outcome
     }
 }

@@ -3,6 +3,7 @@
 //! A slot is used once. A process that finds its place used up by a group that is breaking up waits until the
 //! last old member has gone, and the name with it.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +23,8 @@ use crate::{Error, Result, Wait};
 const JOIN_TIMEOUT: Duration = Duration::from_secs(120);
 /// The default capacity is the largest, up to 1 MiB, with which all step buffers fit in this.
 const STEP_BUFFERS_BYTES: usize = 16 << 20;
+/// In a larger group a rank maps each page when it first needs it. All mapping all would cost the square of the size.
+const MAX_PREFAULTING_RANKS: usize = 32;
 
 /// Joins a [`Group`].
 ///
@@ -151,8 +154,9 @@ impl GroupBuilder {
         group.set_timeout(self.timeout);
 
         let ids: Vec<_> = (0..size).map(|rank| group.members.read_id(rank)).collect();
+        let mut ranks = HashMap::with_capacity(size);
         for (rank, id) in ids.iter().enumerate() {
-            if let Some(first) = ids[..rank].iter().position(|other| other == id) {
+            if let Some(first) = ranks.insert(id, rank) {
                 return Err(Error::Invalid(format!(
                     "ranks {first} and {rank} of {place} both have the id {id:?}"
                 )));
@@ -189,7 +193,8 @@ impl GroupBuilder {
             slots: asked.size,
             parameters: asked.parameters(),
             bytes: asked.bytes(),
-            allocated: vec![(asked.event(), asked.lane(0) - asked.event())],
+            // Ranks that start together all make a file, and one wins. So the buffers wait until it is known which.
+            allocated: vec![(asked.event(), asked.step_buffers().0 - asked.event())],
             durable: false,
             group_access: self.group_access,
         };
@@ -201,7 +206,8 @@ impl GroupBuilder {
         let is_open = fits && (0..found.size).all(|slot| status(slot) != Status::Closed);
         let wanted = self.rank.map_or(0..found.size, |rank| rank..rank + 1);
 
-        let Some(slot) = wanted.clone().find(|&slot| is_open && status(slot) == Status::Unused) else {
+        let mut free = wanted.clone().filter(|&slot| is_open && status(slot) == Status::Unused).peekable();
+        if free.peek().is_none() {
             segment.probe(&(0..found.size))?;
             let show = |one: Geometry| {
                 format!("{} ranks and a capacity of {}", one.size, ByteSize(one.capacity as u64))
@@ -225,21 +231,30 @@ impl GroupBuilder {
                 }
                 size => Err(Error::busy(format!("{place} already has its {size} ranks\n  use another name"))),
             };
-        };
-        segment.allocate(0, found.lane(0))?;
-        segment.region().part(0, found.lane(0)).prefault();
-        let id = self.id.clone().unwrap_or_else(|| format!("{slot:00$}", (found.size - 1).to_string().len()));
-        let write_id = |_: &SlotToken| match status(slot) {
-            Status::Unused => {
-                Membership::write_id(&segment, &found, slot, &id);
-                Ok(())
-            }
-            _ => Err(Error::busy(String::new())),
-        };
-        match Peer::join(&segment, Role::Rank, slot..slot + 1, write_id) {
-            // Another process was quicker.
-            Err(Error::Busy { .. }) => Ok(None),
-            joined => Ok(Some(Membership::new(segment.clone(), found, joined?.0))),
         }
+        // Whoever has a slot has done this.
+        if (0..found.size).all(|slot| status(slot) == Status::Unused) {
+            segment.allocate(0, found.lane(0))?;
+        }
+        if found.size <= MAX_PREFAULTING_RANKS {
+            segment.region().part(0, found.lane(0)).prefault();
+        }
+        for slot in free {
+            let id =
+                self.id.clone().unwrap_or_else(|| format!("{slot:00$}", (found.size - 1).to_string().len()));
+            let write_id = |_: &SlotToken| match status(slot) {
+                Status::Unused => {
+                    Membership::write_id(&segment, &found, slot, &id);
+                    Ok(())
+                }
+                _ => Err(Error::busy(String::new())),
+            };
+            match Peer::join(&segment, Role::Rank, slot..slot + 1, write_id) {
+                // Another process was quicker.
+                Err(Error::Busy { .. }) => {}
+                joined => return Ok(Some(Membership::new(segment.clone(), found, joined?.0))),
+            }
+        }
+        Ok(None)
     }
 }

@@ -1,6 +1,7 @@
 //! Groups of processes that scatter, gather and reduce together. Start with [`Group`].
 
 mod buffer;
+mod bypass;
 mod gather;
 mod handle;
 mod join;

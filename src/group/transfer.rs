@@ -133,7 +133,7 @@ impl Group {
         let mut offset = plan.start;
         for cut in cuts {
             let part = &transfer.source[cut.clone()][in_round(cut.len(), plan.quota, round)];
-            self.steps.outgoing(offset, part.len()).copy_from_slice(part);
+            self.bypass.copy(self.steps.outgoing(offset, part.len()), part);
             offset += plan.width(cut.len());
         }
     }

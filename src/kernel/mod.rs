@@ -18,6 +18,7 @@ mod slices;
 mod tests;
 mod tile;
 mod train;
+mod tuner;
 mod vector;
 
 pub use dispatch::Kernels;
@@ -27,3 +28,4 @@ pub use matrix::Matrix;
 pub use optimizer::{Optimizer, Step};
 pub use slices::prefetch;
 pub use tile::Tile;
+pub(crate) use tuner::Tuner;

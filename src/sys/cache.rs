@@ -31,6 +31,35 @@ pub(crate) fn prefetch_for_writing<T>(address: *const T) {
     }
 }
 
+/// Whether [`copy_bypassing`] differs from a plain copy.
+pub(crate) const CAN_BYPASS: bool = cfg!(all(target_arch = "x86_64", not(loom)));
+
+/// Copies with non-temporal stores, which go to memory without fetching their lines. Later stores are ordered after them.
+pub(crate) fn copy_bypassing(into: &mut [u8], from: &[u8]) {
+    const LINE_BYTES: usize = 64;
+    assert_eq!(into.len(), from.len());
+    let head_bytes =
+        if CAN_BYPASS { into.as_ptr().align_offset(LINE_BYTES).min(into.len()) } else { into.len() };
+    let ((head, into), (from_head, from)) = (into.split_at_mut(head_bytes), from.split_at(head_bytes));
+    let ((lines, tail), (from_lines, from_tail)) =
+        (into.as_chunks_mut::<LINE_BYTES>(), from.as_chunks::<LINE_BYTES>());
+    head.copy_from_slice(from_head);
+    tail.copy_from_slice(from_tail);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE2. Each line is 4 vectors long, and those of `lines` are aligned. The fence
+    // comes before anything else can reach them.
+    unsafe {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        for (line, from) in lines.iter_mut().zip(from_lines) {
+            let (line, from) = (line.as_mut_ptr().cast::<__m128i>(), from.as_ptr().cast::<__m128i>());
+            (0..4).for_each(|index| _mm_stream_si128(line.add(index), _mm_loadu_si128(from.add(index))));
+        }
+        _mm_sfence();
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    lines.copy_from_slice(from_lines);
+}
+
 /// The ability to drop lines from every cache without waiting for each.
 #[derive(Clone, Copy)]
 pub(crate) struct Flusher(());
@@ -64,6 +93,22 @@ impl Flusher {
             unsafe {
                 std::arch::asm!("clflushopt [{}]", in(reg) region.address(line), options(nostack, readonly, preserves_flags));
             }
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    #[test]
+    fn a_bypassing_copy_writes_its_bytes_and_no_others_at_any_alignment() {
+        let from = Vec::from_iter((0..400_u32).map(|index| (index % 251) as u8 + 1));
+        for (start, bytes) in
+            (0..64).flat_map(|start| [0, 1, 63, 64, 65, 200, 333].map(|bytes| (start, bytes)))
+        {
+            let (mut into, mut expected) = ([0; 400], [0; 400]);
+            super::copy_bypassing(&mut into[start..][..bytes], &from[3..][..bytes]);
+            expected[start..][..bytes].copy_from_slice(&from[3..][..bytes]);
+            assert_eq!(into, expected);
         }
     }
 }

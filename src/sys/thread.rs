@@ -1,7 +1,7 @@
 //! The library's own threads, and how one waits for many futexes.
 
 use std::io;
-use std::sync::atomic::AtomicU32;
+
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
@@ -72,10 +72,4 @@ pub(crate) fn wait_for_any(futexes: &[Futex], timeout: Duration) -> bool {
         )
     });
     matches!(done, Ok(_) | Err(Errno::EAGAIN | Errno::ETIMEDOUT | Errno::EINTR | Errno::EFAULT))
-}
-
-/// Wakes a thread that waits for `word` in [`wait_for_any`].
-pub(crate) fn wake(word: &AtomicU32) {
-    // SAFETY: the kernel uses the address as a key, and does not access it.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, 1) };
 }

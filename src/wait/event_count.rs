@@ -81,6 +81,10 @@ impl EventCount {
         Self { wakes_one, ..self }
     }
 
+    pub(super) fn wakes_one(&self) -> bool {
+        self.wakes_one
+    }
+
     /// For a sleeper that was woken, and leaves without taking the work.
     pub(super) fn pass_on(&self) {
         if self.wakes_one {

@@ -31,4 +31,4 @@ pub(crate) use poll_set::{Entry, PollSet};
 pub(crate) use polling::WakeFifo;
 pub(crate) use retry::{retry, retry_every};
 pub use waiter::Wait;
-pub(crate) use waiter::{Poll, Waiter};
+pub(crate) use waiter::{Poll, Waiter, spin};

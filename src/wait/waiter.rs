@@ -20,7 +20,8 @@ const TIMED: bool = !cfg!(loom);
 const QUICK_POLLS: u32 = if TIMED { 128 } else { 1 };
 /// The first sleep on a key, which covers a waker that missed the flag.
 const FIRST_SLEEP: Duration = Duration::from_micros(250);
-/// A wait's second sleep, and every later one while something may change unannounced.
+/// A wait's second sleep, and every later one while something may change unannounced. A pool of workers does without the
+/// former: there most waits are long, and it would be a second wake-up for every piece of work.
 const SLEEP: Duration = Duration::from_millis(16);
 /// How often a waiter that stays awake does what follows such a sleep. The coarse clock lags by up to a tick.
 const TICK: Duration = Duration::from_millis(12);
@@ -217,14 +218,22 @@ impl Waiter {
         deadline: Deadline,
         mut poll: impl FnMut(Poll) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        self.waits = self.waits.wrapping_add(1);
-        if deadline != Deadline::Now
-            && self.waits != 0
-            && let Some(found) = spin(QUICK_POLLS, &mut poll)?
+        if self.should_spin(deadline)
+            && let Some(found) = spin(
+                #[inline(always)]
+                || poll(Poll::Quick).transpose(),
+            )
         {
-            return Ok(Some(found));
+            return found.map(Some);
         }
         self.wait(deadline, true, poll)
+    }
+
+    /// Whether a wait begins with [`spin`]. For a caller that does the two halves of [`until`](Self::until) itself.
+    #[inline(always)]
+    pub fn should_spin(&mut self, deadline: Deadline) -> bool {
+        self.waits = self.waits.wrapping_add(1);
+        deadline != Deadline::Now && self.waits != 0
     }
 
     /// As [`until`](Self::until), for a wait that is not worth spinning for.
@@ -237,8 +246,9 @@ impl Waiter {
         self.wait(deadline, false, poll)
     }
 
+    /// What follows the first spin.
     #[inline(never)]
-    fn wait<T>(
+    pub fn wait<T>(
         &mut self,
         deadline: Deadline,
         may_spin: bool,
@@ -259,7 +269,11 @@ impl Waiter {
                     Pacing::yield_now(wait.started + wait.waited);
                     continue;
                 }
-                Ok(Some(Step::Spin)) => spin(QUICK_POLLS, &mut poll),
+                Ok(Some(Step::Spin)) => spin(
+                    #[inline(always)]
+                    || poll(Poll::Quick).transpose(),
+                )
+                .transpose(),
                 Ok(Some(Step::Sleep)) => {
                     let key = self.event.prepare_wait();
                     match poll(self.next_poll()) {
@@ -300,7 +314,7 @@ impl Waiter {
         let is_new_key = wait.last_key.replace(key) != Some(key);
         let longest = if is_new_key && key.may_be_missed() {
             FIRST_SLEEP
-        } else if !self.will_be_woken() || wait.waited < SLEEP {
+        } else if !self.will_be_woken() || wait.waited < SLEEP && !self.event.wakes_one() {
             SLEEP
         } else if interrupt::is_possible() {
             INTERRUPTIBLE_SLEEP
@@ -373,14 +387,15 @@ impl Waiting {
     }
 }
 
+/// Polls for a few microseconds.
 #[inline(always)]
-fn spin<T>(polls: u32, poll: &mut impl FnMut(Poll) -> Result<Option<T>>) -> Result<Option<T>> {
-    for _ in 0..polls {
-        if let Some(found) = poll(Poll::Quick)? {
-            return Ok(Some(found));
+pub(crate) fn spin<T>(mut poll: impl FnMut() -> Option<T>) -> Option<T> {
+    for _ in 0..QUICK_POLLS {
+        if let Some(found) = poll() {
+            return Some(found);
         }
         // Without this pause, a poll takes the cache line back between the sender's stores.
         std::hint::spin_loop();
     }
-    Ok(None)
+    None
 }

@@ -2,7 +2,7 @@
 # Runs ringshard's collectives beside Open MPI's and MPICH's, from conda-forge, on the first two cores: with 2 ranks,
 # and all-reduce with 4 too, where MPICH is too slow to take part. It needs micromamba and a C compiler.
 #
-# usage: [ROUNDS=3] tools/peers/collectives.sh [--op OP,...] [--passes N] [--size SIZE,...] [--touch]
+# usage: [ROUNDS=3] tools/peers/collectives.sh [--op OP,...] [--passes N] [--size SIZE,...] [--touch] [--busy]
 set -euo pipefail
 [[ ${1:-} != --help ]] || exec sed -n '2,5s/^# \?//p' "$0"
 
@@ -18,7 +18,16 @@ done
 cargo rustc --quiet --release --locked --manifest-path "$here/Cargo.toml" -- -L "$prefix" -C link-arg=-Wl,--allow-shlib-undefined
 
 RINGSHARD_DIR=$(mktemp -d /dev/shm/ringshard-peers-XXXXXX)
-trap 'rm -rf -- "$RINGSHARD_DIR"' EXIT
+trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf -- "$RINGSHARD_DIR"' EXIT
+# --busy runs an endless shell loop on each core meanwhile.
+arguments=()
+for argument; do
+    [[ $argument == --busy ]] || { arguments+=("$argument") && continue; }
+    for core in 0 1; do
+        taskset -c "$core" sh -c 'while :; do :; done' &
+    done
+done
+set -- "${arguments[@]}"
 # Huge pages, and a heap that never shrinks, spare MPI's temporary buffers their page faults.
 export RINGSHARD_DIR GLIBC_TUNABLES=glibc.malloc.hugetlb=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4294967296
 

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Builds the Python package, and compares it with iceoryx2's binding, multiprocessing.Queue and Gloo. With `cpython`, it
 # runs CPython's own queue tests against ringshard.Queue instead. PYTHON names an interpreter that has PyTorch, or those tests.
+# With `waiting`, it measures crowds of ranks, getters and channels.
 #
-# usage: [PYTHON=FILE] tools/peers/python.sh [--only NAME,...] [--passes N] | cpython
+# usage: [PYTHON=FILE] tools/peers/python.sh [--only NAME,...] [--passes N] [--busy] | waiting | cpython
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../.." && pwd)
@@ -14,6 +15,10 @@ if [[ ${1:-} == cpython ]]; then
     venv=$root/target/peers/cpython
     "$root/tools/venv.sh" "$venv" "$root"
     "$venv/bin/python" "$root/tools/peers/cpython_queue.py"
+elif [[ ${1:-} == waiting ]]; then
+    venv=$root/target/peers/waiting
+    "$root/tools/venv.sh" "$venv" "$root"
+    "$venv/bin/python" "$root/tools/peers/python_waiting.py"
 else
     venv=$root/target/peers/python
     PYTHON=${PYTHON:-$("$root/tools/torch.sh")} "$root/tools/venv.sh" "$venv" 'iceoryx2==0.10.*' "$root"

@@ -78,7 +78,7 @@ def messages(rank: int, _queues: Any) -> Iterator[Case]:
 
 
 def queues(rank: int, pairs: Any) -> Iterator[Case]:
-    """One process puts as fast as it can, and the other gets and checks."""
+    """One process puts as fast as it can, and the other gets and checks; in a round trip it answers."""
     # Pages that were never written would all be the one page of zeros, which flatters a copy.
     array = np.arange(1 << 20, dtype=np.float32)
 
@@ -102,6 +102,18 @@ def queues(rank: int, pairs: Any) -> Iterator[Case]:
 
         return work
 
+    def round_trip(forth: Any, back: Any) -> Work:
+        def work(count: int) -> None:
+            for index in range(count):
+                if rank:
+                    back.put(forth.get())
+                else:
+                    forth.put(index)
+                    assert back.get() == index
+
+        return work
+
+    yield Case("Queue, a round trip", *map(round_trip, *pairs))
     yield Case("Queue, small objects", *map(small, pairs[0]))
     yield Case("Queue, 4 MiB arrays", *map(large, pairs[0]))
     yield Case("Queue(4), 4 MiB arrays", *map(large, pairs[1]))

@@ -134,7 +134,9 @@ impl CopyingReceiver {
         if !self.copies.fits(bytes, align) && !self.copies.make_room(bytes, align).map_err(too_large)? {
             return Ok(None);
         }
-        let Some(mut copy) = self.copies.reserve(record.type_id(), bytes, align) else { return Ok(None) };
+        let Some(mut copy) = self.copies.reserve_in_place(record.type_id(), bytes, align) else {
+            return Ok(None);
+        };
         self.ring.data.region().load(offset, &mut copy);
         let is_whole = !is_lapped(&self.ring, record.position);
         if is_whole {

@@ -9,15 +9,54 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use zerocopy::{FromBytes, IntoBytes, KnownLayout};
 
+use super::bypass::{STAGED_BYTES, STAGING_ALIGN};
 use super::writer::Writable;
 use super::{FlowControl, Writer};
 use crate::message::record::{HEADER_BYTES, Header};
+use crate::sys::Region;
 use crate::{Error, Result};
 
 impl<F: FlowControl> Writer<F> {
-    /// Claims a payload, if it [fits](Self::fits).
+    /// Claims a payload, if it [fits](Self::fits). It may be [staged](super::bypass).
     #[inline(always)]
     pub fn reserve(&mut self, type_id: i32, bytes: usize, align: usize) -> Option<Reserved<'_, [u8], F>> {
+        let mut reserved = self.reserve_in_place(type_id, bytes, align)?;
+        if STAGED_BYTES.contains(&bytes)
+            && let Some(staged) = reserved.claim.0.stage(bytes, align)
+        {
+            (reserved.value, reserved.is_staged) = (staged, true);
+        }
+        Some(reserved)
+    }
+
+    /// Private memory for the payload at the tail, if that pays.
+    #[inline(never)]
+    fn stage(&mut self, bytes: usize, align: usize) -> Option<NonNull<[u8]>> {
+        if !self.bypasses() || (self.align_mask as usize + 1).max(align) > STAGING_ALIGN {
+            return None;
+        }
+        self.staged(bytes)
+    }
+
+    /// Where the payload at the tail lies in the staging buffer.
+    fn staged(&self, bytes: usize) -> Option<NonNull<[u8]>> {
+        let map = || Region::anonymous(STAGING_ALIGN + STAGED_BYTES.end()).ok();
+        let staging = self.writable.staging.get_or_init(map).as_ref()?;
+        assert!(bytes <= *STAGED_BYTES.end());
+        // SAFETY: the offset is below the alignment, so it is in bounds. Only the one open claim uses it.
+        Some(unsafe {
+            staging.for_writing((self.data.offset(self.tail) + HEADER_BYTES) % STAGING_ALIGN, bytes)
+        })
+    }
+
+    /// As [`reserve`](Self::reserve), always in the ring itself.
+    #[inline(always)]
+    pub fn reserve_in_place(
+        &mut self,
+        type_id: i32,
+        bytes: usize,
+        align: usize,
+    ) -> Option<Reserved<'_, [u8], F>> {
         if !self.fits(bytes, align) {
             return None;
         }
@@ -25,7 +64,14 @@ impl<F: FlowControl> Writer<F> {
         // SAFETY: it ends before the limit, so it is in bounds.
         let value =
             unsafe { self.data.region().for_writing(self.data.offset(self.tail) + HEADER_BYTES, bytes) };
-        Some(Reserved { claim: OpenClaim(self), value, type_id, bytes, _borrow: PhantomData })
+        Some(Reserved {
+            claim: OpenClaim(self),
+            value,
+            is_staged: false,
+            type_id,
+            bytes,
+            _borrow: PhantomData,
+        })
     }
 
     /// Takes a detached claim back. If it is another writer's, it is aborted.
@@ -36,11 +82,11 @@ impl<F: FlowControl> Writer<F> {
         if !Arc::ptr_eq(&self.writable, &detached.writable) {
             return Err(Error::Invalid("this claim is another sender's, so nothing was sent".into()));
         }
-        let Detached { value, type_id, bytes, limit, .. } = detached;
+        let Detached { value, is_staged, type_id, bytes, limit, .. } = detached;
         drop(detached);
         self.limit = limit;
         self.data.header_word(self.tail).store(Header::claimed(type_id, bytes).0, Relaxed);
-        Ok(Reserved { claim: OpenClaim(self), value, type_id, bytes, _borrow: PhantomData })
+        Ok(Reserved { claim: OpenClaim(self), value, is_staged, type_id, bytes, _borrow: PhantomData })
     }
 }
 
@@ -58,8 +104,9 @@ impl<F> Drop for OpenClaim<'_, F> {
 /// A claimed payload. Until the commit nobody else knows of it, so to drop or leak it is to abort.
 pub(crate) struct Reserved<'a, T: ?Sized, F> {
     claim: OpenClaim<'a, F>,
-    /// Within the payload.
+    /// At the start of the payload.
     value: NonNull<T>,
+    is_staged: bool,
     type_id: i32,
     /// The payload's size. It only ever shrinks.
     bytes: usize,
@@ -80,6 +127,7 @@ impl<'a, F> Reserved<'a, [u8], F> {
         Some(Reserved {
             claim: self.claim,
             value,
+            is_staged: self.is_staged,
             type_id: self.type_id,
             bytes: self.bytes,
             _borrow: PhantomData,
@@ -92,20 +140,28 @@ impl<T: ?Sized, F: FlowControl> Reserved<'_, T, F> {
     #[inline(always)]
     pub fn commit(self, bytes: usize) {
         let mut claim = ManuallyDrop::new(self.claim);
-        if claim.0.origin.is_here() {
+        let bytes = bytes.min(self.bytes);
+        if !claim.0.origin.is_here() {
+            return;
+        }
+        if self.is_staged {
+            let staged = claim.0.staged(bytes).expect("it has been mapped");
+            // SAFETY: as below. The claim that referred to the staged bytes has ended.
+            unsafe { claim.0.commit_bypassing(self.type_id, staged.as_ref()) };
+        } else {
             // SAFETY: `self.bytes` fitted, and the claim has borrowed the writer since.
-            unsafe { claim.0.commit(self.type_id, bytes.min(self.bytes), |_, _| {}) };
+            unsafe { claim.0.commit(self.type_id, bytes, |_, _| {}) };
         }
     }
 
     /// Ends the borrow, and keeps the claim. The writer has no room for anything else while the result lives.
     pub fn detach(self) -> Detached<T> {
-        let Self { claim, value, type_id, bytes, .. } = self;
+        let Self { claim, value, is_staged, type_id, bytes, .. } = self;
         let writer = &mut *ManuallyDrop::new(claim);
         let (position, writable) = (writer.0.tail, writer.0.writable.clone());
         // With this limit nothing fits, and `make_room` raises it only once `writable` is no longer shared.
         let limit = std::mem::replace(&mut writer.0.limit, position);
-        Detached { writable, value, type_id, bytes, _exclusive: PhantomData, position, limit }
+        Detached { writable, value, is_staged, type_id, bytes, _exclusive: PhantomData, position, limit }
     }
 }
 
@@ -131,8 +187,9 @@ impl<T: ?Sized, F> DerefMut for Reserved<'_, T, F> {
 /// A claimed payload that does not borrow its writer. To drop it is to abort.
 pub(crate) struct Detached<T: ?Sized> {
     writable: Arc<Writable>,
-    /// Within the payload.
+    /// At the start of the payload.
     value: NonNull<T>,
+    is_staged: bool,
     type_id: i32,
     bytes: usize,
     /// Invariant in `T`, as a `&mut T` is.

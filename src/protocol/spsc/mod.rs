@@ -18,6 +18,7 @@
 //! zeroes the next header, and stores its own. That store is the commit. To receive, the reader loads the header at its
 //! position, reads the payload in place, and stores the head. Messages that it keeps, or has yet to release by hand, hold
 //! the head back (`pins`). A claim is the same send in two calls, and the writer does nothing else in between (`claim`).
+//! Between far cores either end may change how the lines move (`bypass`, `eviction`), which no peer can tell.
 //!
 //! **Invariant.** The committed records from the head on are the reader's, and all other bytes are the writer's. The
 //! header after the last committed record is never ready, so the reader cannot take stale bytes for a record.
@@ -40,6 +41,7 @@
 //! Whatever is loaded is checked or clamped once, and then used from a private copy. `broadcast` and
 //! `claims` reuse these records; the writer learns what it may overwrite through [`FlowControl`].
 
+mod bypass;
 mod claim;
 pub(super) mod cursor;
 pub(super) mod data;
@@ -52,6 +54,7 @@ mod loom;
 pub(super) mod model_ends;
 mod pins;
 mod reader;
+mod window;
 mod writer;
 
 pub(crate) use claim::{Detached, Reserved};

@@ -1,14 +1,15 @@
 //! The sending end of a ring: making room, and committing records.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
 
+use super::bypass::{self, Bypass};
 use super::cursor::Room;
 use super::data::Data;
 use super::layout::OVERHEAD_BYTES;
 use crate::message::record::{HEADER_BYTES, Header, PADDING, stride};
 use crate::segment::Ownership;
-use crate::sys::cache::prefetch_for_writing;
+use crate::sys::cache::{copy_bypassing, prefetch_for_writing};
 use crate::sys::sync::AtomicU64;
 use crate::sys::{Origin, Region};
 use crate::wait::{Deadline, EventCount, Poll, Waiter, expect_no_notification};
@@ -39,6 +40,8 @@ pub(crate) unsafe trait FlowControl {
 pub(super) struct Writable {
     pub data: Data,
     pub origin: Origin,
+    /// For staged claims. It is mapped at the first, if it can be.
+    pub staging: OnceLock<Option<Region>>,
     _ownership: Ownership,
 }
 
@@ -51,7 +54,7 @@ pub(crate) struct Writer<F> {
     /// `free_until`, so it may be too low, and is renewed when a record does not fit.
     pub(super) limit: u64,
     /// Every payload's alignment, less one.
-    align_mask: u64,
+    pub(super) align_mask: u64,
     pub(super) origin: Origin,
     flow: F,
     /// Where the receivers sleep.
@@ -61,6 +64,7 @@ pub(crate) struct Writer<F> {
     wanted: u64,
     /// The least head with which it could go on at all.
     needed: u64,
+    bypass: Option<Box<Bypass>>,
 }
 
 impl<F: FlowControl> Writer<F> {
@@ -75,8 +79,14 @@ impl<F: FlowControl> Writer<F> {
     ) -> Self {
         // A predecessor may have died inside a claim.
         data.header_word(tail).store(0, Relaxed);
-        let writable = Arc::new(Writable { data: data.clone(), origin, _ownership: ownership });
+        let writable = Arc::new(Writable {
+            data: data.clone(),
+            origin,
+            staging: OnceLock::new(),
+            _ownership: ownership,
+        });
         Self {
+            bypass: Bypass::new(&data, tail),
             data,
             writable,
             tail,
@@ -285,11 +295,35 @@ impl<F: FlowControl> Writer<F> {
     #[inline(always)]
     pub fn write_here(&mut self, type_id: i32, payload: &[u8]) -> bool {
         let fits = self.has_room(payload.len());
-        if fits {
+        if fits && payload.len() >= bypass::MIN_BYTES && self.bypasses() {
+            // SAFETY: there is room.
+            unsafe { self.commit_bypassing(type_id, payload) };
+        } else if fits {
             // SAFETY: it ends before the limit, so it is in bounds, and no receiver is reading it.
             unsafe { self.commit(type_id, payload.len(), |region, offset| region.write(offset, payload)) };
         }
         fits
+    }
+
+    /// Whether the next payload, a large one, should bypass the caches.
+    #[inline(never)]
+    pub(super) fn bypasses(&mut self) -> bool {
+        self.bypass.as_mut().is_some_and(|bypass| bypass.pays(self.tail))
+    }
+
+    /// Commits a copy of `payload`, made with non-temporal stores.
+    ///
+    /// # Safety
+    /// There is [room](Self::has_room) for it.
+    #[inline(never)]
+    pub(super) unsafe fn commit_bypassing(&mut self, type_id: i32, payload: &[u8]) {
+        let bytes = payload.len();
+        // SAFETY: it ends before the limit, so it is in bounds, and no receiver is reading it.
+        unsafe {
+            self.commit(type_id, bytes, |region, offset| {
+                copy_bypassing(region.for_writing(offset, bytes).as_mut(), payload);
+            });
+        }
     }
 }
 

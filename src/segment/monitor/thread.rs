@@ -1,8 +1,8 @@
 //! One monitor: a thread, its robust list, and the segments that it serves.
 
 use std::path::PathBuf;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use crate::segment::Segment;
 use crate::segment::layout::{slot, slot_offset};
 use crate::sys::PerProcess;
 use crate::sys::robust::{self, RobustList};
+use crate::sys::sync::{AtomicU64, futex_wake};
 use crate::sys::thread::{self, Futex, MAX_FUTEXES};
 
 /// Each segment needs a futex for its count of changes, and two or more for life words. One is the monitor's own.
@@ -32,7 +33,7 @@ static BUSY_MONITORS: PerProcess<AtomicUsize> = PerProcess::new();
 #[derive(Default)]
 pub(super) struct Monitor {
     /// Goes up, under the lock, when the thread has something new to do.
-    commands: AtomicU32,
+    commands: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -145,7 +146,7 @@ impl Monitor {
 
     fn command(&self) {
         self.commands.fetch_add(1, Relaxed);
-        thread::wake(&self.commands);
+        futex_wake(&self.commands);
     }
 
     /// `own_word` is what this thread's life words say.
@@ -164,7 +165,7 @@ impl Monitor {
                     now + TICK * BUSY_MONITORS.get().map_or(1, |busy| busy.load(Relaxed).max(1)) as u32;
             }
             futexes.clear();
-            futexes.push(Futex::new(&self.commands, self.commands.load(Relaxed)));
+            futexes.push(Futex::new(&self.commands, self.commands.load(Relaxed) as u32));
             let most_watched = MAX_WATCHED.min((MAX_FUTEXES - 1) / state.segments.len().max(1) - 1);
             let mut round = Round {
                 now,

@@ -1,8 +1,9 @@
 //! What a monitor does for one segment.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use foldhash::{HashSet, HashSetExt};
 
 use crate::segment::Segment;
 use crate::segment::layout::{Status, slot};
@@ -154,7 +155,7 @@ impl Watched {
         self.departures = 0;
         self.are_all_watchable = true;
         let own = (process::pid_namespace(), own_word);
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::with_capacity(self.successors.capacity());
         let mut predecessors = 0;
         for slot in table.used(&(0..segment.header.slots())) {
             let state = table.state(slot);
