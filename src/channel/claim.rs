@@ -173,3 +173,37 @@ impl std::fmt::Debug for FrameClaim<'_> {
         f.debug_struct("FrameClaim").finish_non_exhaustive()
     }
 }
+
+#[cfg(all(test, not(loom), target_arch = "x86_64"))]
+mod tests {
+    use crate::{Error, Queue};
+
+    #[test]
+    fn a_staged_claim_is_aligned_and_sends_only_what_is_committed() {
+        let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+        let queue = Queue::named("staged").dir(folder.path()).capacity(256 << 10).align(256);
+        let (mut sender, mut receiver) = (queue.sender().unwrap(), queue.receiver().unwrap());
+        sender.writer.start_bypassing();
+        let mut staged_at = Vec::new();
+        for number in 0..20_u32 {
+            let values = Vec::from_iter(number..5001 + 2 * number);
+            sender.claim_slice::<[u32]>(9000).unwrap().fill(u32::MAX);
+            assert!(matches!(receiver.try_recv::<[u32]>(), Err(Error::Empty)));
+
+            let mut claim = sender.claim_slice::<[u32]>(9000).unwrap().into_owned();
+            assert!(claim.as_ptr().addr().is_multiple_of(256));
+
+            claim[..values.len()].copy_from_slice(&values);
+            staged_at.push(claim.as_ptr().addr());
+            sender.resume(claim).unwrap().commit_first(values.len());
+            sender.send(values.as_slice()).unwrap();
+            for _ in 0..2 {
+                assert_eq!(*receiver.try_recv::<[u32]>().unwrap(), *values);
+            }
+        }
+        assert!(
+            staged_at.iter().all(|at| at.abs_diff(staged_at[0]) < 4096),
+            "they did not move through the ring"
+        );
+    }
+}

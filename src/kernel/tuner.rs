@@ -48,7 +48,7 @@ impl Tuner {
         self.is_on
     }
 
-    fn switch(&mut self) {
+    pub fn switch(&mut self) {
         self.is_on = !self.is_on;
         (self.windows, self.last, self.rate) = (0, 0.0, 0.0);
     }

@@ -19,6 +19,14 @@ pub(crate) enum WokenBy {
     Timeout,
 }
 
+/// Which sleepers a wake-up is for, or which wake-ups a sleeper is open to. The values are the kernel's bitsets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sleepers {
+    All = 1,
+    /// A sleeper of this kind is one of `All` too.
+    Warm = 2,
+}
+
 #[cfg(not(loom))]
 mod real {
     pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, fence};
@@ -26,9 +34,11 @@ mod real {
     use std::time::Duration;
 
     use nix::errno::Errno;
+    use nix::sys::time::TimeSpec;
+    use nix::time::ClockId;
     pub(crate) use parking_lot::Mutex;
 
-    use super::WokenBy;
+    use super::{Sleepers, WokenBy};
 
     /// Keeps a store before a later load in program order, and costs nothing. The store may still
     /// sit in the core's store buffer; the other side allows for that with a short sleep.
@@ -38,12 +48,22 @@ mod real {
     }
 
     /// Sleeps while the low half of `word` equals that of `expected`.
-    pub(crate) fn futex_wait(word: &AtomicU64, expected: u64, timeout: Duration) -> WokenBy {
-        let timeout = nix::sys::time::TimeSpec::from_duration(timeout);
+    pub(crate) fn futex_wait(word: &AtomicU64, expected: u64, timeout: Duration, among: Sleepers) -> WokenBy {
+        let end =
+            ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock") + TimeSpec::from_duration(timeout);
+        let bitset = among as u32 | Sleepers::All as u32;
         // SAFETY: both pointers are valid for the call, and the kernel only reads through them.
         // The target is little-endian, so the low half is at the word's address.
         let done = unsafe {
-            libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, expected as u32, timeout.as_ref())
+            libc::syscall(
+                libc::SYS_futex,
+                word.as_ptr(),
+                libc::FUTEX_WAIT_BITSET,
+                expected as u32,
+                end.as_ref(),
+                0,
+                bitset,
+            )
         };
         match Errno::result(done) {
             Err(Errno::ETIMEDOUT) => WokenBy::Timeout,
@@ -52,10 +72,12 @@ mod real {
         }
     }
 
-    /// Wakes one sleeper on `word`, and returns whether there was one.
-    pub(crate) fn futex_wake_one(word: &AtomicU64) -> bool {
+    /// Wakes the sleeper that has slept longest on `word`, and returns whether there was one.
+    pub(crate) fn futex_wake_one(word: &AtomicU64, among: Sleepers) -> bool {
         // SAFETY: the kernel uses the address as a key, and does not access it.
-        unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, 1) > 0 }
+        unsafe {
+            libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE_BITSET, 1, 0, 0, among as u32) > 0
+        }
     }
 
     /// Wakes every sleeper on `word`, in any process. Safe to call in a signal handler.

@@ -29,7 +29,7 @@ impl Flag {
     }
 
     pub fn set_armed(&self, key: WaitKey) {
-        self.armed_with.store(key.0, Relaxed);
+        self.armed_with.store(key.word, Relaxed);
     }
 
     /// Signals the waiter in its poll sets. It never blocks: a waiter that is changing its route polls next anyway.
@@ -45,7 +45,7 @@ impl Flag {
     /// Signals it once if `event` was notified after the arming, in case the waker did not get as far as the FIFO.
     pub fn wake_poller_if_notified(&self, event: &EventCount) {
         let key = self.armed_with.load(Relaxed);
-        if key != 0 && event.is_notified_since(WaitKey(key)) {
+        if key != 0 && event.is_notified_since(key) {
             let _ = self.armed_with.compare_exchange(key, 0, Relaxed, Relaxed);
             self.wake_poller();
         }

@@ -19,7 +19,9 @@
 //! `SPARSE`, which makes the next one take the atomic step whoever is there, and lets a sleeper skip its short sleep.
 //!
 //! **Waking one.** Where each piece of work goes to one sleeper, a notification raises the count, leaves the flag, and wakes
-//! one. Only if the kernel finds none does it clear the flag, and then wakes any that have come since.
+//! one. Only if the kernel finds none does it clear the flag, and then wakes any that have come since. The kernel would pick the one
+//! that has slept longest, whose caches are the coldest. So the first to sleep after a notification, as a rule the one
+//! that took the last piece, is marked `WARM` and is tried first.
 //!
 //! **Kills.** Each change is one atomic step, so a kill leaves at worst one needless wake-up, or one sleep that runs to
 //! its timeout.
@@ -29,7 +31,7 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::Duration;
 
 use crate::sys::Word;
-use crate::sys::sync::{WokenBy, futex_wait, futex_wake, futex_wake_one, light_fence};
+use crate::sys::sync::{Sleepers, WokenBy, futex_wait, futex_wake, futex_wake_one, light_fence};
 
 /// Someone sleeps on the futex, or is about to.
 const SLEEPING: u64 = 1;
@@ -37,6 +39,8 @@ const SLEEPING: u64 = 1;
 const POLLING: u64 = 2;
 /// The last notification found a sleeper.
 const SPARSE: u64 = 4;
+/// A sleeper has prepared since the last notification. It is only a hint.
+const WARM: u64 = 8;
 /// The bits from here up count notifications.
 const COUNT_UNIT: u64 = 1 << 8;
 
@@ -57,12 +61,15 @@ pub(crate) struct EventCount {
 
 /// The word as a sleeper left it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct WaitKey(pub u64);
+pub(super) struct WaitKey {
+    pub word: u64,
+    among: Sleepers,
+}
 
 impl WaitKey {
     /// Whether a waker may have found no flag just before this one was set.
     pub fn may_be_missed(self) -> bool {
-        self.0 & SPARSE == 0
+        self.word & SPARSE == 0
     }
 }
 
@@ -111,8 +118,13 @@ impl EventCount {
         let mark_sparse =
             |word| if word & (SLEEPING | POLLING) != 0 { word | SPARSE } else { word & !SPARSE };
         if !self.wakes_one {
-            self.wake_all_after(mark_sparse);
-        } else if self.advance(mark_sparse) & SLEEPING != 0 && !futex_wake_one(&self.word) {
+            return self.wake_all_after(mark_sparse);
+        }
+        let before = self.advance(mark_sparse);
+        let wake_one = |among| futex_wake_one(&self.word, among);
+        if before & SLEEPING != 0
+            && !(before & WARM != 0 && wake_one(Sleepers::Warm) || wake_one(Sleepers::All))
+        {
             self.wake_all();
         }
     }
@@ -132,7 +144,7 @@ impl EventCount {
     /// Raises the count, and wakes the pollers. Returns the word as it was.
     fn advance(&self, update: impl Fn(u64) -> u64) -> u64 {
         let served = if self.wake_pollers.is_some() { POLLING } else { 0 };
-        let next = |word| Some(update(word).wrapping_add(COUNT_UNIT) & !served);
+        let next = |word| Some(update(word).wrapping_add(COUNT_UNIT) & !(served | WARM));
         // Release: pairs with `set_flag`, so a sleeper that prepares after this sees the work.
         // Acquire: pairs with `set_flag` too, so the poller's FIFO is seen to exist.
         let before = self.word.fetch_update(AcqRel, Relaxed, next).unwrap_or_default();
@@ -146,7 +158,7 @@ impl EventCount {
 
     /// The caller must poll for work after this, and before [`wait`](Self::wait).
     pub(super) fn prepare_wait(&self) -> WaitKey {
-        self.set_flag(SLEEPING)
+        self.set_flag(if self.wakes_one { SLEEPING | WARM } else { SLEEPING })
     }
 
     /// As [`prepare_wait`](Self::prepare_wait), for a caller that will wait in epoll.
@@ -156,19 +168,22 @@ impl EventCount {
 
     fn set_flag(&self, flag: u64) -> WaitKey {
         // Both halves pair with `advance`.
-        let key = WaitKey(self.word.fetch_or(flag, AcqRel) | flag);
+        let before = self.word.fetch_or(flag, AcqRel);
         light_fence();
-        key
+        WaitKey {
+            word: before | flag,
+            among: if flag & !before & WARM != 0 { Sleepers::Warm } else { Sleepers::All },
+        }
     }
 
-    /// It is only a hint, and orders nothing.
-    pub(super) fn is_notified_since(&self, key: WaitKey) -> bool {
-        self.word.load(Relaxed) / COUNT_UNIT != key.0 / COUNT_UNIT
+    /// `word` is a key's. It is only a hint, and orders nothing.
+    pub(super) fn is_notified_since(&self, word: u64) -> bool {
+        self.word.load(Relaxed) / COUNT_UNIT != word / COUNT_UNIT
     }
 
     /// Returns at once if there has been a notification since `key` was made.
     pub(super) fn wait(&self, key: WaitKey, timeout: Duration) -> WokenBy {
-        futex_wait(&self.word, key.0, timeout)
+        futex_wait(&self.word, key.word, timeout, key.among)
     }
 }
 

@@ -34,6 +34,11 @@ impl Bypass {
             .then(|| Box::new(Self { window: Window::new(data, tail), tuner: Tuner::new(TRIAL_SPACING) }))
     }
 
+    #[cfg(all(test, not(loom)))]
+    pub fn switch(&mut self) {
+        self.tuner.switch();
+    }
+
     /// Whether the large payload at `tail` should bypass the caches.
     pub fn pays(&mut self, tail: u64) -> bool {
         self.window.advance(tail, &mut self.tuner);

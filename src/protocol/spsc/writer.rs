@@ -311,6 +311,12 @@ impl<F: FlowControl> Writer<F> {
         self.bypass.as_mut().is_some_and(|bypass| bypass.pays(self.tail))
     }
 
+    /// Makes it bypass the caches, for a window or two.
+    #[cfg(all(test, not(loom)))]
+    pub fn start_bypassing(&mut self) {
+        self.bypass.iter_mut().for_each(|bypass| bypass.switch());
+    }
+
     /// Commits a copy of `payload`, made with non-temporal stores.
     ///
     /// # Safety

@@ -152,18 +152,18 @@ impl Monitor {
     /// `own_word` is what this thread's life words say.
     fn run(&self, own_word: u32) {
         let mut futexes = Vec::with_capacity(MAX_FUTEXES);
-        let mut next_tick = Instant::now() + TICK;
+
+        let mut tick_at = None;
+        let period = || TICK * BUSY_MONITORS.get().map_or(1, |busy| busy.load(Relaxed).max(1)) as u32;
         loop {
             let mut state = self.state.lock();
             if state.running.as_ref().is_none_or(|running| running.list.value() != own_word) {
                 return;
             }
             let now = Instant::now();
-            let is_tick = now >= next_tick;
-            if is_tick {
-                next_tick =
-                    now + TICK * BUSY_MONITORS.get().map_or(1, |busy| busy.load(Relaxed).max(1)) as u32;
-            }
+            let is_tick = tick_at.take_if(|at| now >= *at).is_some();
+            // Monitors that start one after another so have their ticks spread evenly.
+            let next_tick = *tick_at.get_or_insert_with(|| now + period());
             futexes.clear();
             futexes.push(Futex::new(&self.commands, self.commands.load(Relaxed) as u32));
             let most_watched = MAX_WATCHED.min((MAX_FUTEXES - 1) / state.segments.len().max(1) - 1);

@@ -11,7 +11,7 @@ pub(crate) use atomics::{AtomicBool, AtomicU64, fence};
 use loom::cell::UnsafeCell;
 use loom::thread::{self, Thread};
 
-use super::sync::WokenBy;
+use super::sync::{Sleepers, WokenBy};
 
 /// For each word of a mapping, an atomic, and a cell on which loom detects racing payload access.
 pub(super) struct Shadow {
@@ -73,7 +73,7 @@ pub(crate) enum Sleep {
 std::thread_local! {
     // Loom runs all the threads of a model on one real thread.
     static SLEEP: Cell<Sleep> = const { Cell::new(Sleep::TimesOut) };
-    static SLEEPERS: std::cell::RefCell<Vec<(usize, Thread)>> = const { std::cell::RefCell::new(Vec::new()) };
+    static SLEEPERS: std::cell::RefCell<Vec<(usize, Thread, Sleepers)>> = const { std::cell::RefCell::new(Vec::new()) };
 }
 
 /// Checks every interleaving of `model`, up to a bound on preemptions, under both kinds of sleep.
@@ -134,7 +134,7 @@ pub(crate) fn light_fence() {
     }
 }
 
-pub(crate) fn futex_wait(word: &AtomicU64, expected: u64, _timeout: Duration) -> WokenBy {
+pub(crate) fn futex_wait(word: &AtomicU64, expected: u64, _timeout: Duration, among: Sleepers) -> WokenBy {
     if SLEEP.get() == Sleep::TimesOut {
         thread::yield_now();
         return WokenBy::Change;
@@ -142,8 +142,9 @@ pub(crate) fn futex_wait(word: &AtomicU64, expected: u64, _timeout: Duration) ->
     // The kernel compares the newest value, which in loom only a read-modify-write sees. Loom does
     // not switch threads between that and the push.
     if word.fetch_add(0, Relaxed) == expected {
-        SLEEPERS
-            .with_borrow_mut(|sleepers| sleepers.push((std::ptr::from_ref(word).addr(), thread::current())));
+        SLEEPERS.with_borrow_mut(|sleepers| {
+            sleepers.push((std::ptr::from_ref(word).addr(), thread::current(), among))
+        });
         thread::park();
     }
     WokenBy::Change
@@ -152,13 +153,15 @@ pub(crate) fn futex_wait(word: &AtomicU64, expected: u64, _timeout: Duration) ->
 pub(crate) fn futex_wake(word: &AtomicU64) {
     let address = std::ptr::from_ref(word).addr();
     let woken: Vec<_> = SLEEPERS.with_borrow_mut(|all| all.extract_if(.., |one| one.0 == address).collect());
-    woken.into_iter().for_each(|(_, sleeper)| sleeper.unpark());
+    woken.into_iter().for_each(|(_, sleeper, _)| sleeper.unpark());
 }
 
-pub(crate) fn futex_wake_one(word: &AtomicU64) -> bool {
+pub(crate) fn futex_wake_one(word: &AtomicU64, among: Sleepers) -> bool {
     let address = std::ptr::from_ref(word).addr();
     // A step at which loom may switch threads, as the kernel may before the call.
     word.fetch_add(0, Relaxed);
-    let woken = SLEEPERS.with_borrow_mut(|all| all.extract_if(.., |one| one.0 == address).next());
-    woken.map(|(_, sleeper)| sleeper.unpark()).is_some()
+    let woken = SLEEPERS.with_borrow_mut(|all| {
+        all.extract_if(.., |one| one.0 == address && [Sleepers::All, one.2].contains(&among)).next()
+    });
+    woken.map(|(_, sleeper, _)| sleeper.unpark()).is_some()
 }
