@@ -1,6 +1,7 @@
 """Waiting for channels under asyncio."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -29,6 +30,7 @@ class _Waits:
 
 
 _waits: WeakKeyDictionary[asyncio.AbstractEventLoop, _Waits] = WeakKeyDictionary()
+os.register_at_fork(after_in_child=_waits.clear)
 
 
 def _waits_of(loop: asyncio.AbstractEventLoop) -> _Waits:

@@ -181,7 +181,7 @@ mod tests {
     #[test]
     fn a_staged_claim_is_aligned_and_sends_only_what_is_committed() {
         let folder = tempfile::tempdir_in("/dev/shm").unwrap();
-        let queue = Queue::named("staged").dir(folder.path()).capacity(256 << 10).align(256);
+        let queue = Queue::named("staged").dir(folder.path()).capacity(256 << 10).align(64);
         let (mut sender, mut receiver) = (queue.sender().unwrap(), queue.receiver().unwrap());
         sender.writer.start_bypassing();
         let mut staged_at = Vec::new();
@@ -191,7 +191,7 @@ mod tests {
             assert!(matches!(receiver.try_recv::<[u32]>(), Err(Error::Empty)));
 
             let mut claim = sender.claim_slice::<[u32]>(9000).unwrap().into_owned();
-            assert!(claim.as_ptr().addr().is_multiple_of(256));
+            assert!(claim.as_ptr().addr().is_multiple_of(64));
 
             claim[..values.len()].copy_from_slice(&values);
             staged_at.push(claim.as_ptr().addr());

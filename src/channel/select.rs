@@ -115,17 +115,18 @@ pub fn select(handles: &mut [&mut dyn Selectable], timeout: Option<Duration>) ->
         set.collect(|_| {});
         let mut is_cancelled = false;
         for index in in_turn.clone() {
-            let waiter = handles[index].parts().waiter;
-            match waiter.entry_in(&set).map(|entry| (entry.is_signalled(), entry.is_cancelled())) {
-                Some((false, _)) => continue,
-                Some((true, cancelled)) => is_cancelled |= cancelled,
+            match handles[index].parts().waiter.entry_in(&set).map(|entry| entry.is_signalled()) {
+                Some(false) => continue,
+                Some(true) => {}
                 // One that is ready needs no FIFO, and a forked one has an error to give.
                 None if is_ready(handles[index], false) => return Ok(index),
-                None => is_cancelled |= handles[index].parts().waiter.join(&set, None)?.is_cancelled(),
+                None => drop(handles[index].parts().waiter.join(&set, None)?),
             }
             if is_ready(handles[index], false) {
                 return Ok(index);
             }
+            // After the poll, which may have silenced the canceller's wake-up.
+            is_cancelled |= handles[index].parts().waiter.admit(Deadline::Never).is_err();
         }
         if is_cancelled {
             return Err(Error::Cancelled);

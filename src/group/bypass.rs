@@ -40,7 +40,7 @@ impl Bypass {
         let since = *self.running_since.get_or_insert_with(Instant::now);
         if self.bytes >= WINDOW_BYTES {
             let now = Instant::now();
-            self.tuner.note(self.bytes as f64 / (self.time + (now - since)).as_secs_f64(), now);
+            self.tuner.note(self.bytes as f64 / (self.time + (now - since)).as_secs_f64());
             (self.bytes, self.time, self.running_since) = (0, Duration::ZERO, Some(now));
         }
         self.bytes += bytes;

@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -31,11 +31,6 @@ pub(crate) enum Awaited {
 }
 
 impl Segment {
-    fn open_wake_fifo(&self, slot: usize, awaited: Awaited) -> io::Result<File> {
-        let fifo = sys::file::open(&self.wake_fifo_path(slot, awaited))?;
-        if fifo.metadata()?.file_type().is_fifo() { Ok(fifo) } else { Err(ErrorKind::InvalidData.into()) }
-    }
-
     fn wake_fifo_path(&self, slot: usize, awaited: Awaited) -> PathBuf {
         sidecar::folder(&self.place, self.header.id).join(format!("{slot}-{}", awaited as u8))
     }
@@ -45,7 +40,7 @@ impl Segment {
         self.header.has_wake_routes().then(|| self.peers.word(slot, offset))
     }
 
-    /// Links the first of `candidates` that suits this segment, or else makes a FIFO, and tells the others to use it.
+    /// Links the first of `candidates` that suits this segment, or else makes a FIFO, and tells the others the token.
     fn install_wake_fifo(
         &self,
         slot: usize,
@@ -55,31 +50,35 @@ impl Segment {
     ) -> io::Result<Arc<File>> {
         let (group, mode) = (self.make_sidecar()?.metadata()?.gid(), self.sidecar_mode()?);
         let (path, route) = (self.wake_fifo_path(slot, awaited), self.route(slot, awaited));
-        if route.is_some() {
-            // If this fails and the file stays, so does the next step.
-            let _ = fs::remove_file(&path);
-        }
+        let Some(route) = route else {
+            sidecar::set_mode(&path, sys::file::make_fifo(&path), mode)?;
+            return open(&path).and_then(sys::file::share);
+        };
+        // The one before stays in place until nothing can fail any more. A dead predecessor may have left this name.
+        let new = path.with_extension("new");
+        let _ = fs::remove_file(&new);
         let suits =
             |fifo: &File| fifo.metadata().is_ok_and(|it| (it.gid(), it.mode() & 0o777) == (group, mode));
-        let fifo = match candidates.iter().find(|fifo| suits(fifo) && sys::file::link(fifo, &path).is_ok()) {
+        let fifo = match candidates.iter().find(|fifo| suits(fifo) && sys::file::link(fifo, &new).is_ok()) {
             Some(linked) => linked.clone(),
             None => {
-                match (sys::file::make_fifo(&path), route) {
-                    (Err(cause), Some(_)) => return Err(cause),
-                    (made, _) => sidecar::set_mode(&path, made, mode)?,
-                }
-                sys::file::share(self.open_wake_fifo(slot, awaited)?)?
+                sidecar::set_mode(&new, sys::file::make_fifo(&new), mode)?;
+                sys::file::share(open(&new)?)?
             }
         };
-        if let Some(route) = route {
-            let replacements = (route.load(Relaxed) >> 32) + 1;
-            // Release: pairs with `wake_pollers`, which then opens this FIFO and not the one before.
-            route.store(replacements << 32 | u64::from(token), Release);
-        }
-        // Relaxed: `EventCount::prepare_poll` releases it to the waker that then writes to the FIFO.
-        self.peers.word(slot, WAKE_FIFOS).fetch_or(awaited as u64, Relaxed);
+        fs::rename(&new, &path)?;
+        // If both were links to one FIFO, both are still there.
+        let _ = fs::remove_file(&new);
+        let replacements = (route.load(Relaxed) >> 32) + 1;
+        // Release: pairs with `wake_pollers`, which then opens this FIFO and not the one before.
+        route.store(replacements << 32 | u64::from(token), Release);
         Ok(fifo)
     }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    let fifo = sys::file::open(path)?;
+    if fifo.metadata()?.file_type().is_fifo() { Ok(fifo) } else { Err(ErrorKind::InvalidData.into()) }
 }
 
 /// How the caller, whose slot this is, gets its FIFO.
@@ -89,7 +88,10 @@ pub(crate) fn wake_fifo(segment: &Arc<Segment>, slot: usize, awaited: Awaited) -
         is_shareable: segment.header.has_wake_routes(),
         install: Box::new(move |candidates, token| {
             let installed = segment.install_wake_fifo(slot, awaited, candidates, token);
-            installed.map_err(|cause| segment.place.io("make a FIFO beside", cause))
+            let fifo = installed.map_err(|cause| segment.place.io("make a FIFO beside", cause))?;
+            // Relaxed: `EventCount::prepare_poll` releases it to the waker that then writes to the FIFO.
+            segment.peers.word(slot, WAKE_FIFOS).fetch_or(awaited as u64, Relaxed);
+            Ok(fifo)
         }),
     }
 }
@@ -110,7 +112,7 @@ pub(crate) fn wake_pollers(segment: &Arc<Segment>, slots: Range<usize>, awaited:
             let route = segment.route(slot, awaited).map_or(0, |route| route.load(Acquire));
             opened.take_if(|(opened_for, _)| *opened_for != route);
             if opened.is_none() {
-                let fifo = segment.open_wake_fifo(slot, awaited).and_then(sys::file::share);
+                let fifo = open(&segment.wake_fifo_path(slot, awaited)).and_then(sys::file::share);
                 *opened = fifo.ok().map(|fifo| (route, fifo));
             }
             if let Some((_, fifo)) = opened {

@@ -34,7 +34,8 @@ pub(crate) fn prefetch_for_writing<T>(address: *const T) {
 /// Whether [`copy_bypassing`] differs from a plain copy.
 pub(crate) const CAN_BYPASS: bool = cfg!(all(target_arch = "x86_64", not(loom)));
 
-/// Copies with non-temporal stores, which go to memory without fetching their lines. Later stores are ordered after them.
+/// Copies with non-temporal stores, which go to memory without fetching their lines. They are ordered after earlier
+/// stores and before later ones, as ordinary stores are.
 pub(crate) fn copy_bypassing(into: &mut [u8], from: &[u8]) {
     const LINE_BYTES: usize = 64;
     assert_eq!(into.len(), from.len());
@@ -46,10 +47,11 @@ pub(crate) fn copy_bypassing(into: &mut [u8], from: &[u8]) {
     head.copy_from_slice(from_head);
     tail.copy_from_slice(from_tail);
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE2. Each line is 4 vectors long, and those of `lines` are aligned. The fence
+    // SAFETY: every x86-64 processor has SSE2. Each line is 4 vectors long, and those of `lines` are aligned. The last fence
     // comes before anything else can reach them.
     unsafe {
         use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        _mm_sfence();
         for (line, from) in lines.iter_mut().zip(from_lines) {
             let (line, from) = (line.as_mut_ptr().cast::<__m128i>(), from.as_ptr().cast::<__m128i>());
             (0..4).for_each(|index| _mm_stream_si128(line.add(index), _mm_loadu_si128(from.add(index))));

@@ -121,6 +121,9 @@ impl PollSet {
 
     /// Signals each member that has been woken, is due or has left, and calls `each` on it, perhaps more than once.
     pub fn collect(&self, mut each: impl FnMut(&Arc<Entry>)) {
+        if !self.is_here() {
+            return;
+        }
         let state = &mut *self.state.lock();
         let mut signal = |entry: &Arc<Entry>| {
             entry.signals.fetch_add(1, Relaxed);

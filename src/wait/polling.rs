@@ -106,8 +106,8 @@ impl Polling {
         self.memberships.iter().for_each(Membership::arm);
     }
 
-    /// For when it found something, whose wake-up may have been forgotten.
-    pub fn signal(&self) {
+    /// For when it failed or is cancelled, which will be so again. So a set that has it signalled already need not hear.
+    pub fn keep_signalled(&self) {
         let armed = self.memberships.iter().filter(|membership| !membership.entry.is_signalled());
         armed.for_each(|membership| membership.schedule(Duration::ZERO, true));
     }

@@ -362,7 +362,14 @@ impl Waiter {
         } else if needs_timer {
             polling.schedule(SLEEP, false);
         }
-        if is_idle && !self.flag.is_cancelled.load(Relaxed) { polling.arm() } else { polling.signal() }
+        if has_failed || self.flag.is_cancelled.load(Relaxed) {
+            polling.keep_signalled();
+        } else if is_idle {
+            polling.arm();
+        } else {
+            // The wake-up for what it found may just have been silenced.
+            polling.schedule(Duration::ZERO, true);
+        }
     }
 }
 

@@ -26,7 +26,7 @@ impl Window {
     pub fn advance(&mut self, position: u64, tuner: &mut Tuner) {
         if position >= self.end {
             let now = Instant::now();
-            tuner.note((position - self.end + self.bytes) as f64 / (now - self.began).as_secs_f64(), now);
+            tuner.note((position - self.end + self.bytes) as f64 / (now - self.began).as_secs_f64());
             (self.end, self.began) = (position + self.bytes, now);
         }
     }
