@@ -40,8 +40,9 @@ pub use channel::{
     Broadcast, Caller, Claim, Client, ExternalLane, FrameClaim, Kept, OwnedClaim, Queue, Received, Receiver,
     Replier, RequestId, Selectable, Selector, Sender, Server, Service, Task, WorkQueue, WorkReceiver, select,
 };
-pub use error::{Error, PeerInfo, PeerState, Result};
+pub use error::{Error, PeerInfo, Result};
 pub use message::{Frame, Framer, Message, Untyped};
+pub use sys::PeerState;
 pub use wait::{Canceller, Wait};
 /// The version whose traits a [`Message`] needs. To derive them, depend on `zerocopy@0.8` with its feature `derive`.
 pub use zerocopy;

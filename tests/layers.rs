@@ -6,8 +6,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 const LAYERS: [&str; 17] = [
-    "error",
     "sys",
+    "error",
     "message",
     "kernel",
     "wait",

@@ -14,6 +14,7 @@ mod mapping;
 #[cfg(loom)]
 pub(crate) mod model;
 pub(crate) mod pages;
+mod peer_state;
 mod poll_descriptor;
 pub(crate) mod process;
 mod region;
@@ -25,5 +26,6 @@ pub(crate) mod thread;
 pub(crate) use floats::Floats;
 pub(crate) use fork::{Origin, PerProcess};
 pub(crate) use mapping::HUGE_PAGE_BYTES;
+pub use peer_state::PeerState;
 pub(crate) use poll_descriptor::PollDescriptor;
 pub(crate) use region::{Region, Word};

@@ -15,7 +15,7 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::Pid;
 
-use crate::PeerState;
+use super::PeerState;
 
 pub(crate) fn user_id() -> u32 {
     nix::unistd::geteuid().as_raw()
