@@ -44,7 +44,7 @@ def _waits_of(loop: asyncio.AbstractEventLoop) -> _Waits:
 
 
 async def retry(attempt: Callable[[], _T], watch: Watch, key: int) -> _T:
-    """Makes a call that does not wait, until it succeeds. `key` is the same for all that `watch` the same thing."""
+    """Makes a call that does not wait, until it succeeds. `key` stands for what `watch` adds."""
     loop = asyncio.get_running_loop()
     # A busy channel must not starve other tasks.
     await asyncio.sleep(0)
