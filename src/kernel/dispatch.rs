@@ -6,7 +6,7 @@ use fearless_simd::aarch64::Neon;
 use fearless_simd::x86::{Avx2, Avx512, Sse2};
 use fearless_simd::{Level, Simd};
 
-use super::{Isa, Loss, Matrix, Tile, pooled, slices, train};
+use super::{Isa, Loss, Matrix, Tile, pairs, pooled, slices, train};
 use crate::{Error, Result};
 
 const CAP_VARIABLE: &str = "RINGSHARD_SIMD";
@@ -73,6 +73,9 @@ macro_rules! enter {
 }
 
 impl Kernels {
+    /// How many pairs share their noise in [`train_pairs`](Self::train_pairs).
+    pub const PAIR_GROUP: usize = pairs::GROUP;
+
     /// The best kernels that this processor runs.
     ///
     /// The environment variable `RINGSHARD_SIMD`, unless it is empty, names the best [`Isa`] to use. On
@@ -224,6 +227,34 @@ impl Kernels {
     /// If a tile names a row that the matrix lacks. Earlier tiles' outputs may have changed by then.
     pub fn train_pooled(self, matrix: Matrix<'_>, tiles: &[Tile<'_>], loss: &mut Loss) {
         run!(self, pooled::train(&matrix, tiles, loss))
+    }
+
+    /// Trains pairs of an input row and an output row with negative sampling, and adds the loss to `loss`.
+    ///
+    /// The pairs are dealt in turn into as few groups of [`PAIR_GROUP`](Self::PAIR_GROUP) as will hold them, so that
+    /// neighbours are apart. `noise` has the same number of rows for each group. A group takes a step as a [`Tile`] does:
+    /// each input against its own output with label 1, and against five noise rows with label 0. Further noise rows take a
+    /// step for every six. No row should be both an input and an output.
+    ///
+    /// # Panics
+    ///
+    /// If `noise` cannot be divided so, or if a row is not in the matrix. Earlier groups may have been applied by then.
+    #[track_caller]
+    pub fn train_pairs(
+        self,
+        matrix: Matrix<'_>,
+        pairs: &[[u32; 2]],
+        noise: &[u32],
+        rate: f32,
+        loss: &mut Loss,
+    ) {
+        let groups = pairs.len().div_ceil(Self::PAIR_GROUP);
+        assert!(
+            noise.len().is_multiple_of(groups),
+            "{} noise rows cannot be divided among {groups} group(s)",
+            noise.len()
+        );
+        run!(self, pairs::train(&matrix, pairs, noise, rate, loss))
     }
 
     /// Writes the tile's dot products over this matrix's columns: input `i` with output `j` goes to

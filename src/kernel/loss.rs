@@ -31,7 +31,7 @@ const EXPONENT_BIAS: u32 = 127;
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Loss {
-    /// From 1 to 2. The product for output `j` is `mantissas[j] * 2^exponents[j]`.
+    /// From 1 to 2. The product in lane `j` is `mantissas[j] * 2^exponents[j]`.
     mantissas: [f32; LANES],
     /// Each grows by at most 44 per input.
     exponents: [u64; LANES],
@@ -73,63 +73,77 @@ pub(super) fn used_lanes<S: Simd>(simd: S, tile: &Tile<'_>) -> u32x8<S> {
     lanes_of(simd, (1 << tile.outputs.len()) - 1)
 }
 
-/// Computes one tile's gradients, an input at a time, with the loss in registers.
-pub(super) struct Gradients<S: Simd> {
-    /// 1 for label 0, -1 for label 1, and 0 for a lane without an output.
+/// What each lane of some scores should have been.
+#[derive(Clone, Copy)]
+pub(super) struct Labels<S: Simd> {
+    /// 1 for label 0, -1 for label 1, and 0 for a lane that is not used.
     against: f32x8<S>,
     /// `-rate * against`.
     step: f32x8<S>,
     used: u32x8<S>,
+    lanes: usize,
+}
+
+impl<S: Simd> Labels<S> {
+    /// The first `lanes` are used, and each has its bit of `positives`.
+    #[inline(always)]
+    pub fn new(simd: S, lanes: usize, positives: u8, rate: f32) -> Self {
+        let used = lanes_of(simd, (1 << lanes) - 1);
+        let signs = lanes_of(simd, positives.into()) << 31;
+        let against = f32x8::from_bits((signs | 1f32.to_bits()) & used);
+        Self { against, step: against * -rate, used, lanes }
+    }
+}
+
+/// Computes gradients, a vector at a time, with the loss in registers.
+pub(super) struct Gradients<S: Simd> {
     mantissas: f32x8<S>,
-    /// The sum of `inputs` biased exponents.
+    /// The sum of `vectors` biased exponents.
     exponents: u32x8<S>,
     poison: f32x8<S>,
-    inputs: u32,
+    vectors: u32,
+    pairs: u64,
 }
 
 impl<S: Simd> Gradients<S> {
-    /// Good for 2^24 inputs, after which the exponents could overflow.
+    /// Good for 2^24 vectors, after which the exponents could overflow.
     #[inline(always)]
-    pub fn new(simd: S, tile: &Tile<'_>, loss: &Loss) -> Self {
-        let used = used_lanes(simd, tile);
-        let signs = lanes_of(simd, tile.positives.into()) << 31;
-        let against = f32x8::from_bits((signs | 1f32.to_bits()) & used);
+    pub fn new(simd: S, loss: &Loss) -> Self {
         Self {
-            against,
-            step: against * -tile.rate,
-            used,
             mantissas: f32x8::load_array(simd, loss.mantissas),
             exponents: u32x8::splat(simd, 0),
             poison: f32x8::load_array(simd, loss.poison),
-            inputs: 0,
+            vectors: 0,
+            pairs: 0,
         }
     }
 
-    /// `rate * (label - sigmoid(score))`, and zero in the lanes without an output.
+    /// `rate * (label - sigmoid(score))`, and zero in the lanes that are not used.
     #[inline(always)]
-    pub fn next(&mut self, scores: f32x8<S>) -> f32x8<S> {
-        let wrongness = scores * self.against;
+    pub fn next(&mut self, labels: Labels<S>, scores: f32x8<S>) -> f32x8<S> {
+        let wrongness = scores * labels.against;
         self.poison = wrongness.mul_add(0.0, self.poison);
         // `max_precise` drops a NaN, so that the gradient is finite and the rows' padding stays zero.
         let odds = wrongness.max_precise(-MAX_SCORE).min(MAX_SCORE).exp();
-        let inverse_p = f32x8::from_bits(odds.to_bits() & self.used) + 1.0;
+        let inverse_p = f32x8::from_bits(odds.to_bits() & labels.used) + 1.0;
 
         let product = (self.mantissas * inverse_p).to_bits();
         self.exponents += product >> FRACTION_BITS;
         self.mantissas = f32x8::from_bits(product & ((1 << FRACTION_BITS) - 1) | 1f32.to_bits());
-        self.inputs += 1;
+        self.vectors += 1;
+        self.pairs += labels.lanes as u64;
 
-        self.step * odds / inverse_p
+        labels.step * odds / inverse_p
     }
 
     #[inline(always)]
-    pub fn finish(self, tile: &Tile<'_>, loss: &mut Loss) {
+    pub fn finish(self, loss: &mut Loss) {
         loss.mantissas = *self.mantissas;
         loss.poison = *self.poison;
-        let exponents = self.exponents - self.inputs * EXPONENT_BIAS;
+        let exponents = self.exponents - self.vectors * EXPONENT_BIAS;
         for (total, exponent) in loss.exponents.iter_mut().zip(*exponents) {
             *total += u64::from(exponent);
         }
-        loss.pairs += u64::from(self.inputs) * tile.outputs.len() as u64;
+        loss.pairs += self.pairs;
     }
 }

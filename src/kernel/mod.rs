@@ -2,7 +2,8 @@
 //!
 //! Each algorithm is written once, over a vector of any width, and [`Kernels`] picks the instruction set
 //! at run time. Results depend on the instruction set and on nothing else: not on alignment, and not on
-//! the processor's vendor.
+//! the processor's vendor. The training kernels give the same bits on AVX-512, AVX2 and NEON too; only the baseline, which
+//! has no fused multiply-add, differs.
 
 #![allow(unsafe_code)]
 
@@ -11,6 +12,7 @@ mod isa;
 mod loss;
 mod matrix;
 pub(crate) mod optimizer;
+mod pairs;
 mod pooled;
 pub(crate) mod reduce;
 mod slices;

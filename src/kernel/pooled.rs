@@ -10,7 +10,7 @@ use fearless_simd::{f32x8, prelude::*};
 use super::loss::used_lanes;
 use super::matrix::LINE_FLOATS;
 use super::train::{Lanes, OUTPUTS, check_scores, gradients, prefetch_share};
-use super::vector::{Vector, sum_six};
+use super::vector::{Vector, partial_dots, sum_lanes};
 use super::{Loss, Matrix, Tile};
 
 /// The widest row whose mean and step are kept on the stack.
@@ -152,18 +152,22 @@ impl<'a> Bag<'a> {
 
     #[inline(always)]
     fn score<S: Simd, V: Vector<S>>(&self, simd: S, tile: &Tile<'_>) -> Lanes {
-        let (outputs, mut sums, mut column) = (self.outputs(tile), [V::splat(simd, 0.0); OUTPUTS], 0);
-        while column < self.matrix.columns() {
-            // SAFETY: the ids are checked, and the vector starts in the row.
-            unsafe {
-                let mean = V::read(simd, self.mean.add(column));
-                for (sum, row) in sums.iter_mut().zip(outputs) {
-                    *sum = mean.mul_add(V::read(simd, row.add(column)), *sum);
+        let outputs = self.outputs(tile);
+        let dots = partial_dots::<S, V, OUTPUTS>(
+            simd,
+            self.matrix.columns(),
+            #[inline(always)]
+            |column, sums| {
+                // SAFETY: the ids are checked, and the vector starts in the row.
+                unsafe {
+                    let mean = V::read(simd, self.mean.add(column));
+                    for (sum, row) in sums.iter_mut().zip(outputs) {
+                        *sum = mean.mul_add(V::read(simd, row.add(column)), *sum);
+                    }
                 }
-            }
-            column += V::LEN;
-        }
-        *f32x8::from_bits(sum_six(simd, sums).to_bits() & used_lanes(simd, tile))
+            },
+        );
+        *f32x8::from_bits(sum_lanes(simd, dots).to_bits() & used_lanes(simd, tile))
     }
 
     #[inline(always)]

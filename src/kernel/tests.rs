@@ -297,6 +297,95 @@ fn pooled_tiles_match_the_oracle_whole_and_in_two_steps() {
     }
 }
 
+/// A matrix of `ROWS` rows, after `train` has had it.
+fn trained(columns: usize, train: impl Fn(Matrix<'_>)) -> Vec<Cell<f32>> {
+    let cells = vec![Cell::new(0.0); ROWS as usize * Matrix::stride_for(columns)];
+    let matrix = Matrix::new(&cells, columns);
+    for row in 0..ROWS {
+        matrix
+            .row(row)
+            .iter()
+            .zip(noise(row.into(), columns))
+            .for_each(|(cell, value)| cell.set(value / 2.0));
+    }
+    train(matrix);
+    cells
+}
+
+/// Applies pairs as `train_pairs` documents it, and returns the loss.
+fn pairs_oracle(rows: &mut [Vec<f64>], pairs: &[[u32; 2]], noise: &[u32], rate: f64) -> f64 {
+    let (groups, mut loss) = (pairs.len().div_ceil(Kernels::PAIR_GROUP), 0.0);
+    for group in 0..groups {
+        let noise = &noise[group * noise.len() / groups..(group + 1) * noise.len() / groups];
+        let (first, further) = noise.split_at(noise.len().min(5));
+        let steps = further.chunks(6).map(|six| (Some(six[0]), &six[1..]));
+        for (stand_in, shared) in [(None, first)].into_iter().chain(steps) {
+            let (before, mut deltas) = (rows.to_vec(), vec![vec![0.0; rows[0].len()]; rows.len()]);
+            for &[input, output] in pairs[group..].iter().step_by(groups) {
+                let (input, visited) = (input as usize, rows[input as usize].clone());
+                for (j, &id) in [stand_in.unwrap_or(output)].iter().chain(shared).enumerate() {
+                    let (id, label) = (id as usize, f64::from(j == 0 && stand_in.is_none()));
+                    let score: f64 = before[input].iter().zip(&before[id]).map(|(a, b)| a * b).sum();
+                    loss -= sigmoid(score * (2.0 * label - 1.0)).ln();
+                    let gradient = rate * (label - sigmoid(score));
+                    for column in 0..visited.len() {
+                        rows[input][column] +=
+                            gradient * if j == 0 { rows[id][column] } else { before[id][column] };
+                        (if j == 0 { &mut rows[id] } else { &mut deltas[id] })[column] +=
+                            gradient * visited[column];
+                    }
+                }
+            }
+            rows.iter_mut().flatten().zip(deltas.concat()).for_each(|(cell, delta)| *cell += delta);
+        }
+    }
+    loss
+}
+
+#[test]
+fn pairs_match_the_oracle() {
+    for (columns, count, negatives) in
+        [(1, 1, 5), (9, 0, 5), (16, 8, 0), (47, 13, 2), (100, 41, 5), (300, 20, 13)]
+    {
+        let pairs = Vec::from_iter((0..count).map(|n: u32| [n * n % 5, 5 + n * 3 % 7]));
+        let noise = Vec::from_iter((0..count.div_ceil(8) * negatives).map(|n| 5 + n * n % 7));
+        let as_rows = |cells: &[Cell<f32>]| {
+            let row = |row: &[Cell<f32>]| Vec::from_iter(row.iter().map(|cell| f64::from(cell.get())));
+            Vec::from_iter(cells.chunks(Matrix::stride_for(columns)).map(row))
+        };
+        let mut expected = as_rows(&trained(columns, |_| {}));
+        let expected_loss = pairs_oracle(&mut expected, &pairs, &noise, 0.03125);
+        for kernels in Kernels::under_test() {
+            let found = trained(columns, |matrix| {
+                let mut loss = Loss::default();
+                kernels.train_pairs(matrix, &pairs, &noise, 0.03125, &mut loss);
+                assert_eq!(loss.pairs(), u64::from(count * (1 + negatives)));
+                assert_near(kernels, loss.sum(), expected_loss, 1e-5 * (1.0 + expected_loss));
+            });
+            for (found, expected) in as_rows(&found).concat().into_iter().zip(expected.concat()) {
+                assert_near(kernels, found, expected, 1e-5);
+            }
+        }
+    }
+}
+
+#[test]
+fn training_gives_the_same_bits_on_every_instruction_set_that_fuses() {
+    let pairs = Vec::from_iter((0..41).map(|n: u32| [n * n % 5, 5 + n * 3 % 7]));
+    let noise = Vec::from_iter((0..6 * 7).map(|n| 5 + n * n % 7));
+    for kernels in Kernels::under_test().into_iter().filter(|kernels| kernels.isa() != Isa::Baseline) {
+        let train = |matrix: Matrix<'_>| {
+            let (tile, loss) = (Tile::new(&[0, 1, 2], &noise[..6], 0b11, 0.1), &mut Loss::default());
+            kernels.train_pairs(matrix, &pairs, &noise, 0.05, loss);
+            kernels.train(matrix, tile, loss);
+            kernels.train(matrix, tile.pooled(), loss);
+        };
+        let all = (1..=130).flat_map(|columns| bits(&trained(columns, train)));
+        let hash = all.fold(0_u64, |hash, bits| (hash ^ u64::from(bits)).wrapping_mul(0x100_0000_01b3));
+        assert_eq!(hash, 0, "{kernels:?} differs from what AVX2 gave");
+    }
+}
+
 #[test]
 fn combined_rows_match_the_oracle() {
     for (kernels, width) in

@@ -8,9 +8,9 @@ use fearless_simd::{f32x8, prelude::*};
 
 use super::{
     Loss, Matrix, Tile,
-    loss::{Gradients, used_lanes},
+    loss::{Gradients, Labels, used_lanes},
     matrix::LINE_FLOATS,
-    vector::{Vector, sum_six},
+    vector::{Vector, partial_dots, sum_lanes},
 };
 use crate::sys::cache::prefetch;
 
@@ -98,18 +98,20 @@ pub(super) unsafe fn gradients<S: Simd>(
     out: *mut Lanes,
     loss: &mut Loss,
 ) {
-    let mut input = 0;
+    let (mut input, labels) = (0, Labels::new(simd, tile.outputs.len(), tile.positives, tile.rate));
     while input < tile.scored() {
         let end = tile.scored().min(input + STACK_INPUTS);
-        let mut gradients = Gradients::new(simd, tile, loss);
+        let mut gradients = Gradients::new(simd, loss);
         while input < end {
             // SAFETY: `input` is below the number of inputs.
             unsafe {
-                gradients.next(f32x8::read(simd, scores.add(input).cast())).write(out.add(input).cast())
+                gradients
+                    .next(labels, f32x8::read(simd, scores.add(input).cast()))
+                    .write(out.add(input).cast())
             };
             input += 1;
         }
-        gradients.finish(tile, loss);
+        gradients.finish(loss);
     }
 }
 
@@ -144,14 +146,14 @@ impl<'a> Rows<'a> {
         // SAFETY: the rows are checked, and each goes to its own place among the inputs.
         unsafe {
             for (index, [a, b]) in pairs.iter().enumerate() {
-                self.score_block::<S, V, 2>(
+                self.score_block::<S, V, 2, 12>(
                     simd,
                     [self.matrix.checked(a), self.matrix.checked(b)],
                     out.add(2 * index),
                 );
             }
             if let [id] = odd {
-                self.score_block::<S, V, 1>(simd, [self.matrix.checked(id)], out.add(2 * pairs.len()));
+                self.score_block::<S, V, 1, 6>(simd, [self.matrix.checked(id)], out.add(2 * pairs.len()));
             }
         }
     }
@@ -160,32 +162,35 @@ impl<'a> Rows<'a> {
     ///
     /// `rows` are rows of the matrix, and `out` is valid for writing `N` [`Lanes`].
     #[inline(always)]
-    unsafe fn score_block<S: Simd, V: Vector<S>, const N: usize>(
+    unsafe fn score_block<S: Simd, V: Vector<S>, const N: usize, const DOTS: usize>(
         &self,
         simd: S,
         rows: [*mut f32; N],
         out: *mut Lanes,
     ) {
-        let mut sums = [[V::splat(simd, 0.0); OUTPUTS]; N];
-        let mut column = 0;
-        while column < self.matrix.columns() {
-            let mut inputs = [V::splat(simd, 0.0); N];
-            for (input, row) in inputs.iter_mut().zip(rows) {
-                // SAFETY: a vector that starts in a row ends within its padding.
-                *input = unsafe { V::read(simd, row.add(column)) };
-            }
-            for j in 0..OUTPUTS {
-                // SAFETY: as for the inputs.
-                let output = unsafe { V::read(simd, self.outputs[j].add(column)) };
-                for (sums, input) in sums.iter_mut().zip(inputs) {
-                    sums[j] = input.mul_add(output, sums[j]);
+        const { assert!(DOTS == N * OUTPUTS) };
+        let dots = partial_dots::<S, V, DOTS>(
+            simd,
+            self.matrix.columns(),
+            #[inline(always)]
+            |column, sums| {
+                let mut inputs = [V::splat(simd, 0.0); N];
+                for (input, row) in inputs.iter_mut().zip(rows) {
+                    // SAFETY: a vector that starts in a row ends within its padding.
+                    *input = unsafe { V::read(simd, row.add(column)) };
                 }
-            }
-            column += V::LEN;
-        }
+                for j in 0..OUTPUTS {
+                    // SAFETY: as for the inputs.
+                    let output = unsafe { V::read(simd, self.outputs[j].add(column)) };
+                    for (sums, input) in sums.as_chunks_mut::<OUTPUTS>().0.iter_mut().zip(inputs) {
+                        sums[j] = input.mul_add(output, sums[j]);
+                    }
+                }
+            },
+        );
         let used = used_lanes(simd, self.tile);
-        for (index, &sums) in sums.iter().enumerate() {
-            let scores = f32x8::from_bits(sum_six(simd, sums).to_bits() & used);
+        for (index, &dots) in dots.as_chunks::<OUTPUTS>().0.iter().enumerate() {
+            let scores = f32x8::from_bits(sum_lanes(simd, dots).to_bits() & used);
             // SAFETY: `index` is below `N`.
             unsafe { scores.write(out.add(index).cast()) };
         }

@@ -7,6 +7,8 @@ use std::f32::consts::LOG2_E;
 
 use fearless_simd::{f32x4, f32x8, prelude::*};
 
+use super::matrix::LINE_FLOATS;
+
 /// A vector of 4, 8 or 16 floats.
 pub(super) trait Vector<S: Simd>: SimdFloat<S, Element = f32> {
     /// # Safety
@@ -62,24 +64,68 @@ pub(super) trait Vector<S: Simd>: SimdFloat<S, Element = f32> {
 
 impl<S: Simd, V: SimdFloat<S, Element = f32>> Vector<S> for V {}
 
-/// Lane `j` of the result is the sum of the lanes of `vectors[j]`. The last two lanes are zero.
+/// `N` dot products' partial sums, with the same bits for any width of vector: column `c` adds to lane `c % 16`, and the
+/// two halves are added last. `add` adds the products of the vector that starts at a column.
 #[inline(always)]
-pub(super) fn sum_six<S: Simd, V: Vector<S>>(simd: S, vectors: [V; 6]) -> f32x8<S> {
-    let [a, b, c, d, e, f] = vectors;
+pub(super) fn partial_dots<S: Simd, V: Vector<S>, const N: usize>(
+    simd: S,
+    columns: usize,
+    add: impl Fn(usize, &mut [V; N]),
+) -> [f32x8<S>; N] {
+    // A narrow vector takes a pass for each of its places in a line. Skipping the padding leaves out only zeros.
+    macro_rules! pass {
+        ($first:expr) => {{
+            let (mut sums, mut column) = ([V::splat(simd, 0.0); N], $first);
+            while column < columns {
+                add(column, &mut sums);
+                column += LINE_FLOATS;
+            }
+            sums
+        }};
+    }
+    let mut dots = [f32x8::splat(simd, 0.0); N];
+    let low = pass!(0);
+    if V::LEN == 16 {
+        for j in 0..N {
+            dots[j] = low[j].fold();
+        }
+    } else if V::LEN == 8 {
+        let high = pass!(8);
+        for j in 0..N {
+            dots[j] = (low[j] + high[j]).fold();
+        }
+    } else {
+        let [second, third, fourth] = [pass!(4), pass!(8), pass!(12)];
+        for j in 0..N {
+            dots[j] = simd.combine_f32x4((low[j] + third[j]).fold(), (second[j] + fourth[j]).fold());
+        }
+    }
+    dots
+}
+
+/// Lane `j` of the result is the sum of the lanes of `vectors[j]`, or zero. Each half is added as (0 + 2) + (1 + 3).
+#[inline(always)]
+pub(super) fn sum_lanes<S: Simd, const N: usize>(simd: S, vectors: [f32x8<S>; N]) -> f32x8<S> {
+    let mut all = [f32x8::splat(simd, 0.0); 8];
+    all[..N].copy_from_slice(&vectors);
+    let [a, b, c, d, e, f, g, h] = all;
     #[cfg(target_arch = "x86_64")]
     if let Some(avx2) = simd.level().as_avx2() {
-        let narrow: [f32x8<S>; 6] = [a.fold(), b.fold(), c.fold(), d.fold(), e.fold(), f.fold()];
-        let [a, b, c, d, e, f] = narrow;
-        return f32x8::load_array(simd, avx2::sum_six(avx2, [*a, *b, *c, *d, *e, *f]));
+        return f32x8::load_array(simd, avx2::sum_lanes(avx2, [*a, *b, *c, *d, *e, *f, *g, *h]));
     }
-    let low = add_neighbours(add_neighbours(a.fold(), b.fold()), add_neighbours(c.fold(), d.fold()));
-    let high = add_neighbours(add_neighbours(e.fold(), f.fold()), f32x4::splat(simd, 0.0));
-    simd.combine_f32x4(low, high)
+    simd.combine_f32x4(sum_four(simd, [a, b, c, d]), sum_four(simd, [e, f, g, h]))
 }
 
 #[inline(always)]
-fn add_neighbours<S: Simd>(a: f32x4<S>, b: f32x4<S>) -> f32x4<S> {
-    a.unzip_low(b) + a.unzip_high(b)
+fn sum_four<S: Simd>(simd: S, [a, b, c, d]: [f32x8<S>; 4]) -> f32x4<S> {
+    let (a, b, c, d) = (simd.split_f32x8(a), simd.split_f32x8(b), simd.split_f32x8(c), simd.split_f32x8(d));
+    add_zipped(add_zipped(a.0, c.0), add_zipped(b.0, d.0))
+        + add_zipped(add_zipped(a.1, c.1), add_zipped(b.1, d.1))
+}
+
+#[inline(always)]
+fn add_zipped<S: Simd>(a: f32x4<S>, b: f32x4<S>) -> f32x4<S> {
+    a.zip_low(b) + a.zip_high(b)
 }
 
 /// Portable shuffles cross the halves of a 256-bit register at every level of the tree; this does so once.
@@ -91,12 +137,12 @@ mod avx2 {
 
     fearless_simd::kernel!(
         #[inline(always)]
-        pub(super) fn sum_six(avx2: Avx2, vectors: [[f32; 8]; 6]) -> [f32; 8] {
+        pub(super) fn sum_lanes(avx2: Avx2, vectors: [[f32; 8]; 8]) -> [f32; 8] {
             let load = |j: usize| __m256::from(f32x8::load_array(avx2, vectors[j]));
             let pair = |a, b| _mm256_add_ps(_mm256_blend_ps::<0xcc>(a, b), _mm256_shuffle_ps::<0x4e>(a, b));
             let quad = |a, b| _mm256_add_ps(_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xdd>(a, b));
             let low = quad(pair(load(0), load(1)), pair(load(2), load(3)));
-            let high = quad(pair(load(4), load(5)), _mm256_setzero_ps());
+            let high = quad(pair(load(4), load(5)), pair(load(6), load(7)));
             let crossed = _mm256_permute2f128_ps::<0x21>(low, high);
             *f32x8::simd_from(avx2, _mm256_add_ps(_mm256_blend_ps::<0xf0>(low, high), crossed))
         }

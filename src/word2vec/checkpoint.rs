@@ -3,6 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use safetensors::Dtype;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zerocopy::IntoBytes;
 
+use super::blocks::{Grid, MAX_BLOCKS};
 use super::monitor::Tally;
 use super::{Settings, tensors};
 use crate::files::Destination;
@@ -18,14 +20,16 @@ use crate::{Error, Result};
 
 const FILE: &str = "checkpoint.safetensors";
 const VERSION_KEY: &str = "ringshard.training";
-const VERSION: &str = "1";
+const VERSION: &str = "2";
+/// It has no grid.
+const FIRST_VERSION: &str = "1";
 /// The table is copied to and from the file about 256 KiB at a time.
 const BATCH_FLOATS: usize = 1 << 16;
 
 /// What decides a run's result, besides the instruction set.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Identity {
-    /// With the number of shards filled in.
+    /// With no number of shards, which decides nothing.
     pub settings: Settings,
     pub corpus_words: u64,
     pub vocabulary: usize,
@@ -40,6 +44,7 @@ pub(super) struct State {
     pub identity: Identity,
     pub simd: String,
     pub chunk_tokens: u64,
+    pub grid: Option<Grid>,
     pub chunks: u64,
     pub tally: Tally,
 }
@@ -93,8 +98,8 @@ impl Checkpoints {
         self.writing.take().map_or(Ok(()), |thread| thread.join().expect("writing does not panic"))
     }
 
-    /// Returns the table once it is copied. The file is synced and named in the background.
-    pub fn save(&mut self, table: Table, state: &State) -> Result<Table> {
+    /// Returns the table once these of its rows are copied. The file is synced and named in the background.
+    pub fn save(&mut self, table: Table, rows: Arc<[u32]>, state: &State) -> Result<Table> {
         self.finish_writing()?;
         let destination = Destination::new(&self.path)?;
         let (sender, receiver) = crossbeam_channel::bounded(1);
@@ -109,7 +114,7 @@ impl Checkpoints {
                     &notes,
                     &[("weight", Dtype::F32, &[table.rows(), table.columns()])],
                 )?;
-                in_batches(&table, |ids, values| {
+                in_batches(&table, &rows, |ids, values| {
                     table
                         .pull(ids, values)
                         .map_err(io::Error::other)
@@ -137,14 +142,24 @@ impl Checkpoints {
             file => BufReader::new(file.map_err(|cause| Error::io(format!("read {:?}", self.path), cause))?),
         };
         let header = tensors::read_header(&mut file).map_err(|cause| self.damaged(cause))?;
-        if !tensors::has_version(&header, VERSION_KEY, VERSION, &self.path)? {
+        let is_first_version = tensors::note(&header, VERSION_KEY) == Some(FIRST_VERSION);
+        if !is_first_version && !tensors::has_version(&header, VERSION_KEY, VERSION, &self.path)? {
             return Err(self.damaged("it is not from `ringshard train`"));
         }
-        let state: State = serde_json::from_str(tensors::note(&header, "state").unwrap_or_default())
+        let mut state: State = serde_json::from_str(tensors::note(&header, "state").unwrap_or_default())
             .map_err(|cause| self.damaged(cause))?;
         if state.tally.chunks > state.chunks || !(1..=1 << 16).contains(&state.chunk_tokens) {
             return Err(self.damaged("its chunks do not add up"));
         }
+        let fits = |grid: Grid| {
+            grid.blocks.is_power_of_two()
+                && grid.blocks <= MAX_BLOCKS.min(state.identity.vocabulary)
+                && grid.rounds > 0
+        };
+        if !state.grid.map_or(is_first_version, fits) {
+            return Err(self.damaged("its blocks do not add up"));
+        }
+        state.identity.settings.shards = None;
         Ok(Some((state, file)))
     }
 
@@ -152,14 +167,15 @@ impl Checkpoints {
         Ok(self.read()?.map(|saved| saved.0))
     }
 
-    /// Puts the saved values in the table.
-    pub fn restore(&mut self, table: &Table) -> Result<Tally> {
+    /// Puts the saved values in these rows of the table.
+    pub fn restore(&mut self, table: &Table, rows: &[u32]) -> Result<Tally> {
         let (state, mut file) = self.read()?.ok_or_else(|| self.damaged("it has been removed"))?;
         let fill = |ids: &[u32], values: &mut [f32]| {
-            file.read_exact(values.as_mut_bytes())
-                .and_then(|()| table.write_rows(ids[0], values).map_err(io::Error::other))
+            file.read_exact(values.as_mut_bytes())?;
+            let write = |(id, row): (&u32, &[f32])| table.write_rows(*id, row).map_err(io::Error::other);
+            ids.iter().zip(values.chunks(table.columns())).try_for_each(write)
         };
-        in_batches(table, fill)
+        in_batches(table, rows, fill)
             .map_err(|cause| self.damaged(format_args!("its table is cut short ({cause})")))?;
         Ok(state.tally)
     }
@@ -209,14 +225,16 @@ impl Drop for Checkpoints {
     }
 }
 
-/// Visits all rows in order: some ids at a time, with room for their values.
-fn in_batches(table: &Table, mut visit: impl FnMut(&[u32], &mut [f32]) -> io::Result<()>) -> io::Result<()> {
+/// Visits `rows` in order: some at a time, with room for their values.
+fn in_batches(
+    table: &Table,
+    rows: &[u32],
+    mut visit: impl FnMut(&[u32], &mut [f32]) -> io::Result<()>,
+) -> io::Result<()> {
     let mut values = Vec::new();
-    let batch_rows = BATCH_FLOATS.div_ceil(table.columns());
-    for first in (0..table.rows()).step_by(batch_rows) {
-        let rows = first..table.rows().min(first + batch_rows);
+    for rows in rows.chunks(BATCH_FLOATS.div_ceil(table.columns())) {
         values.resize(rows.len() * table.columns(), 0.0);
-        visit(&Vec::from_iter(rows.map(|row| row as u32)), &mut values)?;
+        visit(rows, &mut values)?;
     }
     Ok(())
 }

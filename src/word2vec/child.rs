@@ -4,13 +4,14 @@ use std::process::Command;
 
 use serde::{Deserialize, Serialize};
 
-use super::Mode;
-use super::handlers::{Halts, Windows};
+use super::Model;
+use super::batches::Batches;
+use super::cbow::Cbow;
 use super::plan::Plan;
-use super::worker::Worker;
-use crate::kernel::{Kernels, Loss};
+use super::skip_gram::SkipGram;
+use super::windows::Windows;
 use crate::launch::{Scope, run_if_child};
-use crate::shard::{Exchange, Handlers, Shard};
+use crate::shard::{Handlers, Shard};
 use crate::{Error, Result};
 
 /// Its arguments are the child's [`Role`] and the [`Plan`], as JSON.
@@ -54,39 +55,52 @@ pub(super) fn assign(scope: &Scope, command: &mut Command, role: Role, plan: &Pl
 }
 
 fn work(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
-    let mut worker = Worker::new(plan)?;
-    let (mut outputs, receivers) = match plan.settings.mode {
-        Mode::Sharded => (vec![plan.broadcast(scope, index).sender()?], plan.shards),
-        Mode::Hogwild => {
-            ((0..plan.shards).map(|shard| plan.queue(scope, shard).sender()).collect::<Result<_>>()?, 1)
-        }
+    let connect = || -> Result<_> {
+        let (mut outputs, receivers) = match plan.races() {
+            false => (vec![plan.broadcast(scope, index).sender()?], plan.active_shards()),
+            true => {
+                ((0..plan.shards).map(|shard| plan.queue(scope, shard).sender()).collect::<Result<_>>()?, 1)
+            }
+        };
+        scope.end_with_owner();
+        outputs.iter_mut().try_for_each(|output| output.wait_for_receivers(receivers, None))?;
+        Ok(outputs)
     };
-    scope.end_with_owner();
-    outputs.iter_mut().try_for_each(|output| output.wait_for_receivers(receivers, None))?;
-    worker.run(index, &mut outputs)
+    match plan.settings.model {
+        Model::SkipGram => Batches::new(plan)?.run(index, &mut connect()?[0]),
+        Model::Cbow => Windows::new(plan)?.run(index, &mut connect()?),
+    }
 }
 
 /// Runs until the trainer, which counts the applied chunks, halts or kills it.
 fn shard(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
+    if index >= plan.active_shards() {
+        scope.end_with_owner();
+        loop {
+            std::thread::park();
+        }
+    }
     let table = plan.table(scope).open()?;
-    let mut inputs = match plan.settings.mode {
-        Mode::Sharded => {
+    let mut inputs = match plan.races() {
+        false => {
             (0..plan.workers).map(|worker| plan.broadcast(scope, worker).receiver()).collect::<Result<_>>()?
         }
-        Mode::Hogwild => vec![plan.queue(scope, index).receiver()?],
+        true => vec![plan.queue(scope, index).receiver()?],
     };
-    let exchange = || Exchange::join(scope.dir(), &scope.name("scores"), index, plan.shards);
-    let handler = Windows {
-        plan,
-        shard: index,
-        kernels: Kernels::new()?,
-        exchange: plan.exchanges().then(exchange).transpose()?,
-        sums: Vec::new(),
-        reports: plan.reports(scope).sender()?,
-        loss: Loss::default(),
+    let handlers = match plan.settings.model {
+        Model::SkipGram => {
+            let mut handler = SkipGram::new(plan, scope, index)?;
+            scope.end_with_owner();
+            handler.await_neighbour()?;
+            Handlers::new().with(handler)
+        }
+        Model::Cbow => {
+            let handler = Cbow::new(plan, scope)?;
+            scope.end_with_owner();
+            Handlers::new().with(handler)
+        }
     };
-    scope.end_with_owner();
-    match Shard::join(&table, index)?.run(&mut inputs, Handlers::new().with(Halts).with(handler)) {
+    match Shard::join(&table, index)?.run(&mut inputs, handlers) {
         Err(Error::Cancelled) => Ok(()),
         done => done,
     }

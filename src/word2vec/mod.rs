@@ -4,14 +4,20 @@
 //! crate, so that the compiler holds it to that.
 
 mod analogies;
+mod batches;
+mod blocks;
+mod buckets;
+mod cbow;
 mod checkpoint;
 mod child;
+mod chunk;
 mod corpus;
 mod counter;
 mod files;
-mod handlers;
+
 mod huffman;
 mod lexicon;
+mod messages;
 mod monitor;
 mod noise;
 mod output;
@@ -21,7 +27,9 @@ mod plan;
 mod report;
 mod request;
 mod run;
+mod schedule;
 mod settings;
+mod skip_gram;
 mod spill;
 mod split;
 mod start;
@@ -34,8 +42,7 @@ mod trainer;
 mod vector_file;
 mod vectors;
 mod vocabulary;
-mod window;
-mod worker;
+mod windows;
 
 pub use analogies::AnalogyScore;
 pub use child::serve_if_child;

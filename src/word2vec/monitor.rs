@@ -1,13 +1,14 @@
 //! Counts the chunks that the shards have applied, and watches the loss.
 
+use std::collections::BTreeMap;
 use std::f64::consts::LN_2;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use super::Progress;
+use super::messages::Applied;
 use super::plan::Plan;
-use super::window::Applied;
-use super::{Mode, Progress};
 use crate::{Error, Result};
 
 /// Twice the loss of guessing.
@@ -34,8 +35,8 @@ impl Tally {
 pub(super) struct Monitor<'a> {
     plan: &'a Plan,
     pub tally: Tally,
-    /// The reports that column shards other than the first still owe. It is negative while they are ahead.
-    owed: i64,
+    /// By first chunk, the rounds that only some shards have reported: how many, with their sums.
+    partial: BTreeMap<u64, (usize, f64, u64)>,
     /// For the speed: the corpus words in a chunk, and the chunks that were done when this process began.
     chunk_words: f64,
     first: (u64, Instant),
@@ -44,38 +45,37 @@ pub(super) struct Monitor<'a> {
 impl<'a> Monitor<'a> {
     pub fn new(plan: &'a Plan, corpus_words: u64, tally: Tally) -> Self {
         let chunk_words = corpus_words as f64 / plan.epoch_chunks() as f64;
-        Self { plan, first: (tally.chunks, Instant::now()), tally, owed: 0, chunk_words }
+        Self { plan, first: (tally.chunks, Instant::now()), tally, partial: BTreeMap::new(), chunk_words }
     }
 
     pub fn begin_phase(&mut self) {
-        self.owed = 0;
+        self.partial.clear();
     }
 
     pub fn note(&mut self, applied: &Applied) {
-        if self.plan.settings.mode == Mode::Sharded {
-            self.owed += if applied.shard == 0 { self.plan.shards as i64 - 1 } else { -1 };
-            // Column shards all see the same scores. One of them, in order, gives the same sum each run.
-            if applied.shard != 0 {
-                return;
-            }
+        let (reports, loss, pairs) = self.partial.entry(applied.chunk).or_default();
+        (*reports, *loss, *pairs) = (*reports + 1, *loss + applied.loss, *pairs + applied.pairs);
+        if *reports < self.plan.active_shards() && !self.plan.races() {
+            return;
         }
+        let (_, loss, pairs) = self.partial.remove(&applied.chunk).unwrap_or_default();
         let (epochs, epoch) = (
             &mut self.tally.epochs,
             (applied.chunk / self.plan.epoch_chunks()).min(self.plan.settings.epochs - 1) as usize,
         );
         epochs.resize(epochs.len().max(epoch + 1), (0.0, 0));
-        epochs[epoch] = (epochs[epoch].0 + applied.loss, epochs[epoch].1 + applied.pairs);
-        self.tally.chunks += 1;
+        epochs[epoch] = (epochs[epoch].0 + loss, epochs[epoch].1 + pairs);
+        self.tally.chunks += applied.chunks;
     }
 
     /// Whether every shard has applied this many chunks.
     pub fn has_reached(&self, chunks: u64) -> bool {
-        self.tally.chunks >= chunks && self.owed == 0
+        self.tally.chunks >= chunks
     }
 
-    /// Whether that will be so within a few milliseconds.
+    /// Whether that will be so very soon.
     pub fn is_near(&self, chunks: u64) -> bool {
-        self.tally.chunks + 16 >= chunks
+        self.tally.chunks + 16.max(2 * self.plan.round_chunks()) >= chunks
     }
 
     /// The corpus words that this process has trained on, over all epochs.

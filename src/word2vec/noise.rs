@@ -1,7 +1,10 @@
 //! word2vec's two distributions: which words are thinned out, and which are drawn as noise.
 
+/// They are the same on every platform. Equal counts lie side by side, and share the work.
 fn weights(counts: &[u64], exponent: f64) -> impl Iterator<Item = f64> {
-    counts.iter().map(move |&count| (count as f64).powf(exponent))
+    counts
+        .chunk_by(u64::eq)
+        .flat_map(move |same| std::iter::repeat_n(libm::pow(same[0] as f64, exponent), same.len()))
 }
 
 /// The largest weight's share of the sum.
@@ -28,9 +31,9 @@ struct Bucket {
 }
 
 impl Noise {
-    /// With word2vec's power of 0.75. There must be a count.
-    pub fn new(counts: &[u64]) -> Self {
-        Self::of_part(counts, 0.75, 0, 1)
+    /// There must be a count.
+    pub fn new(counts: &[u64], exponent: f64) -> Self {
+        Self::of_part(counts, exponent, 0, 1)
     }
 
     /// Deals the words out to at most `most` parts of nearly equal weight.
@@ -47,7 +50,7 @@ impl Noise {
         let mut buckets: Vec<_> = (0..counts.len() as u32).map(|alias| Bucket { own: 0, alias }).collect();
         let (mut short, mut tall): (Vec<_>, Vec<_>) = (0..counts.len()).partition(|&id| heights[id] < 1.0);
         while let (Some(low), Some(&high)) = (short.pop(), tall.last()) {
-            buckets[low] = Bucket { own: (heights[low] * 2_f64.powi(32)) as u32, alias: high as u32 };
+            buckets[low] = Bucket { own: (heights[low] * (1_u64 << 32) as f64) as u32, alias: high as u32 };
             heights[high] -= 1.0 - heights[low];
             if heights[high] < 1.0 {
                 short.extend(tall.pop());
@@ -74,16 +77,20 @@ pub(super) fn survival(counts: &[u64], sample: f64) -> impl Iterator<Item = f64>
     })
 }
 
-/// The commonest word's share of the centres or of the noise, whichever is larger.
+/// For each word, how many occurrences are kept in an epoch, on average.
+pub(super) fn kept(counts: &[u64], sample: f64) -> impl Iterator<Item = f64> {
+    survival(counts, sample).zip(counts).map(|(chance, &count)| chance * count as f64)
+}
+
+/// The commonest word's share of what is kept or of the noise, whichever is larger.
 pub(super) fn hottest_share(counts: &[u64], sample: f64, exponent: f64) -> f64 {
-    let kept = survival(counts, sample).zip(counts).map(|(chance, &count)| chance * count as f64);
-    hottest(kept).max(hottest(weights(counts, exponent)))
+    hottest(kept(counts, sample)).max(hottest(weights(counts, exponent)))
 }
 
 #[cfg(test)]
 #[test]
 fn noise_follows_the_counts_to_the_power_of_three_quarters() {
-    let (noise, mut drawn) = (Noise::new(&[10_000, 256, 81, 16, 1]), [0.0; 5]);
+    let (noise, mut drawn) = (Noise::new(&[10_000, 256, 81, 16, 1], 0.75), [0.0; 5]);
     for draw in 0..1_000_000_u64 {
         drawn[noise.draw(draw.wrapping_mul(0x9e37_79b9_7f4a_7c15)) as usize] += 1100.0 / 1e6;
     }

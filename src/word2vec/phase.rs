@@ -1,19 +1,20 @@
 //! One phase of a run: a set of processes that applies a range of chunks, or the first of them.
 //!
-//! To end a phase early the workers are killed, and the trainer takes their place to send the shards a [`Halt`]. Every
-//! column shard reads the same frames in the same order, so all stop after the same chunk.
+//! To end a phase early the workers are killed, and the trainer takes their place to send the shards a [halt](Plan::HALT).
+//! Every shard reads the same frames in the same order, so all stop after the same chunk.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use super::child::{self, Role};
+use super::messages::{Applied, Batch, Window};
 use super::monitor::Monitor;
 use super::plan::Plan;
-use super::window::{Applied, Halt};
-use super::{Mode, Progress};
+
+use super::{Model, Progress};
 use crate::launch::{Exit, Job};
-use crate::{Error, Framer, Receiver, Result, Sender};
+use crate::{Error, Framer, Message, Receiver, Result, Sender};
 
 /// How often the reports are read. Waking for each would take the core from a shard.
 const POLL: Duration = Duration::from_millis(10);
@@ -47,7 +48,7 @@ impl Phase<'_, '_> {
         self.job.kill();
         self.read_reports()?;
         // A queue would keep its frames for the next phase.
-        if self.plan.settings.mode == Mode::Hogwild {
+        if self.plan.races() {
             let scope = self.job.scope();
             for shard in 0..self.plan.shards {
                 let _ = std::fs::remove_file(scope.dir().join(Plan::queue_name(scope, shard)));
@@ -63,12 +64,13 @@ impl Phase<'_, '_> {
             let mut command = make_command(&name);
             child::assign(job.scope(), &mut command, role, plan);
             let pid = match role {
-                Role::Shard(_) => job.spawn_pinned(&name, command)?,
-                Role::Worker(_) => job.spawn(&name, command)?,
+                Role::Shard(index) if index < plan.active_shards() => job.spawn_pinned(&name, command)?,
+                _ => job.spawn(&name, command)?,
             };
             listener(Progress::Started { role: &name, pid });
         }
         if self.is_first
+            && plan.active_shards() == plan.shards
             && let Some(message) = job.unpinned("shard")
         {
             listener(Progress::Warning { message: &message });
@@ -120,26 +122,30 @@ impl Phase<'_, '_> {
 
     fn halt(&mut self, killed_worker: Option<Exit>) -> Result<Ending> {
         // Racing shards lose updates anyway.
-        if self.plan.settings.mode == Mode::Hogwild {
+        if self.plan.races() {
             return Ok(Ending::Whole { killed_worker });
         }
-        self.job.kill_where(|role| !role.starts_with("shard"));
+        let shards = self.plan.active_shards();
+        self.job.kill_where(|role| (0..shards).all(|shard| role != Role::Shard(shard).to_string()));
         let open = |worker| self.plan.broadcast(self.job.scope(), worker).sender();
         let mut senders: Vec<Sender> = (0..self.plan.workers).map(open).collect::<Result<_>>()?;
         let mut is_halt_sent = vec![false; senders.len()];
-        let mut framer = Framer::<Halt>::new(0);
-        let mut running = self.plan.shards;
+        let send_halt = match self.plan.settings.model {
+            Model::SkipGram => send_halt::<Batch>,
+            Model::Cbow => send_halt::<Window>,
+        };
+        let mut running = shards;
         // A shard that joins a broadcast late would miss a halt that was sent before.
         let mut have_shards_joined = false;
         let started = Instant::now();
         while running > 0 {
             if !have_shards_joined {
-                have_shards_joined = senders.iter().all(|sender| sender.peers().len() == self.plan.shards);
+                have_shards_joined = senders.iter().all(|sender| sender.peers().len() == shards);
             }
             // A full ring gets room as the shards go on, unless they stop at another ring's halt first.
             for (sender, is_sent) in senders.iter_mut().zip(&mut is_halt_sent) {
                 if have_shards_joined && !*is_sent {
-                    *is_sent = sender.try_claim_frame(&mut framer, 64).map(|frame| frame.commit()).is_ok();
+                    *is_sent = send_halt(sender);
                 }
             }
             match self.job.wait(POLL / 10)? {
@@ -159,6 +165,11 @@ impl Phase<'_, '_> {
         }
         Ok(Ending::Whole { killed_worker })
     }
+}
+
+/// Returns whether there was room.
+fn send_halt<M: Message + ?Sized>(sender: &mut Sender) -> bool {
+    sender.try_claim_frame(&mut Framer::<M>::new(Plan::HALT), 64).map(|frame| frame.commit()).is_ok()
 }
 
 fn is_shard(exit: &Exit) -> bool {

@@ -1,41 +1,50 @@
-//! What every process of a run must agree on: its chunks, its steps and its channels.
+//! What every process of a run must agree on: its chunks, its rounds and its channels.
 //!
 //! The corpus is cut into chunks by token count, and the chunks of all epochs are numbered from 0.
-//! Chunk `c` becomes one frame, made from a random stream of its own. A phase's workers take its chunks in turn.
+//! Chunk `c` becomes one frame, made from a random stream of its own. A phase's workers take its chunks in turn. Skip-gram
+//! trains a round of chunks at a time.
 
+use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
 
-use super::window::Window;
-use super::{Mode, Model, Settings, noise};
+use super::blocks::{Blocks, Grid};
+use super::messages::{Batch, Window};
+use super::tokens::temporary_error;
+use super::{Mode, Model, Settings};
 use crate::kernel::Tile;
 use crate::launch::Scope;
 use crate::shard::{Split, Table, TableBuilder};
-use crate::{Broadcast, Queue};
+use crate::{Broadcast, Queue, Result};
 
 /// Large enough that the drain at a frame's end costs nothing, and small enough for the cache.
 const FRAME_BYTES: usize = 256 << 10;
 const FRAME_HEADER_BYTES: usize = 24;
 const FRAMES_IN_RING: usize = 4;
-/// Longer steps no longer keep their rows in the cache between scoring and applying.
-const MAX_STEP: f64 = 8.0;
+/// A batch has this many tokens, or fewer if they could make over about twice the second number of pairs.
+const BATCH_TOKENS: usize = 2730;
+const BATCH_REACH: usize = 1 << 20;
+/// However long a round is, a worker's ring needs no more than this.
+const MAX_RING_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Plan {
     pub settings: Settings,
     pub workers: usize,
     pub shards: usize,
-    /// The vocabulary's size. Word `n` has row `n` as an input. The outputs of negative sampling follow, if there
-    /// are any, and then the inner nodes of the Huffman tree.
+    /// The vocabulary's size. Each word has a row as an input, by its [block](Blocks). The outputs of negative sampling
+    /// follow in the same order, if there are any, and then the inner nodes of each block's Huffman tree.
     pub words: usize,
     pub tokens: u64,
     /// The tokens, followed by each word's count as a `u64`.
     pub token_file: PathBuf,
-    /// How many windows column shards score at a time.
-    pub step: usize,
-    /// The longest path in the Huffman tree, or zero without one.
+    /// CBOW has one block, and a round for each chunk.
+    pub grid: Grid,
+    /// The longest path in CBOW's Huffman tree, or zero without one.
     pub depth: usize,
     pub chunk_tokens: u64,
     /// The table, if it is not in the segment folder.
@@ -44,63 +53,89 @@ pub(super) struct Plan {
     pub phase: Range<u64>,
 }
 
-/// Column shards score a window two steps before they apply it, so a row's gradients are stale. This
-/// bounds how far the hottest row can move meanwhile.
-pub(super) fn step(settings: &Settings, counts: &[u64]) -> usize {
-    // The tree's root takes part in every window.
-    let share =
-        if settings.hs { 1.0 } else { noise::hottest_share(counts, settings.sample, settings.ns_exponent) };
-    let movement = f64::from(settings.lr) * share;
-    (0.005 / movement).clamp(1.0, MAX_STEP) as usize
-}
-
 impl Plan {
-    /// The row of the tree's first inner node.
+    /// The originator of the frame that tells a shard to end.
+    pub const HALT: u64 = u64::MAX;
+
+    /// Whether the shards race on the table, each with its own frames. Blocks are faster wherever they can be used.
+    pub fn races(&self) -> bool {
+        self.settings.mode == Mode::Hogwild && self.settings.model == Model::Cbow
+    }
+
+    /// How many of the shards have work. Any others only wait.
+    pub fn active_shards(&self) -> usize {
+        if self.races() { self.shards } else { self.shards.min(self.grid.blocks) }
+    }
+
+    pub fn counts(&self) -> Result<Vec<u64>> {
+        let mut counts = vec![0_u64; self.words];
+        let read = File::open(&self.token_file)
+            .and_then(|file| file.read_exact_at(counts.as_mut_bytes(), 4 * self.tokens));
+        read.map(|()| counts).map_err(temporary_error)
+    }
+
+    pub fn blocks(&self, counts: &[u64]) -> Blocks {
+        Blocks::deal(counts, self.settings.sample, self.grid.blocks)
+    }
+
+    /// The row of the first tree's first inner node.
     pub fn first_node(&self) -> usize {
         self.words * if self.settings.negative > 0 { 2 } else { 1 }
     }
 
     pub fn rows(&self) -> usize {
-        self.first_node() + if self.settings.hs { self.words - 1 } else { 0 }
+        self.first_node() + if self.settings.hs { self.words - self.grid.blocks } else { 0 }
     }
 
-    /// The inputs that each window has room for. CBOW cannot cut its contexts into parts.
+    /// The inputs that each window has room for.
     pub fn window_inputs(&self) -> usize {
-        if self.settings.model == Model::Cbow {
-            Window::MAX_INPUTS.max(2 * self.settings.window)
-        } else {
-            Window::MAX_INPUTS
-        }
+        Window::MAX_INPUTS.max(2 * self.settings.window)
     }
 
-    /// The most that one centre word takes in a frame.
+    /// The most that one centre word's windows take in a frame.
     fn centre_bytes(&self) -> usize {
-        let Settings { window, negative, .. } = self.settings;
-        let outputs = self.depth + if negative > 0 { 1 + negative } else { 0 };
-        (2 * window).div_ceil(self.window_inputs())
-            * outputs.div_ceil(Tile::MAX_OUTPUTS).max(1)
-            * Window::bytes(self.window_inputs())
+        let outputs = self.depth + if self.settings.negative > 0 { 1 + self.settings.negative } else { 0 };
+        outputs.div_ceil(Tile::MAX_OUTPUTS).max(1) * Window::bytes(self.window_inputs())
     }
 
     pub fn usual_chunk_tokens(&self) -> u64 {
-        ((FRAME_BYTES - FRAME_HEADER_BYTES) / self.centre_bytes()).max(1) as u64
+        match self.settings.model {
+            Model::SkipGram => BATCH_TOKENS.min(BATCH_REACH / self.settings.window) as u64,
+            Model::Cbow => ((FRAME_BYTES - FRAME_HEADER_BYTES) / self.centre_bytes()).max(1) as u64,
+        }
     }
 
+    /// The tokens on each side of a chunk in which its windows find contexts.
+    pub fn margin_tokens(&self) -> usize {
+        4 * self.settings.window
+    }
+
+    pub fn batch_frame_bytes(len: usize) -> usize {
+        FRAME_HEADER_BYTES + 32 + 4 * len
+    }
+
+    /// The most that a chunk's frame takes.
     pub fn frame_bytes(&self) -> usize {
-        FRAME_HEADER_BYTES + self.chunk_tokens as usize * self.centre_bytes()
+        let tokens = self.chunk_tokens as usize;
+        match self.settings.model {
+            Model::SkipGram => {
+                Self::batch_frame_bytes(Batch::len(tokens + 2 * self.margin_tokens(), self.shards, tokens))
+            }
+            Model::Cbow => FRAME_HEADER_BYTES + tokens * self.centre_bytes(),
+        }
+    }
+
+    /// The workers' rings hold the next round while the shards train this one.
+    fn ring_bytes(&self) -> usize {
+        let round = self.round_chunks().div_ceil(self.workers as u64) as usize * self.frame_bytes();
+        (FRAMES_IN_RING * self.frame_bytes()).max(MAX_RING_BYTES.min(2 * round)).next_power_of_two()
     }
 
     /// A little more than the table and the rings take.
     pub fn most_shared_bytes(&self) -> u64 {
-        let (parts, rings) = if self.settings.mode == Mode::Sharded {
-            (self.shards, self.workers)
-        } else {
-            (1, self.workers * self.shards)
-        };
-        let table = self.rows() * (self.settings.dim + 24 * parts) * size_of::<f32>();
-        (table
-            + rings * (FRAMES_IN_RING * self.frame_bytes()).next_power_of_two()
-            + (self.shards + self.workers + 4) * (512 << 10)) as u64
+        let rings = self.workers * if self.races() { self.shards } else { 1 };
+        let table = self.rows() * (self.settings.dim + 24) * size_of::<f32>();
+        (table + rings * self.ring_bytes() + (self.shards + self.workers + 4) * (512 << 10)) as u64
     }
 
     pub fn epoch_chunks(&self) -> u64 {
@@ -111,39 +146,59 @@ impl Plan {
         self.epoch_chunks() * self.settings.epochs
     }
 
+    /// The most that a round has.
+    pub fn round_chunks(&self) -> u64 {
+        self.epoch_chunks().div_ceil(self.grid.rounds)
+    }
+
+    /// The round that has this chunk of the phase. Only a checkpoint of version 1 makes a phase begin within one.
+    pub fn round_of(&self, chunk: u64) -> Range<u64> {
+        let (chunks, rounds) = (u128::from(self.epoch_chunks()), u128::from(self.grid.rounds));
+        let round = ((u128::from(chunk) + 1) * rounds - 1) / chunks;
+        let [start, end] = [round, round + 1].map(|round| (round * chunks / rounds) as u64);
+        start.max(self.phase.start)..end
+    }
+
+    /// A worker's chunks of the phase.
+    pub fn chunks_of(&self, worker: usize) -> impl Iterator<Item = u64> + use<> {
+        (self.phase.start + worker as u64..self.phase.end).step_by(self.workers)
+    }
+
     /// The learning rate once this many chunks are done. It stays high for longer than on a straight line.
-    pub fn rate(&self, chunks: u64) -> f32 {
+    pub fn rate(&self, chunks: f64) -> f32 {
         let first = f64::from(self.settings.lr);
         let last = self.settings.min_lr.map_or(first / 250.0, f64::from);
-        let done = chunks as f64 / self.chunks() as f64;
+        let done = chunks / self.chunks() as f64;
         (first + (last - first) * done * done.sqrt()) as f32
     }
 
-    /// Whether each shard has only some of the columns, and so needs the others' scores.
-    pub fn exchanges(&self) -> bool {
-        self.settings.mode == Mode::Sharded && self.shards > 1
-    }
-
     pub fn table(&self, scope: &Scope) -> TableBuilder {
-        let split = if self.settings.mode == Mode::Sharded { Split::Columns } else { Split::Shared };
-        let table = Table::named(scope.name("table")).dir(scope.dir()).split(split).shards(self.shards);
+        // To the table any shard may write any row. Unless they race, the schedule keeps them apart.
+        let table =
+            Table::named(scope.name("table")).dir(scope.dir()).split(Split::Shared).shards(self.shards);
         self.table_file.iter().fold(table, TableBuilder::file)
     }
 
-    /// In sharded mode, a worker's frames for all the shards.
+    /// Unless they race, a worker's frames for all the shards.
     pub fn broadcast(&self, scope: &Scope, worker: usize) -> Broadcast {
         let broadcast = Broadcast::named(scope.name(format_args!("worker-{worker}"))).dir(scope.dir());
-        broadcast.capacity(FRAMES_IN_RING * self.frame_bytes()).max_receivers(self.shards).keep_open(true)
+        broadcast.capacity(self.ring_bytes()).max_receivers(self.shards).keep_open(true)
     }
 
     pub fn queue_name(scope: &Scope, shard: usize) -> String {
         scope.name(format_args!("shard-{shard}"))
     }
 
-    /// In Hogwild mode, one shard's frames from all the workers.
+    /// If they race, one shard's frames from all the workers.
     pub fn queue(&self, scope: &Scope, shard: usize) -> Queue {
         let queue = Queue::named(Self::queue_name(scope, shard)).dir(scope.dir());
-        queue.capacity(FRAMES_IN_RING * self.frame_bytes()).max_senders(self.workers).keep_open(true)
+        queue.capacity(self.ring_bytes()).max_senders(self.workers).keep_open(true)
+    }
+
+    /// Where a shard hands its output blocks to the one below.
+    pub fn handovers(&self, scope: &Scope, shard: usize) -> Broadcast {
+        let broadcast = Broadcast::named(scope.name(format_args!("blocks-{shard}"))).dir(scope.dir());
+        broadcast.capacity(4096).max_receivers(1).keep_open(true)
     }
 
     /// Where the shards say what they have applied.

@@ -1,6 +1,6 @@
 //! One skip-gram pair as a message that stands alone, and the handler that applies it.
 //!
-//! The trainer sends whole windows instead, which is faster.
+//! The trainer sends whole chunks instead, which is faster.
 
 use rand::{Rng, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
@@ -108,7 +108,7 @@ impl SkipGramHandler {
         Ok(Self {
             words: counts.len() as u32,
             dim,
-            noise: Noise::new(counts),
+            noise: Noise::new(counts, 0.75),
             kernels: Kernels::new()?,
             outputs: Vec::new(),
         })

@@ -1,6 +1,7 @@
 //! Takes a run through its phases: it saves checkpoints between them, and recovers from deaths.
 
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Progress;
@@ -22,6 +23,8 @@ pub(super) struct Saving {
     pub checkpoints: Checkpoints,
     pub interval: Duration,
     pub state: State,
+    /// The table's rows, in the file's order.
+    pub rows: Arc<[u32]>,
     /// Whether the folder's checkpoint is this run's.
     pub is_ours: bool,
 }
@@ -40,7 +43,7 @@ impl Run<'_> {
     /// Puts the table back to the last checkpoint, or to the start.
     pub fn rewind(&mut self, table: &Table) -> Result<Tally> {
         match &mut self.saving {
-            Some(Saving { checkpoints, is_ours: true, .. }) => checkpoints.restore(table),
+            Some(Saving { checkpoints, rows, is_ours: true, .. }) => checkpoints.restore(table, rows),
             _ => (self.initialise)(table).map(|()| Tally::default()),
         }
     }
@@ -102,7 +105,7 @@ impl Run<'_> {
                 && monitor.tally.chunks > 0
             {
                 saving.state.tally = monitor.tally.clone();
-                table = saving.checkpoints.save(table, &saving.state)?;
+                table = saving.checkpoints.save(table, saving.rows.clone(), &saving.state)?;
                 saving.is_ours = true;
                 saved_at = Instant::now();
             }

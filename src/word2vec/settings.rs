@@ -21,10 +21,10 @@ pub(super) const MAX_WORDS: usize = 1 << 30;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Mode {
-    /// Each shard owns some columns. The same corpus, settings and instruction set give the same
-    /// bytes on every run, for any number of workers.
+    /// Each shard owns some blocks of rows; CBOW has one block. The same corpus and settings give the same bytes on
+    /// every run, for any number of shards and workers, on any processor with a fused multiply-add.
     Sharded,
-    /// The shards share the table and race on it. It is faster, and no two runs are the same.
+    /// CBOW's shards share the table and race on it, and no two runs are the same. Skip-gram uses blocks all the same.
     Hogwild,
 }
 
@@ -82,7 +82,7 @@ pub struct Settings {
     pub seed: u64,
     /// How the shards divide the table.
     pub mode: Mode,
-    /// Shard processes, up to 256. By default it follows the cores and `dim`.
+    /// Shard processes, up to 256. By default there is one for each core that the blocks can keep busy.
     pub shards: Option<usize>,
 }
 
@@ -135,7 +135,6 @@ impl Settings {
         check_range("epochs", self.epochs, 1..=1_000_000)?;
         check_range("lr", self.lr, 1e-30..=1e30)?;
         check_range("min-lr", self.min_lr.unwrap_or(0.0), 0.0..=self.lr)?;
-        let most_shards = if self.mode == Mode::Sharded { self.dim.min(256) } else { 256 };
-        check_range("shards", self.shards.unwrap_or(1), 1..=most_shards)
+        check_range("shards", self.shards.unwrap_or(1), 1..=256)
     }
 }

@@ -4,10 +4,12 @@ use foldhash::HashMap;
 use rand::RngExt;
 use zerocopy::IntoBytes;
 
+use super::Vectors;
+use super::blocks::Blocks;
+use super::chunk::stream;
 use super::monitor::diverged;
 use super::plan::Plan;
 use super::vocabulary::Words;
-use super::{Vectors, worker};
 use crate::launch::Job;
 use crate::shard::Table;
 use crate::{Error, Result};
@@ -53,20 +55,30 @@ pub(super) fn create_table(plan: &mut Plan, job: &mut Job) -> Result<Table> {
     plan.table(job.scope()).create(plan.rows(), plan.settings.dim)
 }
 
+/// The table's rows as a checkpoint has them: inputs and outputs in the order of their words, and then the nodes.
+pub(super) fn saved_rows(plan: &Plan, blocks: &Blocks) -> Vec<u32> {
+    let row = |saved: usize| match saved < plan.first_node() {
+        true => (saved - saved % plan.words) as u32 + blocks.row_of(saved % plan.words),
+        false => saved as u32,
+    };
+    (0..plan.rows()).map(row).collect()
+}
+
 /// Gives the inputs small random values, or their earlier ones. With `clears`, it zeroes the outputs too.
 pub(super) fn initialise(
     plan: &Plan,
+    blocks: &Blocks,
     table: &Table,
     words: &Words,
     earlier: Option<&Earlier<'_>>,
     clears: bool,
 ) -> Result<()> {
-    let (mut random, mut row) = (worker::stream(plan.settings.seed, u64::MAX), vec![0.0; plan.settings.dim]);
+    let (mut random, mut row) = (stream(plan.settings.seed, u64::MAX), vec![0.0; plan.settings.dim]);
     let scale = 2.0 / plan.settings.dim as f32;
     for id in 0..plan.words {
         row.fill_with(|| (random.random::<f32>() - 0.5) * scale);
         table.write_rows(
-            id as u32,
+            blocks.row_of(id),
             earlier.and_then(|earlier| earlier.vector(words.get(id))).unwrap_or(&row),
         )?;
     }
@@ -82,12 +94,13 @@ pub(super) fn initialise(
 /// The trained words, and after them the earlier ones that were not trained.
 pub(super) fn collect_vectors(
     plan: &Plan,
+    blocks: &Blocks,
     table: Table,
     mut words: Words,
     earlier: Option<Earlier<'_>>,
 ) -> Result<Vectors> {
     let mut values = vec![0.0; plan.words * plan.settings.dim];
-    table.pull(&Vec::from_iter(0..plan.words as u32), &mut values)?;
+    table.pull(&Vec::from_iter((0..plan.words).map(|word| blocks.row_of(word))), &mut values)?;
     drop(table);
     if !values.iter().fold(true, |all, value| all & value.is_finite()) {
         return Err(diverged(plan, "some values are not finite"));

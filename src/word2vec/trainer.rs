@@ -9,26 +9,26 @@ use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
+use super::blocks::{Grid, MAX_BLOCKS};
 use super::checkpoint::{Checkpoints, Identity, State};
 use super::corpus::{self, Corpus, Selection, WORDS_IN_MEMORY};
 use super::huffman::Tree;
 use super::monitor::Monitor;
-use super::plan::{self, Plan};
+use super::plan::Plan;
 use super::run::{Observer, Run, Saving};
 use super::settings::check_range;
 use super::start::{self, Earlier};
 use super::tokens::temporary_error;
-use super::{Mode, Model, Progress, Report, Settings, Vectors, child};
-use crate::kernel::Kernels;
+use super::{Model, Progress, Report, Settings, Vectors, child};
+use crate::kernel::{Isa, Kernels};
 use crate::launch::Job;
 use crate::shard::Table;
 use crate::{Error, Result};
 
-/// A column shard pays for its exchange only with about this many columns of its own, and only if a
-/// core is left for the workers: one that preempts a shard stalls them all.
-const SHARD_COLUMNS: usize = 128;
-/// A worker makes windows several times as fast as a shard applies them.
-const SHARDS_PER_WORKER: usize = 4;
+/// How many shards a worker keeps busy: with skip-gram's batches, and with CBOW's windows.
+const SHARDS_PER_WORKER: [usize; 2] = [16, 4];
+/// More shards than this lose too many updates when they race.
+const MAX_RACING_SHARDS: usize = 16;
 
 type MakeCommand = dyn Fn(&str) -> Command + Send + Sync;
 
@@ -75,7 +75,7 @@ impl Trainer {
         }
     }
 
-    /// Worker processes, up to 256. The default is one for every four shards.
+    /// Worker processes, up to 256. The default is one for every 16 shards, or every 4 with CBOW.
     pub fn workers(self, count: usize) -> Self {
         Self { workers: Some(count), ..self }
     }
@@ -138,7 +138,12 @@ impl Trainer {
         let earlier =
             self.init.as_ref().map(|vectors| Earlier::new(vectors, self.settings.dim)).transpose()?;
         let mut checkpoints = self.checkpoint.as_deref().map(Checkpoints::open).transpose()?;
-        let (settings, saved) = self.resolve_settings(checkpoints.as_mut())?;
+        let settings = Settings { shards: None, ..self.settings.clone() };
+        let saved = checkpoints
+            .as_mut()
+            .map(|checkpoints| self.state_to_resume(checkpoints, &settings))
+            .transpose()?
+            .flatten();
 
         let Settings { min_count, max_vocab, mode, .. } = settings;
         let is_known = |word: &[u8]| earlier.as_ref().is_some_and(|earlier| earlier.vector(word).is_some());
@@ -152,7 +157,7 @@ impl Trainer {
             Identity { settings, corpus_words, vocabulary: vocabulary.len(), corpus_crc: crc, init_crc };
         if let Some((checkpoints, saved)) = checkpoints.as_ref().zip(saved.as_ref()) {
             checkpoints.check_inputs(&saved.identity, &identity)?;
-            if saved.simd != simd {
+            if [&saved.simd, &simd].iter().filter(|name| ***name == Isa::Baseline.to_string()).count() == 1 {
                 let message = format!(
                     "the checkpoint was made with {:?} and this run uses {simd:?}, so the last digits will differ",
                     saved.simd
@@ -164,14 +169,15 @@ impl Trainer {
         let read_s = started.elapsed().as_secs_f64();
 
         let mut job = Job::new("train", self.folder.as_deref())?;
-        let mut plan = self.plan(&identity.settings, &vocabulary.counts, token_count, job.share(tokens));
-        plan.chunk_tokens = saved.as_ref().map_or(plan.usual_chunk_tokens(), |saved| saved.chunk_tokens);
+        let mut plan = self.plan(&vocabulary.counts, token_count, job.share(tokens), saved.as_ref());
+        let blocks = plan.blocks(&vocabulary.counts);
         let reports = plan.reports(job.scope()).receiver()?;
         let table = start::create_table(&mut plan, &mut job)?;
         let state = State {
             identity,
             simd: simd.clone(),
             chunk_tokens: plan.chunk_tokens,
+            grid: Some(plan.grid),
             chunks: plan.chunks(),
             tally: Default::default(),
         };
@@ -179,11 +185,19 @@ impl Trainer {
             checkpoints,
             interval: self.interval,
             state,
+            rows: start::saved_rows(&plan, &blocks).into(),
             is_ours: saved.is_some(),
         });
         let is_used = Cell::new(false);
         let initialise = |table: &Table| {
-            start::initialise(&plan, table, &vocabulary.words, earlier.as_ref(), is_used.replace(true))
+            start::initialise(
+                &plan,
+                &blocks,
+                table,
+                &vocabulary.words,
+                earlier.as_ref(),
+                is_used.replace(true),
+            )
         };
         let mut run =
             Run { plan: &plan, job, reports, command: &self.command, initialise: &initialise, saving };
@@ -216,57 +230,51 @@ impl Trainer {
             setup_s,
             train_s,
         };
-        Ok((start::collect_vectors(&plan, table, vocabulary.words, earlier)?, report))
+        Ok((start::collect_vectors(&plan, &blocks, table, vocabulary.words, earlier)?, report))
     }
 
-    /// The settings with their number of shards, and the state to resume from.
-    fn resolve_settings(&self, checkpoints: Option<&mut Checkpoints>) -> Result<(Settings, Option<State>)> {
-        let mut settings = Settings { shards: Some(self.shards()), ..self.settings.clone() };
-        let Some(checkpoints) = checkpoints else { return Ok((settings, None)) };
+    fn state_to_resume(&self, checkpoints: &mut Checkpoints, settings: &Settings) -> Result<Option<State>> {
         match checkpoints.state()? {
             Some(saved) if self.resumes => {
-                let then = &saved.identity.settings;
-                // The default follows the machine, and the result follows the number.
-                if settings.mode == Mode::Hogwild {
-                    checkpoints
-                        .check_settings(&Settings { shards: settings.shards, ..then.clone() }, &settings)?;
-                } else {
-                    settings.shards = self.settings.shards.or(then.shards);
-                    checkpoints.check_settings(then, &settings).and(settings.check())?;
-                }
-                let identity = Identity { settings: settings.clone(), ..saved.identity };
-                Ok((settings, Some(State { identity, ..saved })))
+                checkpoints.check_settings(&saved.identity.settings, settings).map(|()| Some(saved))
             }
             Some(saved) if saved.tally.chunks < saved.chunks => Err(checkpoints.would_lose(&saved)),
-            _ => Ok((settings, None)),
+            _ => Ok(None),
         }
     }
 
-    fn shards(&self) -> usize {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        self.settings.shards.unwrap_or(match self.settings.mode {
-            // These have too little arithmetic between two exchanges.
-            Mode::Sharded if self.settings.hs || self.settings.model == Model::Cbow => 1,
-            Mode::Sharded => (self.settings.dim / SHARD_COLUMNS).clamp(1, (cores - 1).clamp(1, 8)),
-            Mode::Hogwild => cores.min(16),
-        })
-    }
-
-    fn plan(&self, settings: &Settings, counts: &[u64], tokens: u64, token_file: PathBuf) -> Plan {
-        let shards = settings.shards.unwrap_or(1);
-        Plan {
+    fn plan(&self, counts: &[u64], tokens: u64, token_file: PathBuf, saved: Option<&State>) -> Plan {
+        let (settings, is_cbow) = (&self.settings, self.settings.model == Model::Cbow);
+        let mut plan = Plan {
             settings: settings.clone(),
-            workers: self.workers.unwrap_or(shards.div_ceil(SHARDS_PER_WORKER)),
-            shards,
+            workers: 1,
+            shards: 1,
             words: counts.len(),
             tokens,
             token_file,
-            step: plan::step(settings, counts),
-            depth: if settings.hs { Tree::new(counts).depth() } else { 0 },
+            grid: Grid { blocks: 1, rounds: 1 },
+            depth: if settings.hs && is_cbow { Tree::new(counts).depth() } else { 0 },
             chunk_tokens: 1,
             table_file: None,
             phase: 0..0,
-        }
+        };
+        plan.chunk_tokens = saved.map_or(plan.usual_chunk_tokens(), |saved| saved.chunk_tokens);
+        let chunks = plan.epoch_chunks();
+        plan.grid = match saved.map(|saved| saved.grid) {
+            _ if is_cbow => Grid { blocks: 1, rounds: chunks },
+            Some(Some(grid)) => Grid { rounds: grid.rounds.min(chunks), ..grid },
+            // A checkpoint of version 1 has one tree for all words.
+            Some(None) if settings.hs => Grid::new(settings, counts, chunks, 1),
+            _ => Grid::new(settings, counts, chunks, MAX_BLOCKS),
+        };
+        let (cores, blocks) = (std::thread::available_parallelism().map_or(1, usize::from), plan.grid.blocks);
+        // The shards with the most blocks set the pace, so no more are started than lowers that number.
+        let shards =
+            if plan.races() { cores.min(MAX_RACING_SHARDS) } else { blocks.div_ceil(blocks.div_ceil(cores)) };
+        plan.shards = settings.shards.unwrap_or(shards);
+        plan.workers =
+            self.workers.unwrap_or(plan.active_shards().div_ceil(SHARDS_PER_WORKER[usize::from(is_cbow)]));
+        plan
     }
 }
 

@@ -18,9 +18,9 @@ use crate::command::{interrupt, output};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Mode {
-    /// Shards own columns, and the same settings give the same bytes on every run
+    /// Shards own blocks of rows, and any number of them gives the same bytes
     Sharded,
-    /// Shards share the table: faster, and different on every run
+    /// CBOW's shards race on the table: faster, and different on every run
     Hogwild,
 }
 
@@ -91,10 +91,10 @@ pub struct Train {
     /// How the shards divide the table
     #[arg(long, value_enum, default_value = "sharded")]
     mode: Mode,
-    /// Worker processes [default: one for every four shards]
+    /// Worker processes [default: one for every 16 shards, or every 4 with CBOW]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     workers: Option<u16>,
-    /// Shard processes [default: from the cores and --dim]
+    /// Shard processes [default: one for each core that the blocks can keep busy]
     #[arg(long, value_name = "N")]
     shards: Option<usize>,
     /// The output's format [default: binary for .bin, safetensors for .safetensors, otherwise text]

@@ -2,11 +2,10 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::Model;
 use crate::kernel::Tile;
 use crate::message::MessageType;
 
-/// One centre word's contexts with up to six of its outputs, as rows. All the windows of a run have one size, which
+/// In CBOW, one centre word's contexts with up to six of its outputs, as rows. All the windows of a run have one size, which
 /// spares the worker a mispredicted branch or two for each.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
@@ -25,7 +24,7 @@ crate::message!(
 );
 
 impl Window {
-    /// In skip-gram, more would move the outputs that they share too far in one step.
+    /// How many inputs are copied at a time, and the least that a window has room for.
     pub const MAX_INPUTS: usize = 12;
 
     /// The next window has the same inputs, and more of their outputs.
@@ -55,29 +54,59 @@ impl Window {
     }
 
     #[inline(always)]
-    pub fn tile(&self, model: Model) -> Tile<'_> {
+    pub fn tile(&self) -> Tile<'_> {
         let (outputs, rest) = self.rows[1..].split_at(self.outputs.into());
-        let tile = Tile::new(&rest[..self.inputs.into()], outputs, self.positives, self.rate);
-        if model == Model::Cbow { tile.pooled() } else { tile }
+        Tile::new(&rest[..self.inputs.into()], outputs, self.positives, self.rate).pooled()
     }
 }
 
-/// An empty frame of these tells a shard to end.
+/// In skip-gram, a whole chunk. Each of its own words is an input, and is paired with the others of its window as outputs.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
-pub(super) struct Halt {
-    zero: u64,
+pub(super) struct Batch {
+    pub tokens: u32,
+    pub shards: u32,
+    /// The tokens as [codes](super::blocks::Blocks::codes); where each shard's [`Centre`]s end; and those.
+    pub words: [u32],
 }
-crate::message!(Halt { zero }, type_id = MessageType::FIRST_BUILT_IN_ID + 0x103);
+crate::message!(Batch { tokens, shards, ..words }, type_id = MessageType::FIRST_BUILT_IN_ID + 0x103);
 
-/// A shard's word that it has applied a chunk.
+/// A word's index among a batch's tokens, and how many of its neighbours count on each side.
+#[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+pub(super) struct Centre {
+    pub index: u32,
+    pub before: u16,
+    pub after: u16,
+}
+
+impl Batch {
+    /// The length of its `words`.
+    pub const fn len(tokens: usize, shards: usize, centres: usize) -> usize {
+        tokens + shards + 2 * centres
+    }
+
+    /// The tokens, and the centres whose rows this shard owns. A worker's batches always have them.
+    pub fn part(&self, shard: usize) -> Option<(&[u32], &[Centre])> {
+        let (tokens, rest) = self.words.split_at_checked(self.tokens as usize)?;
+        let (ends, centres) = rest.split_at_checked(self.shards as usize)?;
+        let (end, start) = (*ends.get(shard)?, shard.checked_sub(1).map_or(0, |last| ends[last]));
+        Some((
+            tokens,
+            <[Centre]>::ref_from_bytes(centres.as_bytes()).ok()?.get(start as usize..end as usize)?,
+        ))
+    }
+}
+
+/// A shard's word that it has applied its part of a round, which in CBOW is one chunk.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
 pub(super) struct Applied {
+    /// The first, and how many.
     pub chunk: u64,
-    pub shard: u64,
+    pub chunks: u64,
     pub pairs: u64,
     /// The sum over the pairs.
     pub loss: f64,
 }
-crate::message!(Applied { chunk, shard, pairs, loss }, type_id = MessageType::FIRST_BUILT_IN_ID + 0x101);
+crate::message!(Applied { chunk, chunks, pairs, loss }, type_id = MessageType::FIRST_BUILT_IN_ID + 0x101);

@@ -1,61 +1,47 @@
-//! The worker: it turns chunks of the corpus into frames of windows.
+//! CBOW's worker: it turns chunks of the corpus into frames of windows.
 
-use std::fs::File;
 use std::hint::select_unpredictable;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
-use rand::{Rng, SeedableRng};
+use rand::Rng;
 use rand_xoshiro::Xoshiro256PlusPlus;
-use zerocopy::IntoBytes;
 
-use super::Mode;
+use super::chunk::{Chunk, PADDING};
 use super::huffman::Tree;
-use super::noise::{self, Noise};
+use super::messages::Window;
+use super::noise::Noise;
 use super::plan::Plan;
-use super::tokens::{ID_MASK, SENTENCE_START, temporary_error};
-use super::window::Window;
+use super::tokens::ID_MASK;
 use crate::kernel::Tile;
 use crate::message::{FrameBuilder, FrameFull};
 use crate::{Error, FrameClaim, Framer, Result, Sender};
 
-pub(super) struct Worker<'a> {
+const _: () = assert!(Window::MAX_INPUTS <= PADDING);
+
+pub(super) struct Windows<'a> {
     plan: &'a Plan,
-    file: File,
-    /// For each word, an occurrence is kept if a random `u32` is at most this.
-    keep_up_to: Vec<u32>,
+    chunk: Chunk<'a>,
     /// Hogwild shards each draw from a part of their own, so that most output rows stay in one core's
     /// cache. Otherwise there is one part.
     noise: Vec<Noise>,
     /// How many chunks have drawn from each part.
     noise_uses: Vec<u64>,
     tree: Option<Tree>,
-    /// The chunk's tokens, with a margin on each side in which its windows find contexts. A few
-    /// starts of empty sentences follow, so that a window can be copied at its full size.
-    tokens: Vec<u32>,
 }
 
-impl<'a> Worker<'a> {
+impl<'a> Windows<'a> {
     pub fn new(plan: &'a Plan) -> Result<Self> {
-        let file = File::open(&plan.token_file).map_err(temporary_error)?;
-        let mut counts = vec![0_u64; plan.words];
-        file.read_exact_at(counts.as_mut_bytes(), 4 * plan.tokens).map_err(temporary_error)?;
-        let chances = noise::survival(&counts, plan.settings.sample);
-        let keep_up_to = chances.map(|chance| (chance * f64::from(u32::MAX)) as u32).collect();
-        let noise = Noise::parts(
-            &counts,
-            plan.settings.ns_exponent,
-            if plan.settings.mode == Mode::Hogwild { plan.shards } else { 1 },
-        );
+        let counts = plan.counts()?;
+        let noise = Noise::parts(&counts, plan.settings.ns_exponent, plan.active_shards());
         let tree = plan.settings.hs.then(|| Tree::new(&counts));
-        Ok(Self { plan, file, tree, keep_up_to, noise_uses: vec![0; noise.len()], noise, tokens: Vec::new() })
+        Ok(Self { plan, chunk: Chunk::new(plan, &counts)?, tree, noise_uses: vec![0; noise.len()], noise })
     }
 
     /// Sends this worker's chunks, each to the first of `outputs` that has room.
     pub fn run(&mut self, index: usize, outputs: &mut [Sender]) -> Result<()> {
         let (mut framer, bytes) = (Framer::<Window>::new(index as u64), self.plan.frame_bytes());
         let mut turn = index;
-        for chunk in (self.plan.phase.start + index as u64..self.plan.phase.end).step_by(self.plan.workers) {
+        for chunk in self.plan.chunks_of(index) {
             for tried in 1.. {
                 turn = (turn + 1) % outputs.len();
                 let claimed = if tried > outputs.len() {
@@ -90,28 +76,18 @@ impl<'a> Worker<'a> {
         part: usize,
         frame: &mut FrameBuilder<'_, Window, FrameClaim<'_>>,
     ) -> Result<()> {
-        let [thinning, random] = [0, 1].map(|which| stream(self.plan.settings.seed, 2 * chunk + which));
-        let centres = self.read(chunk, thinning)?;
-        let (first_rate, last_rate) = (self.plan.rate(chunk), self.plan.rate(chunk + 1));
+        let random = self.chunk.load(chunk)?;
+        let Chunk { centres, spans, .. } = &self.chunk;
+        let [first_rate, last_rate] = [chunk, chunk + 1].map(|chunks| self.plan.rate(chunks as f64));
         let fall = (first_rate - last_rate) / centres.len() as f32;
-        let (mut sentence, mut noise) =
-            (0..0, Draws { noise: &self.noise[part], random, words: [0; _], next: usize::MAX });
+        let mut noise = Draws { noise: &self.noise[part], random, words: [0; _], next: usize::MAX };
         let is_plain = self.tree.is_none()
             && self.plan.window_inputs() == Window::MAX_INPUTS
             && self.plan.settings.negative < Tile::MAX_OUTPUTS;
         let mut outputs = Vec::new();
-        for centre in centres.clone() {
-            if centre >= sentence.end {
-                let is_start = |token: &u32| token & SENTENCE_START != 0;
-                let (before, after) = self.tokens.split_at(centre + 1);
-                sentence = before.iter().rposition(is_start).unwrap_or(0)
-                    ..before.len() + after.iter().position(is_start).unwrap_or(after.len());
-            }
-            let reach =
-                1 + ((u64::from(noise.random.next_u32()) * self.plan.settings.window as u64) >> 32) as usize;
-            let span =
-                centre.saturating_sub(reach).max(sentence.start)..(centre + reach + 1).min(sentence.end);
-            let rate = first_rate - fall * (centre - centres.start) as f32;
+        for (centre, span) in centres.clone().zip(spans) {
+            let (span, rate) =
+                (span.start as usize..span.end as usize, first_rate - fall * (centre - centres.start) as f32);
             let stacked = if is_plain {
                 self.stack_plain(frame, span, centre, rate, &mut noise)
             } else {
@@ -122,45 +98,17 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    /// Reads a chunk and its margins, and thins them out. Returns where the chunk's own words are.
-    fn read(&mut self, chunk: u64, mut random: Xoshiro256PlusPlus) -> Result<Range<usize>> {
-        let (size, margin) = (self.plan.chunk_tokens, 4 * self.plan.settings.window as u64);
-        let start = scatter(chunk, self.plan.epoch_chunks()) * size;
-        let first = start.saturating_sub(margin);
-        let ends = [start, start + size, start + size + margin]
-            .map(|end| (end.min(self.plan.tokens) - first) as usize);
-        self.tokens.resize(ends[2], 0);
-        self.file.read_exact_at(self.tokens.as_mut_bytes(), 4 * first).map_err(temporary_error)?;
-
-        // A dropped word hands its sentence's start on to the next word.
-        let (tokens, keep_up_to) = (&mut self.tokens[..], &self.keep_up_to[..]);
-        let (mut next, mut kept, mut starts, mut kept_before) = (0, 0, 0, [0; 3]);
-        for (end, kept_before) in ends.into_iter().zip(&mut kept_before) {
-            for index in next..end {
-                let token = tokens[index];
-                let keeps = random.next_u32() <= keep_up_to[(token & ID_MASK) as usize];
-                tokens[kept] = token | starts;
-                kept += usize::from(keeps);
-                starts = (starts | token) & u32::from(!keeps) << 31;
-            }
-            (next, *kept_before) = (end, kept);
-        }
-        let [before, within, all] = kept_before;
-        self.tokens.truncate(all);
-        self.tokens.extend([SENTENCE_START; Window::MAX_INPUTS]);
-        Ok(before..within)
-    }
-
     /// The word whose first window comes a little later, for the shard to fetch.
     #[inline(always)]
     fn entering(&self, centre: usize) -> u32 {
-        self.tokens.get(centre + self.plan.settings.window).map_or(0, |token| token & ID_MASK)
+        self.chunk.tokens.get(centre + self.plan.settings.window).map_or(0, |token| token & ID_MASK)
     }
 
     /// The words from `first` on, without the centre.
     #[inline(always)]
     fn contexts(&self, first: usize, centre: usize) -> [u32; Window::MAX_INPUTS] {
-        let tokens: &[u32; Window::MAX_INPUTS + 1] = self.tokens[first..].first_chunk().expect("padded");
+        let tokens: &[u32; Window::MAX_INPUTS + 1] =
+            self.chunk.tokens[first..].first_chunk().expect("padded");
         let before = centre.saturating_sub(first) as i32;
         std::array::from_fn(|index| {
             ID_MASK & select_unpredictable((index as i32) < before, tokens[index], tokens[index + 1])
@@ -179,7 +127,7 @@ impl<'a> Worker<'a> {
         noise: &mut Draws<'_>,
     ) -> Result<(), FrameFull> {
         const LEN: usize = Window::len(Window::MAX_INPUTS);
-        let (word, words) = (self.tokens[centre] & ID_MASK, self.plan.words as u32);
+        let (word, words) = (self.chunk.tokens[centre] & ID_MASK, self.plan.words as u32);
         let mut first = span.start;
         while first < span.end - 1 {
             let inputs = (span.end - 1 - first).min(Window::MAX_INPUTS);
@@ -211,7 +159,7 @@ impl<'a> Worker<'a> {
         outputs: &mut Vec<(u32, bool)>,
     ) -> Result<(), FrameFull> {
         let (word, words, room) =
-            (self.tokens[centre] & ID_MASK, self.plan.words as u32, self.plan.window_inputs());
+            (self.chunk.tokens[centre] & ID_MASK, self.plan.words as u32, self.plan.window_inputs());
         for first in (span.start..span.end - 1).step_by(room) {
             let inputs = (span.end - 1 - first).min(room);
             outputs.clear();
@@ -266,31 +214,5 @@ impl Draws<'_> {
         }
         self.next += count;
         &self.words[self.next - count..self.next]
-    }
-}
-
-/// The random stream of this number, among those of a seed.
-pub(super) fn stream(seed: u64, number: u64) -> Xoshiro256PlusPlus {
-    let base = Xoshiro256PlusPlus::seed_from_u64(seed).next_u64();
-    Xoshiro256PlusPlus::seed_from_u64(base.wrapping_add(number))
-}
-
-/// Which of the corpus's `count` pieces a chunk is. Each epoch visits them all, in strides of about
-/// the golden ratio, so that a sorted corpus does not teach one subject at a time.
-fn scatter(chunk: u64, count: u64) -> u64 {
-    fn gcd(a: u64, b: u64) -> u64 {
-        if b == 0 { a } else { gcd(b, a % b) }
-    }
-    let stride = ((count as f64 * 0.618) as u64..).find(|&stride| gcd(stride, count) == 1).unwrap_or(1);
-    (u128::from(chunk) * u128::from(stride) % u128::from(count)) as u64
-}
-
-#[cfg(test)]
-#[test]
-fn an_epoch_visits_every_piece_once() {
-    for count in 1..300 {
-        let mut pieces: Vec<_> = (count..2 * count).map(|chunk| scatter(chunk, count)).collect();
-        pieces.sort_unstable();
-        assert!(pieces.into_iter().eq(0..count));
     }
 }
