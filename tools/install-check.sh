@@ -97,6 +97,14 @@ check_aarch64() {
     rustc --version
     local options=(--quiet --locked --manifest-path "$work/clone/Cargo.toml" --target aarch64-unknown-linux-gnu)
     cargo test "${options[@]}" --target-dir . --lib --no-default-features --features shard kernel
+    # A whole run must give the files that this host gives.
+    local example=(--target-dir . --no-default-features --features word2vec --example same_bytes)
+    cat "$work"/clone/docs/*.md >corpus
+    mkdir here there
+    cargo run "${options[@]:0:4}" "${example[@]}" corpus here
+    # shellcheck disable=SC2086
+    cargo run "${options[@]}" "${example[@]}" -- corpus there $CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER
+    diff -r here there
     PYO3_NO_PYTHON=1 cargo check "${options[@]}" --target-dir . --workspace --all-features
 }
 

@@ -6,7 +6,7 @@ use fearless_simd::aarch64::Neon;
 use fearless_simd::x86::{Avx2, Avx512, Sse2};
 use fearless_simd::{Level, Simd};
 
-use super::{Isa, Loss, Matrix, Tile, pairs, pooled, slices, train};
+use super::{Example, Isa, Loss, Matrix, Tile, examples, pairs, pooled, slices, train};
 use crate::{Error, Result};
 
 const CAP_VARIABLE: &str = "RINGSHARD_SIMD";
@@ -227,6 +227,16 @@ impl Kernels {
     /// If a tile names a row that the matrix lacks. Earlier tiles' outputs may have changed by then.
     pub fn train_pooled(self, matrix: Matrix<'_>, tiles: &[Tile<'_>], loss: &mut Loss) {
         run!(self, pooled::train(&matrix, tiles, loss))
+    }
+
+    /// Applies examples in order, and adds their loss to `loss`. Up to eight in a row, with up to 64 outputs among them, are
+    /// scored before any of them is applied. No row should be both an input and an output.
+    ///
+    /// # Panics
+    ///
+    /// If a row is not in the matrix. Others may have changed by then.
+    pub fn train_examples(self, matrix: Matrix<'_>, examples: &[Example<'_>], rate: f32, loss: &mut Loss) {
+        run!(self, examples::train(&matrix, examples, rate, loss))
     }
 
     /// Trains pairs of an input row and an output row with negative sampling, and adds the loss to `loss`.

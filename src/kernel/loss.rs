@@ -4,7 +4,10 @@ use std::f64::consts::LN_2;
 
 use fearless_simd::{f32x8, prelude::*, u32x8};
 
-use super::{Tile, vector::Vector};
+use super::{
+    Tile,
+    vector::{each, exp},
+};
 
 const LANES: usize = Tile::SCORE_LANES;
 
@@ -120,20 +123,22 @@ impl<S: Simd> Gradients<S> {
 
     /// `rate * (label - sigmoid(score))`, and zero in the lanes that are not used.
     #[inline(always)]
-    pub fn next(&mut self, labels: Labels<S>, scores: f32x8<S>) -> f32x8<S> {
-        let wrongness = scores * labels.against;
-        self.poison = wrongness.mul_add(0.0, self.poison);
+    pub fn next<const N: usize>(&mut self, labels: [&Labels<S>; N], scores: [f32x8<S>; N]) -> [f32x8<S>; N] {
+        let wrongness =
+            each!(scores, |j| f32x8::from_bits(scores[j].to_bits() & labels[j].used) * labels[j].against);
         // `max_precise` drops a NaN, so that the gradient is finite and the rows' padding stays zero.
-        let odds = wrongness.max_precise(-MAX_SCORE).min(MAX_SCORE).exp();
-        let inverse_p = f32x8::from_bits(odds.to_bits() & labels.used) + 1.0;
-
-        let product = (self.mantissas * inverse_p).to_bits();
-        self.exponents += product >> FRACTION_BITS;
-        self.mantissas = f32x8::from_bits(product & ((1 << FRACTION_BITS) - 1) | 1f32.to_bits());
-        self.vectors += 1;
-        self.pairs += labels.lanes as u64;
-
-        labels.step * odds / inverse_p
+        let odds = exp(each!(scores, |j| wrongness[j].max_precise(-MAX_SCORE).min(MAX_SCORE)));
+        let inverse_p = each!(scores, |j| f32x8::from_bits(odds[j].to_bits() & labels[j].used) + 1.0);
+        let gradients = each!(scores, |j| labels[j].step * odds[j] / inverse_p[j]);
+        for j in 0..N {
+            self.poison = wrongness[j].mul_add(0.0, self.poison);
+            let product = (self.mantissas * inverse_p[j]).to_bits();
+            self.exponents += product >> FRACTION_BITS;
+            self.mantissas = f32x8::from_bits(product & ((1 << FRACTION_BITS) - 1) | 1f32.to_bits());
+            self.vectors += 1;
+            self.pairs += labels[j].lanes as u64;
+        }
+        gradients
     }
 
     #[inline(always)]

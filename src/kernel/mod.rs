@@ -8,6 +8,7 @@
 #![allow(unsafe_code)]
 
 mod dispatch;
+mod examples;
 mod isa;
 mod loss;
 mod matrix;
@@ -24,6 +25,7 @@ mod tuner;
 mod vector;
 
 pub use dispatch::Kernels;
+pub use examples::Example;
 pub use isa::Isa;
 pub use loss::Loss;
 pub use matrix::Matrix;

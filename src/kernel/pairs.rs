@@ -6,7 +6,7 @@ use fearless_simd::{f32x8, prelude::*};
 
 use super::loss::{Gradients, Labels};
 use super::matrix::LINE_FLOATS;
-use super::vector::{Vector, partial_dots, sum_lanes};
+use super::vector::{Vector, each, partial_dots, sum_lanes};
 use super::{Loss, Matrix};
 use crate::sys::cache::prefetch;
 
@@ -15,7 +15,10 @@ pub(super) const GROUP: usize = 8;
 const SHARED: usize = 5;
 const OUTPUTS: usize = 1 + SHARED;
 
-/// One small matrix product. Every pointer is to a row of the matrix.
+/// For the own output and then each shared one, each input's partial sums.
+type Dots<S> = [[f32x8<S>; GROUP]; OUTPUTS];
+
+/// One small matrix product. Once it is loaded, every pointer is to a row of the matrix.
 #[derive(Clone, Copy)]
 struct Step {
     inputs: [*mut f32; GROUP],
@@ -42,58 +45,65 @@ pub(super) fn train<S: Simd, V: Vector<S>>(
     }
     let negatives = noise.len() / groups;
     let noise_of = |group: usize| &noise[group * negatives..][..negatives];
-    let mut steps = [Step::first(matrix, pairs, 0, noise_of(0)); 2];
+    let mut steps = [Step::EMPTY; 3];
+    let [mut step, mut next, further] = steps.each_mut();
+    let mut dots = [[f32x8::splat(simd, 0.0); GROUP]; OUTPUTS];
+    next.load(matrix, pairs, 0, noise_of(0));
     for group in 0..groups {
+        std::mem::swap(&mut step, &mut next);
         let following = (group + 1).min(groups - 1);
-        steps[(group + 1) % 2] = Step::first(matrix, pairs, following, noise_of(following));
-        let (step, next) = (&steps[group % 2], &steps[(group + 1) % 2]);
+        next.load(matrix, pairs, following, noise_of(following));
         // Further noise goes six at a time, with the first in the place of the pairs' own outputs.
-        let mut further = noise_of(group).get(SHARED..).unwrap_or_default().chunks(OUTPUTS);
-        let (mut step, mut later) = (step, None);
+        let mut more_noise = noise_of(group).get(SHARED..).unwrap_or_default().chunks(OUTPUTS);
+        let mut present = &*step;
         loop {
-            let gradients = step.gradients::<S, V>(simd, matrix.columns(), rate, loss);
-            step.apply::<S, V>(simd, matrix.columns(), &gradients, next);
-            let Some(noise) = further.next() else { break };
-            let own = [matrix.checked(&noise[0]); GROUP];
-            let following = Step { own, is_own_positive: false, ..*step }.sharing(matrix, &noise[1..]);
-            step = later.insert(following);
+            present.score::<S, V>(simd, matrix.columns(), &mut dots, next);
+            let gradients = present.gradients(simd, &dots, rate, loss);
+            present.apply::<S, V>(simd, matrix.columns(), &gradients, next);
+            let Some(noise) = more_noise.next() else { break };
+            *further = Step { own: [matrix.checked(&noise[0]); GROUP], is_own_positive: false, ..*step };
+            further.share(matrix, &noise[1..]);
+            present = further;
         }
     }
 }
 
 impl Step {
+    const EMPTY: Self = Self {
+        inputs: [std::ptr::null_mut(); GROUP],
+        own: [std::ptr::null_mut(); GROUP],
+        shared: [std::ptr::null_mut(); SHARED],
+        used_inputs: 0,
+        used_shared: 0,
+        is_own_positive: true,
+    };
+
     #[inline(always)]
-    fn first(matrix: &Matrix<'_>, pairs: &[[u32; 2]], group: usize, noise: &[u32]) -> Self {
-        let groups = pairs.len().div_ceil(GROUP);
-        let (mut inputs, mut own, mut used_inputs) =
-            ([std::ptr::null_mut(); GROUP], [std::ptr::null_mut(); GROUP], 0);
+    fn load(&mut self, matrix: &Matrix<'_>, pairs: &[[u32; 2]], group: usize, noise: &[u32]) {
+        // A copy stays in registers, where the stores below cannot change it.
+        let (matrix, groups) = (&{ *matrix }, pairs.len().div_ceil(GROUP));
+        let mut used_inputs = 0;
         for index in 0..GROUP {
             let pair = pairs.get(group + index * groups);
             used_inputs += usize::from(pair.is_some());
             let [input, output] = pair.unwrap_or(&pairs[group]);
-            (inputs[index], own[index]) = (matrix.checked(input), matrix.checked(output));
+            (self.inputs[index], self.own[index]) = (matrix.checked(input), matrix.checked(output));
         }
-        let shared = [own[0]; SHARED];
-        Self { inputs, own, shared, used_inputs, used_shared: 0, is_own_positive: true }
-            .sharing(matrix, noise)
+        self.used_inputs = used_inputs;
+        self.share(matrix, noise);
     }
 
     #[inline(always)]
-    fn sharing(mut self, matrix: &Matrix<'_>, noise: &[u32]) -> Self {
-        self.shared.iter_mut().zip(noise).for_each(|(row, id)| *row = matrix.checked(id));
-        Self { used_shared: noise.len().min(SHARED), ..self }
+    fn share(&mut self, matrix: &Matrix<'_>, noise: &[u32]) {
+        for (j, row) in self.shared.iter_mut().enumerate() {
+            *row = noise.get(j).map_or(self.own[0], |id| matrix.checked(id));
+        }
+        self.used_shared = noise.len().min(SHARED);
     }
 
-    /// For the own output and then each shared one, each input's gradient.
+    /// Meanwhile it prefetches the pairs of `next`.
     #[inline(always)]
-    fn gradients<S: Simd, V: Vector<S>>(
-        &self,
-        simd: S,
-        columns: usize,
-        rate: f32,
-        loss: &mut Loss,
-    ) -> [[f32; GROUP]; OUTPUTS] {
-        let mut dots = [[f32x8::splat(simd, 0.0); GROUP]; OUTPUTS];
+    fn score<S: Simd, V: Vector<S>>(&self, simd: S, columns: usize, dots: &mut Dots<S>, next: &Self) {
         for first in (0..GROUP).step_by(2) {
             let two = partial_dots::<S, V, { 2 * OUTPUTS }>(
                 simd,
@@ -102,6 +112,15 @@ impl Step {
                 |column, sums| {
                     // SAFETY: each is a row, and the vector starts in it.
                     unsafe {
+                        // Where a line takes several vectors, they share the work.
+                        if column % LINE_FLOATS == 0 {
+                            prefetch(next.inputs[first].add(column));
+                            prefetch(next.inputs[first + 1].add(column));
+                        }
+                        if column % LINE_FLOATS == V::LEN % LINE_FLOATS {
+                            prefetch(next.own[first].add(column));
+                            prefetch(next.own[first + 1].add(column));
+                        }
                         let a = V::read(simd, self.inputs[first].add(column));
                         let b = V::read(simd, self.inputs[first + 1].add(column));
                         sums[0] = a.mul_add(V::read(simd, self.own[first].add(column)), sums[0]);
@@ -117,21 +136,32 @@ impl Step {
             for j in 0..OUTPUTS {
                 (dots[j][first], dots[j][first + 1]) = (two[2 * j], two[2 * j + 1]);
             }
+            prefetch(next.own[first].wrapping_add(columns - 1));
+            prefetch(next.own[first + 1].wrapping_add(columns - 1));
         }
-        let (mut gradients, mut found) = (Gradients::new(simd, loss), [[0.0; GROUP]; OUTPUTS]);
-        let own = Labels::new(simd, self.used_inputs, if self.is_own_positive { u8::MAX } else { 0 }, rate);
-        let shared = Labels::new(simd, self.used_inputs, 0, rate);
-        found[0] = *gradients.next(own, sum_lanes(simd, dots[0]));
-        for j in 1..OUTPUTS {
-            if j <= self.used_shared {
-                found[j] = *gradients.next(shared, sum_lanes(simd, dots[j]));
-            }
-        }
-        gradients.finish(loss);
-        found
     }
 
-    /// Meanwhile it prefetches the rows of `next`.
+    /// For the own output and then each shared one, each input's gradient.
+    #[inline(always)]
+    fn gradients<S: Simd>(
+        &self,
+        simd: S,
+        dots: &Dots<S>,
+        rate: f32,
+        loss: &mut Loss,
+    ) -> [[f32; GROUP]; OUTPUTS] {
+        let own = Labels::new(simd, self.used_inputs, if self.is_own_positive { u8::MAX } else { 0 }, rate);
+        let [unused, used] = [Labels::new(simd, 0, 0, rate), Labels::new(simd, self.used_inputs, 0, rate)];
+        let shared = |j: usize| if j <= self.used_shared { &used } else { &unused };
+        let scores = each!([f32x8::splat(simd, 0.0); OUTPUTS], |j| sum_lanes(simd, dots[j]));
+        let mut gradients = Gradients::new(simd, loss);
+        let [a, b, c] = gradients.next([&own, shared(1), shared(2)], [scores[0], scores[1], scores[2]]);
+        let [d, e, f] = gradients.next([shared(3), shared(4), shared(5)], [scores[3], scores[4], scores[5]]);
+        gradients.finish(loss);
+        [*a, *b, *c, *d, *e, *f]
+    }
+
+    /// Meanwhile it prefetches the noise of `next`.
     #[inline(always)]
     fn apply<S: Simd, V: Vector<S>>(
         &self,
@@ -144,7 +174,6 @@ impl Step {
         while column < columns {
             // Hiding where they live keeps the compiler from copying each gradient into a vector on the stack.
             let (step, gradients) = std::hint::black_box((self, gradients));
-            let upcoming = if column % LINE_FLOATS < 8 { &next.inputs } else { &next.own };
             let (mut outputs, mut deltas) = ([V::splat(simd, 0.0); SHARED], [V::splat(simd, 0.0); SHARED]);
             // SAFETY: each is a row, and the vector starts in it.
             unsafe {
@@ -154,24 +183,20 @@ impl Step {
                         prefetch(next.shared[j].add(column));
                     }
                 }
-                for index in 0..GROUP {
-                    if column % 8 == 0 {
-                        prefetch(upcoming[index].add(column));
-                    }
-                    if V::LEN == LINE_FLOATS {
-                        prefetch(next.own[index].add(column));
-                    }
-                    let (place, own_place) = (step.inputs[index].add(column), step.own[index].add(column));
+                for (index, row) in step.inputs.iter().enumerate() {
+                    let (place, own_place) = (row.add(column), step.own[index].add(column));
                     let (input, own) = (V::read(simd, place), V::read(simd, own_place));
                     let gradient = V::splat(simd, gradients[0][index]);
-                    let mut after = gradient.mul_add(own, input);
                     gradient.mul_add(input, own).write(own_place);
+                    // Two short chains, which the core overlaps better than one.
+                    let mut after = [gradient.mul_add(own, input), V::splat(simd, 0.0)];
                     for j in 0..SHARED {
-                        let gradient = V::splat(simd, gradients[1 + j][index]);
-                        after = gradient.mul_add(outputs[j], after);
+                        let (gradient, chain) =
+                            (V::splat(simd, gradients[1 + j][index]), usize::from(j >= 2));
+                        after[chain] = gradient.mul_add(outputs[j], after[chain]);
                         deltas[j] = gradient.mul_add(input, deltas[j]);
                     }
-                    after.write(place);
+                    (after[0] + after[1]).write(place);
                 }
                 // Each is read again, in case its row has been written meanwhile.
                 for (row, delta) in step.shared.into_iter().zip(deltas) {
@@ -179,9 +204,6 @@ impl Step {
                 }
             }
             column += V::LEN;
-        }
-        if (1..=8).contains(&(columns % LINE_FLOATS)) && V::LEN < LINE_FLOATS {
-            next.own.iter().for_each(|row| prefetch(row.wrapping_add(columns - 1)));
         }
     }
 }

@@ -10,7 +10,7 @@ use fearless_simd::{f32x8, prelude::*};
 use super::loss::used_lanes;
 use super::matrix::LINE_FLOATS;
 use super::train::{Lanes, OUTPUTS, check_scores, gradients, prefetch_share};
-use super::vector::{Vector, partial_dots, sum_lanes};
+use super::vector::{Vector, in_blocks, partial_dots, sum_lanes};
 use super::{Loss, Matrix, Tile};
 
 /// The widest row whose mean and step are kept on the stack.
@@ -89,24 +89,6 @@ struct Bag<'a> {
     step: *mut f32,
 }
 
-/// Runs `$body` for blocks of `$N` whole vectors from `$column` on, which together cover a row.
-macro_rules! in_blocks {
-    ($matrix:expr, |$column:ident, $N:ident| $body:block) => {
-        let mut $column = 0;
-        in_blocks!(@ 8, $matrix, $column, $N, $body);
-        in_blocks!(@ 5, $matrix, $column, $N, $body);
-        in_blocks!(@ 2, $matrix, $column, $N, $body);
-        in_blocks!(@ 1, $matrix, $column, $N, $body);
-    };
-    (@ $vectors:literal, $matrix:expr, $column:ident, $N:ident, $body:block) => {
-        while $column + ($vectors - 1) * V::LEN < $matrix.columns() {
-            const $N: usize = $vectors;
-            $body
-            $column += $N * V::LEN;
-        }
-    };
-}
-
 impl<'a> Bag<'a> {
     #[inline(always)]
     fn new<S: Simd, V: Vector<S>>(
@@ -116,7 +98,7 @@ impl<'a> Bag<'a> {
         (stack, heap): Room<'a>,
     ) -> Option<Self> {
         inputs.first()?;
-        let (stride, share) = (Matrix::stride_for(matrix.columns()), 1.0 / inputs.len() as f32);
+        let stride = Matrix::stride_for(matrix.columns());
         let mean: *mut f32 = if stride <= STACK_FLOATS {
             stack.as_mut_ptr().cast()
         } else {
@@ -124,23 +106,12 @@ impl<'a> Bag<'a> {
             heap.as_mut_ptr()
         };
         let step = mean.wrapping_add(stride);
-        in_blocks!(matrix, |column, N| {
-            let mut sums = [V::splat(simd, 0.0); N];
-            for id in inputs {
-                let row = matrix.checked(id);
-                for (index, sum) in sums.iter_mut().enumerate() {
-                    // SAFETY: the id is checked, and the vector starts in the row.
-                    *sum += unsafe { V::read(simd, row.add(column + index * V::LEN)) };
-                }
-            }
-            for (index, sum) in sums.into_iter().enumerate() {
-                // SAFETY: each has room for a padded row.
-                unsafe {
-                    (sum * share).write(mean.add(column + index * V::LEN));
-                    V::splat(simd, 0.0).write(step.add(column + index * V::LEN));
-                }
-            }
-        });
+        // SAFETY: each has room for a padded row, which is what `found` is.
+        unsafe {
+            let found = super::examples::mean::<S, V>(simd, matrix, inputs, mean);
+            mean.copy_from(found, if found == mean { 0 } else { stride });
+            step.write_bytes(0, stride);
+        }
         Some(Self { matrix: *matrix, inputs, mean, step })
     }
 

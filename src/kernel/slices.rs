@@ -2,7 +2,7 @@
 
 use fearless_simd::prelude::*;
 
-use super::vector::Vector;
+use super::vector::{Vector, exp};
 
 /// Independent sums in a reduction, to hide the latency of an addition.
 const CHAINS: usize = 4;
@@ -124,5 +124,5 @@ pub(super) fn sigmoid<S: Simd, V: Vector<S>>(simd: S, x: &mut [f32]) {
 
 #[inline(always)]
 fn logistic<S: Simd, V: Vector<S>>(x: V) -> V {
-    x.is_nan().select(x, ((-x).max(-87.0).min(87.0).exp() + 1.0).recip())
+    x.is_nan().select(x, (exp([(-x).max(-87.0).min(87.0)])[0] + 1.0).recip())
 }

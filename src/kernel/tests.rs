@@ -8,7 +8,7 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 
-use super::{Isa, Kernels, Loss, Matrix, Tile};
+use super::{Example, Isa, Kernels, Loss, Matrix, Tile};
 
 const LANES: usize = Tile::SCORE_LANES;
 const ROWS: u32 = 12;
@@ -370,6 +370,62 @@ fn pairs_match_the_oracle() {
 }
 
 #[test]
+fn examples_match_the_oracle() {
+    let outputs = Vec::from_iter((0..64).map(|n| 5 + n * n % 7));
+    let shapes: [(&[u32], usize); 13] =
+        std::array::from_fn(|n| (&[0, 1, 2, 0, 4][n % 5..], [1, 6, 2, 64, 7, 3][n % 7 % 6]));
+    let examples =
+        shapes.map(|(inputs, count)| Example::new(inputs, &outputs[..count], 0x8000_0000_0000_0069).unwrap());
+    for columns in [1, 9, 47, 100, 300] {
+        let value = |cell: &Cell<f32>| f64::from(cell.get());
+        let start = trained(columns, |_| {});
+        let mut rows = Vec::from_iter(
+            start.chunks(Matrix::stride_for(columns)).map(|row| Vec::from_iter(row.iter().map(value))),
+        );
+        let mean = |rows: &[Vec<f64>], inputs: &[u32], column: usize| {
+            inputs.iter().map(|id| rows[*id as usize][column]).sum::<f64>() / inputs.len() as f64
+        };
+        // An example of 64 outputs is a group by itself.
+        for group in [&shapes[..3], &shapes[3..4], &shapes[4..10], &shapes[10..11], &shapes[11..]] {
+            let before = rows.clone();
+            for &(inputs, count) in group {
+                let mut step = vec![0.0; columns];
+                // A lone input is read in place.
+                let source = if inputs.len() == 1 { rows.clone() } else { before.clone() };
+                for (j, &id) in outputs[..count].iter().enumerate() {
+                    let score = (0..columns)
+                        .map(|column| mean(&before, inputs, column) * before[id as usize][column])
+                        .sum();
+                    let gradient = (f64::from([0, 3, 5, 6, 63].contains(&j)) - sigmoid(score)) / 64.0;
+                    for (column, step) in step.iter_mut().enumerate() {
+                        *step += gradient * rows[id as usize][column];
+                        rows[id as usize][column] += gradient * mean(&source, inputs, column);
+                    }
+                }
+                inputs.iter().for_each(|id| {
+                    rows[*id as usize].iter_mut().zip(&step).for_each(|(cell, step)| *cell += step)
+                });
+            }
+        }
+        for kernels in Kernels::under_test() {
+            let found = trained(columns, |matrix| {
+                kernels.train_examples(matrix, &examples, 1.0 / 64.0, &mut Loss::default())
+            });
+            found
+                .iter()
+                .zip(rows.concat())
+                .for_each(|(found, expected)| assert_near(kernels, found.get(), expected, 2e-5));
+        }
+    }
+    assert!(
+        Example::new(&[], &[1], 0)
+            .or(Example::new(&[0], &[], 0))
+            .or(Example::new(&[0], &[1; 65], 0))
+            .is_none()
+    );
+}
+
+#[test]
 fn training_gives_the_same_bits_on_every_instruction_set_that_fuses() {
     let pairs = Vec::from_iter((0..41).map(|n: u32| [n * n % 5, 5 + n * 3 % 7]));
     let noise = Vec::from_iter((0..6 * 7).map(|n| 5 + n * n % 7));
@@ -379,10 +435,16 @@ fn training_gives_the_same_bits_on_every_instruction_set_that_fuses() {
             kernels.train_pairs(matrix, &pairs, &noise, 0.05, loss);
             kernels.train(matrix, tile, loss);
             kernels.train(matrix, tile.pooled(), loss);
+            kernels.train_examples(
+                matrix,
+                &[Example::new(&[0, 3, 1], &noise[..11], 0b1011).unwrap(); 9],
+                0.05,
+                loss,
+            );
         };
         let all = (1..=130).flat_map(|columns| bits(&trained(columns, train)));
         let hash = all.fold(0_u64, |hash, bits| (hash ^ u64::from(bits)).wrapping_mul(0x100_0000_01b3));
-        assert_eq!(hash, 0, "{kernels:?} differs from what AVX2 gave");
+        assert_eq!(hash, 5_431_471_211_344_550_166, "{kernels:?} differs from what AVX2 gave");
     }
 }
 

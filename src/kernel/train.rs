@@ -105,8 +105,7 @@ pub(super) unsafe fn gradients<S: Simd>(
         while input < end {
             // SAFETY: `input` is below the number of inputs.
             unsafe {
-                gradients
-                    .next(labels, f32x8::read(simd, scores.add(input).cast()))
+                gradients.next([&labels], [f32x8::read(simd, scores.add(input).cast())])[0]
                     .write(out.add(input).cast())
             };
             input += 1;

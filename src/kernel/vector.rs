@@ -29,27 +29,6 @@ pub(super) trait Vector<S: Simd>: SimdFloat<S, Element = f32> {
         unsafe { to.cast::<Self::Array>().write_unaligned(self.to_array()) }
     }
 
-    /// `e` to the power of each lane, which must lie within ±87.
-    #[inline(always)]
-    fn exp(self) -> Self {
-        // Adding this rounds to an integer, and leaves that integer in the low bits.
-        const ROUNDER: f32 = (3 << 22) as f32;
-        // ln 2 in two parts. The first is so short that its product with the integer is exact.
-        const LN_2_HIGH: f32 = 355.0 / 512.0;
-        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-
-        // exp(x) = 2^n * exp(r), with |r| at most ln(2) / 2.
-        let shifted = self.mul_add(LOG2_E, ROUNDER);
-        let n = shifted - ROUNDER;
-        let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, self));
-        // Taylor's series, in pairs of terms for a short dependency chain.
-        let square = r * r;
-        let high = square.mul_add(1.0 / 720.0, r.mul_add(1.0 / 120.0, 1.0 / 24.0));
-        let low = square.mul_add(r.mul_add(1.0 / 6.0, 0.5), r + 1.0);
-        let series = high.mul_add(square * square, low);
-        Self::from_bits(series.to_bits() + (shifted.to_bits() << 23))
-    }
-
     /// Adds the vector's pieces of the narrower type `N` together.
     #[inline(always)]
     fn fold<N: Vector<S>>(self) -> N {
@@ -63,6 +42,60 @@ pub(super) trait Vector<S: Simd>: SimdFloat<S, Element = f32> {
 }
 
 impl<S: Simd, V: SimdFloat<S, Element = f32>> Vector<S> for V {}
+
+/// An array like `$like`, with `$value` at each index `$j`.
+macro_rules! each {
+    ($like:expr, |$j:ident| $value:expr) => {{
+        let mut all = $like;
+        for ($j, one) in all.iter_mut().enumerate() {
+            *one = $value;
+        }
+        all
+    }};
+}
+pub(super) use each;
+
+/// `e` to the power of each lane, which must lie within ±87. The vectors take each step together, so that a core need not
+/// look far ahead to overlap them.
+#[inline(always)]
+pub(super) fn exp<S: Simd, V: Vector<S>, const N: usize>(x: [V; N]) -> [V; N] {
+    // Adding this rounds to an integer, and leaves that integer in the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    // ln 2 in two parts. The first is so short that its product with the integer is exact.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+
+    // exp(x) = 2^n * exp(r), with |r| at most ln(2) / 2.
+    let shifted = each!(x, |j| x[j].mul_add(LOG2_E, ROUNDER));
+    let n = each!(x, |j| shifted[j] - ROUNDER);
+    let r = each!(x, |j| n[j].mul_add(-LN_2_HIGH, x[j]));
+    let r = each!(x, |j| n[j].mul_add(-LN_2_LOW, r[j]));
+    // Taylor's series, in pairs of terms for a short dependency chain.
+    let square = each!(x, |j| r[j] * r[j]);
+    let high = each!(x, |j| square[j].mul_add(1.0 / 720.0, r[j].mul_add(1.0 / 120.0, 1.0 / 24.0)));
+    let low = each!(x, |j| square[j].mul_add(r[j].mul_add(1.0 / 6.0, 0.5), r[j] + 1.0));
+    let series = each!(x, |j| high[j].mul_add(square[j] * square[j], low[j]));
+    each!(x, |j| V::from_bits(series[j].to_bits() + (shifted[j].to_bits() << 23)))
+}
+
+/// Runs `$body` for blocks of `$N` whole vectors from `$column` on, which together cover a row.
+macro_rules! in_blocks {
+    ($matrix:expr, |$column:ident, $N:ident| $body:block) => {
+        let mut $column = 0;
+        in_blocks!(@ 7, $matrix, $column, $N, $body);
+        in_blocks!(@ 6, $matrix, $column, $N, $body);
+        in_blocks!(@ 3, $matrix, $column, $N, $body);
+        in_blocks!(@ 1, $matrix, $column, $N, $body);
+    };
+    (@ $vectors:literal, $matrix:expr, $column:ident, $N:ident, $body:block) => {
+        while $column + ($vectors - 1) * V::LEN < $matrix.columns() {
+            const $N: usize = $vectors;
+            $body
+            $column += $N * V::LEN;
+        }
+    };
+}
+pub(super) use in_blocks;
 
 /// `N` dot products' partial sums, with the same bits for any width of vector: column `c` adds to lane `c % 16`, and the
 /// two halves are added last. `add` adds the products of the vector that starts at a column.
@@ -84,20 +117,38 @@ pub(super) fn partial_dots<S: Simd, V: Vector<S>, const N: usize>(
         }};
     }
     let mut dots = [f32x8::splat(simd, 0.0); N];
-    let low = pass!(0);
     if V::LEN == 16 {
+        let all = pass!(0);
         for j in 0..N {
-            dots[j] = low[j].fold();
+            dots[j] = all[j].fold();
         }
     } else if V::LEN == 8 {
-        let high = pass!(8);
+        let (mut low, mut high) = ([V::splat(simd, 0.0); N], [V::splat(simd, 0.0); N]);
+        if N <= 6 {
+            // Both fit in the registers.
+            let mut column = 0;
+            while column + 8 < columns {
+                add(column, &mut low);
+                add(column + 8, &mut high);
+                column += LINE_FLOATS;
+            }
+            if column < columns {
+                add(column, &mut low);
+            }
+        } else {
+            // Unless the first sums are forced into memory, the compiler spills the second, inside their loop.
+            let mut first = pass!(0);
+            let first = std::hint::black_box(&mut first);
+            high = pass!(8);
+            low = *std::hint::black_box(first);
+        }
         for j in 0..N {
             dots[j] = (low[j] + high[j]).fold();
         }
     } else {
-        let [second, third, fourth] = [pass!(4), pass!(8), pass!(12)];
+        let [first, second, third, fourth] = [pass!(0), pass!(4), pass!(8), pass!(12)];
         for j in 0..N {
-            dots[j] = simd.combine_f32x4((low[j] + third[j]).fold(), (second[j] + fourth[j]).fold());
+            dots[j] = simd.combine_f32x4((first[j] + third[j]).fold(), (second[j] + fourth[j]).fold());
         }
     }
     dots

@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::blocks::Blocks;
-use super::chunk::{Chunk, PADDING};
+use super::chunk::Chunk;
 use super::messages::{Batch, Centre};
 use super::plan::Plan;
 use super::schedule;
@@ -36,7 +36,7 @@ impl<'a> Batches<'a> {
         let mut framer = Framer::<Batch>::new(index as u64);
         for chunk in self.plan.chunks_of(index) {
             let len = self.load(chunk)?;
-            let mut frame = output.claim_frame(&mut framer, Plan::batch_frame_bytes(len))?;
+            let mut frame = output.claim_frame(&mut framer, Plan::frame_bytes_for(len))?;
             frame.stack_slice_with(len, |batch| self.fill(batch)).expect("the frame is that long");
             frame.commit();
         }
@@ -46,13 +46,13 @@ impl<'a> Batches<'a> {
     /// Returns the length of its batch.
     pub fn load(&mut self, chunk: u64) -> Result<usize> {
         self.chunk.load(chunk)?;
-        Ok(Batch::len(self.chunk.tokens.len() - PADDING, self.plan.active_shards(), self.chunk.centres.len()))
+        Ok(Batch::len(self.chunk.tokens.len(), self.plan.active_shards(), self.chunk.centres.len()))
     }
 
     /// Writes the chunk that was loaded last. It is a counting sort.
     pub fn fill(&self, batch: &mut Batch) {
         let (Chunk { tokens, centres, spans, .. }, shards) = (&self.chunk, self.plan.active_shards());
-        let (codes, rest) = batch.words.split_at_mut(tokens.len() - PADDING);
+        let (codes, rest) = batch.words.split_at_mut(tokens.len());
         let (ends, sorted) = rest.split_at_mut(shards);
         let sorted = <[Centre]>::mut_from_bytes(sorted.as_mut_bytes()).expect("they are two words each");
         (batch.tokens, batch.shards) = (codes.len() as u32, shards as u32);

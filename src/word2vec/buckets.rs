@@ -7,10 +7,10 @@ use rand::Rng;
 use super::blocks::Blocks;
 use super::chunk::stream;
 use super::huffman::Tree;
-use super::messages::{Applied, Batch};
+use super::messages::{Applied, Batch, Examples};
 use super::noise::Noise;
 use super::plan::Plan;
-use crate::kernel::{Kernels, Loss, Matrix, Tile};
+use crate::kernel::{Kernels, Loss, Matrix};
 use crate::{Error, Result};
 
 /// A block's loss is rounded to a multiple of this, so that any order of adding gives the same sum.
@@ -71,39 +71,43 @@ pub(super) struct Outputs<'a> {
     kernels: Kernels,
     noise: Vec<Noise>,
     trees: Vec<Tree>,
-    /// Room for a bucket's noise rows.
-    drawn: Vec<u32>,
+    /// Room for a bucket's paths, or its noise rows.
+    rows: Vec<u32>,
 }
 
 impl<'a> Outputs<'a> {
     pub fn new(plan: &'a Plan) -> Result<Self> {
         let (counts, settings) = (plan.counts()?, &plan.settings);
         let blocks = plan.blocks(&counts);
-        let counts = blocks.by_row(&counts);
-        let each = (0..blocks.count()).map(|block| blocks.rows(block));
-        let each = each.map(|rows| &counts[rows.start as usize..rows.end as usize]);
-        let noise = each
-            .clone()
-            .filter(|_| settings.negative > 0)
-            .map(|counts| Noise::new(counts, settings.ns_exponent));
-        let (noise, trees) = (noise.collect(), each.filter(|_| settings.hs).map(Tree::new).collect());
-        Ok(Self { plan, blocks, kernels: Kernels::new()?, noise, trees, drawn: Vec::new() })
+        let mut noise = Vec::new();
+        if settings.negative > 0 {
+            noise.extend(
+                blocks.split(&blocks.by_row(&counts)).map(|counts| Noise::new(counts, settings.ns_exponent)),
+            );
+        }
+        let trees = if settings.hs { blocks.trees(&counts) } else { Vec::new() };
+        Ok(Self { plan, blocks, kernels: Kernels::new()?, noise, trees, rows: Vec::new() })
     }
 
     /// Trains the bucket that `input` has in this step of `round`.
-    pub fn train(&mut self, matrix: Matrix<'_>, round: &mut Round, input: usize, step: usize) {
-        let (Self { plan, kernels, .. }, count) = (&*self, self.blocks.count());
+    pub fn train(&mut self, matrix: Matrix<'_>, round: &mut Round, input: usize, step: usize) -> Result<()> {
+        let (plan, count) = (self.plan, self.blocks.count());
         let (output, own) = ((input + step) % count, input - round.owned.start);
         let (pairs, loss) = (&round.buckets[own * count + output], &mut round.losses[own]);
         let Range { start, end } = round.chunks;
         let rate = plan.rate(start as f64 + (end - start) as f64 * (step as f64 + 0.5) / count as f64);
-        let first_output = plan.words as u32 + self.blocks.rows(output).start;
-        if let Some(tree) = self.trees.get(output) {
-            let first_node = (plan.first_node() - output) as u32 + self.blocks.rows(output).start;
-            let path = |pair: &[u32; 2]| {
-                tree.path(pair[1] - first_output).map(|(node, code)| (first_node + node, code))
-            };
-            train_paths(*kernels, matrix, pairs, path, rate, loss);
+        if plan.settings.hs {
+            let first_node = plan.first_node() as u32;
+            self.rows.clear();
+            for pair in pairs {
+                let path = self.blocks.path(&self.trees, output, pair[1].wrapping_sub(plan.words as u32));
+                Examples::push(
+                    &mut self.rows,
+                    [&pair[..1], &[]],
+                    path.map(|(node, label)| (first_node + node, label)),
+                );
+            }
+            Examples::train(self.kernels, matrix, &self.rows, rate, loss)?;
         }
         if let Some(noise) = self.noise.get(output) {
             // The chunks have the streams from 0 up.
@@ -111,37 +115,14 @@ impl<'a> Outputs<'a> {
                 plan.settings.seed,
                 (1 << 63) + (start * count as u64 + input as u64) * count as u64 + output as u64,
             );
+            let first_output = plan.words as u32 + self.blocks.rows(output).start;
             let draws = pairs.len().div_ceil(Kernels::PAIR_GROUP) * plan.settings.negative;
-            self.drawn.clear();
-            self.drawn.extend((0..draws).map(|_| first_output + noise.draw(random.next_u64())));
-            self.kernels.train_pairs(matrix, pairs, &self.drawn, rate, loss);
+            self.rows.resize(draws, 0);
+            for row in &mut self.rows {
+                *row = first_output + noise.draw(random.next_u64());
+            }
+            self.kernels.train_pairs(matrix, pairs, &self.rows, rate, loss);
         }
-    }
-}
-
-fn train_paths<P: Iterator<Item = (u32, u32)>>(
-    kernels: Kernels,
-    matrix: Matrix<'_>,
-    pairs: &[[u32; 2]],
-    path: impl Fn(&[u32; 2]) -> P,
-    rate: f32,
-    loss: &mut Loss,
-) {
-    let (mut nodes, mut upcoming) = ([0; 128], [0; 8]);
-    for (index, pair) in pairs.iter().enumerate() {
-        let (mut depth, mut positives) = (0, 0_u128);
-        for (node, code) in path(pair) {
-            nodes[depth] = node;
-            positives |= u128::from(code ^ 1) << depth;
-            depth += 1;
-        }
-        if let Some(next) = pairs.get(index + 2) {
-            upcoming[0] = next[0];
-            upcoming[1..].iter_mut().zip(path(next)).for_each(|(row, step)| *row = step.0);
-        }
-        let tiles = Vec::from_iter(nodes[..depth].chunks(6).enumerate().map(|(n, nodes)| {
-            Tile::new(&pair[..1], nodes, (positives >> (6 * n)) as u8, rate).pooled().prefetching(&upcoming)
-        }));
-        kernels.train_pooled(matrix, &tiles, loss);
+        Ok(())
     }
 }

@@ -1,14 +1,11 @@
-//! CBOW's shard: what it does with a frame of windows.
+//! CBOW's shard: it applies each chunk's examples.
 
-use super::messages::{Applied, Window};
+use super::messages::{Applied, Examples};
 use super::plan::Plan;
-use crate::kernel::{Kernels, Loss, Matrix};
+use crate::kernel::{Kernels, Loss};
 use crate::launch::Scope;
 use crate::shard::{Handler, Rows};
 use crate::{Error, Frame, Result, Sender};
-
-/// While a window is applied, the rows of the one this many places on are fetched.
-const LOOKAHEAD: usize = 4;
 
 pub(super) struct Cbow<'a> {
     plan: &'a Plan,
@@ -16,26 +13,6 @@ pub(super) struct Cbow<'a> {
     reports: Sender,
     /// Of the present frame.
     loss: Loss,
-}
-
-impl Handler for Cbow<'_> {
-    type Message = Window;
-
-    fn apply(&mut self, rows: &mut Rows<'_>, window: &Window) -> Result<()> {
-        self.apply_all(rows.matrix()?, &[window])
-    }
-
-    fn apply_frame(&mut self, rows: &mut Rows<'_>, frame: &Frame<Window>) -> Result<()> {
-        if frame.originator() == Plan::HALT {
-            return Err(Error::Cancelled);
-        }
-        // Windows do not join, and workers stack each once.
-        let windows: Vec<&Window> = frame.entries().map(|entry| Ok(entry?.0)).collect::<Result<_>>()?;
-        self.apply_all(rows.matrix()?, &windows)?;
-        let loss = std::mem::take(&mut self.loss);
-        let chunk = self.plan.phase.start + frame.sequence() * self.plan.workers as u64 + frame.originator();
-        self.reports.send(&Applied { chunk, chunks: 1, pairs: loss.pairs(), loss: loss.sum() })
-    }
 }
 
 impl<'a> Cbow<'a> {
@@ -47,20 +24,22 @@ impl<'a> Cbow<'a> {
             loss: Loss::default(),
         })
     }
+}
 
-    fn apply_all(&mut self, part: Matrix<'_>, windows: &[&Window]) -> Result<()> {
-        if !windows.iter().all(|window| window.is_whole()) {
-            return Err(Error::corrupt("a window names more rows than it holds".into()));
+impl Handler for Cbow<'_> {
+    type Message = Examples;
+
+    fn apply(&mut self, rows: &mut Rows<'_>, examples: &Examples) -> Result<()> {
+        Examples::train(self.kernels, rows.matrix()?, &examples.words, examples.rate, &mut self.loss)
+    }
+
+    fn apply_frame(&mut self, rows: &mut Rows<'_>, frame: &Frame<Examples>) -> Result<()> {
+        if frame.originator() == Plan::HALT {
+            return Err(Error::Cancelled);
         }
-        let mut tiles = Vec::new();
-        for (index, window) in windows.iter().enumerate() {
-            let upcoming = windows.get(index + LOOKAHEAD).map_or(&[0; 8], |window| window.fresh_rows());
-            tiles.push(window.tile().prefetching(upcoming));
-            if window.positives & Window::GOES_ON == 0 {
-                self.kernels.train_pooled(part, &tiles, &mut self.loss);
-                tiles.clear();
-            }
-        }
-        Ok(())
+        frame.entries().try_for_each(|entry| self.apply(rows, entry?.0))?;
+        let loss = std::mem::take(&mut self.loss);
+        let chunk = self.plan.phase.start + frame.sequence() * self.plan.workers as u64 + frame.originator();
+        self.reports.send(&Applied { chunk, chunks: 1, pairs: loss.pairs(), loss: loss.sum() })
     }
 }

@@ -88,18 +88,10 @@ fn shard(scope: &Scope, plan: &Plan, index: usize) -> Result<()> {
         true => vec![plan.queue(scope, index).receiver()?],
     };
     let handlers = match plan.settings.model {
-        Model::SkipGram => {
-            let mut handler = SkipGram::new(plan, scope, index)?;
-            scope.end_with_owner();
-            handler.await_neighbour()?;
-            Handlers::new().with(handler)
-        }
-        Model::Cbow => {
-            let handler = Cbow::new(plan, scope)?;
-            scope.end_with_owner();
-            Handlers::new().with(handler)
-        }
+        Model::SkipGram => Handlers::new().with(SkipGram::new(plan, scope, index)?),
+        Model::Cbow => Handlers::new().with(Cbow::new(plan, scope)?),
     };
+    scope.end_with_owner();
     match Shard::join(&table, index)?.run(&mut inputs, handlers) {
         Err(Error::Cancelled) => Ok(()),
         done => done,

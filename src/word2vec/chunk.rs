@@ -14,16 +14,12 @@ use super::plan::Plan;
 use super::tokens::{ID_MASK, SENTENCE_START, temporary_error};
 use crate::Result;
 
-/// So that a window can be copied at its full size.
-pub(super) const PADDING: usize = 12;
-
 pub(super) struct Chunk<'a> {
     plan: &'a Plan,
     file: File,
     /// For each word, an occurrence is kept if a random `u32` is at most this.
     keep_up_to: Vec<u32>,
-    /// The chunk's tokens, with a margin on each side in which its windows find contexts. Then come [`PADDING`] starts of
-    /// empty sentences.
+    /// The chunk's tokens, with a margin on each side in which its windows find contexts.
     pub tokens: Vec<u32>,
     /// Where the chunk's own words are among those.
     pub centres: Range<usize>,
@@ -48,13 +44,14 @@ impl<'a> Chunk<'a> {
         let is_start = |token: &u32| token & SENTENCE_START != 0;
         let mut first = tokens[..start].iter().rposition(is_start).unwrap_or(0) as u32;
         let window = self.plan.settings.window as u64;
-        self.spans.clear();
-        self.spans.extend(tokens[start..end].iter().zip(start as u32..).map(|(token, centre)| {
+        self.spans.resize(end - start, 0..0);
+        for ((span, token), centre) in self.spans.iter_mut().zip(&tokens[start..end]).zip(start as u32..) {
             first = select_unpredictable(is_start(token), centre, first);
             let reach = 1 + ((u64::from(random.next_u32()) * window) >> 32) as u32;
-            centre.saturating_sub(reach).max(first)..centre + reach + 1
-        }));
-        let mut last = (end + tokens[end..].iter().position(is_start).expect("it is padded")) as u32;
+            *span = centre.saturating_sub(reach).max(first)..centre + reach + 1;
+        }
+        let mut last =
+            tokens[end..].iter().position(is_start).map_or(tokens.len(), |after| end + after) as u32;
         for ((span, token), centre) in
             self.spans.iter_mut().zip(&tokens[start..end]).zip(start as u32..end as u32).rev()
         {
@@ -89,7 +86,7 @@ impl<'a> Chunk<'a> {
         }
         let [before, within, all] = kept_before;
         self.tokens.truncate(all);
-        self.tokens.extend([SENTENCE_START; PADDING]);
+
         Ok(before..within)
     }
 }

@@ -1,29 +1,20 @@
 //! Turning text into a vocabulary and a file of tokens, in one pass over the text.
 
-use std::{
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, path::PathBuf};
 
-use bstr::ByteSlice;
 use foldhash::HashMap;
-use walkdir::WalkDir;
 use zerocopy::IntoBytes;
 
 use super::{
-    counter::{Counter, PADDING_BYTES},
-    files::{self, read_error},
+    counter::Counter,
+    parallel,
+    pieces::{self, Piece, Pieces},
     settings::{MAX_WORDS, check_range},
     spill::Spill,
-    split::{WORD_BYTES_MAX, find_edges, is_space},
-    tokens::{DROPPED, SENTENCE_START, TokenFile, temporary_error},
+    tokens::{DROPPED, ID_MASK, TokenFile, temporary_error},
     vocabulary::Vocabulary,
 };
 use crate::{Error, Result};
-
-/// Small enough that a chunk, its edges and its tokens stay in the second-level cache.
-const CHUNK_BYTES: usize = 64 << 10;
 
 /// The distinct words that are counted in memory, which takes under 400 MB.
 pub(super) const WORDS_IN_MEMORY: usize = 4_000_000;
@@ -58,14 +49,12 @@ pub(super) fn read(
     selection: Selection<'_>,
     on_words_read: &mut dyn FnMut(u64) -> Result<()>,
 ) -> Result<Corpus> {
-    let files = list_files(paths)?;
+    let files = pieces::list_files(paths)?;
     let (mut counter, mut spill) = (Counter::new(selection.words_in_memory), Spill::default());
     let mut tokens = TokenFile::create()?;
-    for path in &files {
-        read_file(path, &mut counter, &mut spill, &mut tokens, on_words_read)?;
-    }
+    let counts = count(Pieces::new(&files), &mut counter, &mut spill, &mut tokens, on_words_read)?;
     let corpus_words = tokens.count;
-    let (words, counts) = counter.finish();
+    let words = counter.finish();
 
     let Selection { min_count, max_vocab, is_known, .. } = selection;
     let (mut vocabulary, mut highest, most) = (Vocabulary::default(), 0, max_vocab.unwrap_or(usize::MAX));
@@ -120,109 +109,55 @@ pub(super) fn read(
     Ok(Corpus { vocabulary, tokens: tokens.file, token_count: tokens.count, corpus_words, crc: crc.sum() })
 }
 
-/// Listing comes first, so that a mistyped path is reported before any long read.
-fn list_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for path in paths {
-        if path == "-" || !path.metadata().map_err(|cause| read_error(path, cause))?.is_dir() {
-            files.push(path.clone());
-            continue;
-        }
-        for entry in WalkDir::new(path).follow_links(true).sort_by_file_name() {
-            let entry = entry.map_err(|cause| {
-                let remedy = "check the folder's permissions and links, or name its files";
-                files::io_error(format!("list {path:?}"), cause.into(), remedy)
-            })?;
-            if entry.file_type().is_file() {
-                files.push(entry.into_path());
-            }
-        }
-    }
-    Ok(files)
-}
-
-fn read_file(
-    path: &Path,
+/// The pieces of a batch look their words up side by side, while this thread reads the next batch and stores the last. Only
+/// the words that are new take their turns.
+fn count(
+    mut text: Pieces<'_>,
     counter: &mut Counter,
     spill: &mut Spill,
     tokens: &mut TokenFile,
     on_words_read: &mut dyn FnMut(u64) -> Result<()>,
-) -> Result<()> {
-    let mut input = files::open(path)?;
-    let (mut edges, mut ids) = (Vec::new(), Vec::new());
-    // `text[..carried]` is the start of a word that the last chunk cut, at `offset` in the input.
-    let mut text = vec![0; WORD_BYTES_MAX + CHUNK_BYTES + PADDING_BYTES];
-    let (mut carried, mut offset) = (0, 0);
-    let mut starts_sentence = true;
-    loop {
-        on_words_read(tokens.count)?;
-        let fresh = match input.read(&mut text[carried..][..CHUNK_BYTES]) {
-            Err(cause) if cause.kind() == std::io::ErrorKind::Interrupted => continue,
-            result => result.map_err(|cause| read_error(path, cause))?,
-        };
-        let filled = carried + fresh;
-        if let Some(at) = text[carried..filled].find_byte(0) {
-            return Err(not_text(path, offset + carried + at));
-        }
-        // Only the first word can be longer than a chunk.
-        const { assert!(CHUNK_BYTES <= WORD_BYTES_MAX) };
-        if text[..filled].iter().take_while(|&&byte| !is_space(byte)).count() > WORD_BYTES_MAX {
-            return Err(word_too_long(path, offset));
-        }
-        let whole = match fresh {
-            0 => filled,
-            _ => text[..filled].iter().rposition(|&byte| is_space(byte)).map_or(0, |at| at + 1),
-        };
-
-        find_edges(&text[..whole], &mut edges);
-        let spans = edges.as_chunks().0;
-        ids.clear();
-        counter.count(&text, spans, &mut ids);
-        spill.append(&counter.spilled)?;
-        counter.spilled.clear();
-        let mut gap = 0;
-        for (id, &[start, end]) in ids.iter_mut().zip(spans) {
-            if std::mem::take(&mut starts_sentence) | ends_line(&text[gap..start as usize]) {
-                *id |= SENTENCE_START;
+) -> Result<Vec<u64>> {
+    let (mut present, mut other, mut counts) = (Vec::<Piece>::new(), Vec::<Piece>::new(), Vec::new());
+    // At first most words are new, so the batches start small.
+    for batch in 2.. {
+        counts.resize(counter.len(), 0);
+        let store_and_read = || {
+            for Piece { ids, .. } in &other {
+                ids.iter().for_each(|id| {
+                    counts.get_mut((id & ID_MASK) as usize).into_iter().for_each(|count| *count += 1)
+                });
+                tokens.append(ids)?;
             }
-            gap = end as usize;
+            text.fill(&mut other, parallel::batch_len().min(batch), &mut || on_words_read(tokens.count))
+        };
+        parallel::each(&mut present, |_, piece| piece.look_up(counter), store_and_read)?;
+        for piece in &mut present {
+            piece.add_new_words(counter);
+            spill.append(&counter.spilled)?;
+            counter.spilled.clear();
         }
-        starts_sentence |= ends_line(&text[gap..whole]);
-        tokens.append(&ids)?;
-
-        if fresh == 0 {
-            return Ok(());
+        if present.is_empty() && other.is_empty() {
+            break;
         }
-        text.copy_within(whole..filled, 0);
-        (carried, offset) = (filled - whole, offset + whole);
+        std::mem::swap(&mut present, &mut other);
     }
-}
-
-fn ends_line(spaces: &[u8]) -> bool {
-    spaces.iter().any(|byte| matches!(byte, b'\n' | b'\r'))
-}
-
-fn not_text(path: &Path, offset: usize) -> Error {
-    Error::Invalid(format!(
-        "{path:?} is an archive or another binary file, not text: it has a NUL byte at offset {offset}\n  \
-         unpack a zip or tar archive first; save text as UTF-8, or as UTF-16 with a byte-order mark"
-    ))
-}
-
-fn word_too_long(path: &Path, offset: usize) -> Error {
-    Error::Invalid(format!(
-        "{path:?} has a word of more than {WORD_BYTES_MAX} bytes at offset {offset}\n  \
-         separate the words with spaces"
-    ))
+    Ok(counts)
 }
 
 #[cfg(all(test, not(loom)))]
 mod tests {
-    use std::{collections::HashMap, fs, io::Write};
+    use std::{
+        collections::HashMap,
+        fs,
+        io::{Read, Write},
+    };
 
+    use bstr::ByteSlice;
     use niffler::{Format, Level};
 
-    use super::{super::tokens::ID_MASK, *};
+    use super::*;
+    use crate::word2vec::{split::WORD_BYTES_MAX, tokens::SENTENCE_START};
 
     const ALL: Selection<'_> =
         Selection { min_count: 1, max_vocab: None, is_known: &|_| false, words_in_memory: WORDS_IN_MEMORY };

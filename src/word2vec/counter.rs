@@ -1,4 +1,4 @@
-//! Counting words, and numbering them in the order in which they first appear.
+//! Numbering words in the order in which they first appear. Many threads can look words up, and one adds the new ones.
 
 use std::hash::BuildHasher;
 
@@ -25,12 +25,15 @@ const MASKS: [u128; SHORT_BYTES + 1] = {
 /// How many bytes must follow the last word of a text, so that any key can be read with one load.
 pub(super) const PADDING_BYTES: usize = size_of::<u128>();
 
+/// What a word that has not been added is looked up as.
+pub(super) const UNKNOWN: u32 = u32::MAX;
+
 /// How many words are looked up together.
 const BATCH: usize = 128;
 
 pub(super) struct Counter {
     words: Words,
-    counts: Vec<u64>,
+
     /// Linear probing, a power of two long and at most half full. A slot is zero, or a short word padded
     /// with NUL bytes, which no word holds, below its id.
     short: Vec<u128>,
@@ -47,7 +50,7 @@ impl Counter {
     pub fn new(most_words: usize) -> Self {
         Self {
             words: Words::default(),
-            counts: Vec::new(),
+
             short: vec![0; 1 << 12],
             long: HashTable::new(),
             hasher: RandomState::default(),
@@ -56,15 +59,17 @@ impl Counter {
         }
     }
 
-    /// Counts the words that start and end at `spans` in `text`, and appends their ids to `ids`.
-    pub fn count(&mut self, text: &[u8], spans: &[[u32; 2]], ids: &mut Vec<u32>) {
+    pub fn len(&self) -> usize {
+        self.words.len()
+    }
+
+    /// Replaces `ids` with those of the words that start and end at `spans` in `text`.
+    pub fn look_up(&self, text: &[u8], spans: &[[u32; 2]], ids: &mut Vec<u32>) {
         let (mut keys, mut homes, mut slots) = ([0; BATCH], [0; BATCH], [0; BATCH]);
-        let first = ids.len();
+        ids.clear();
         for batch in spans.chunks(BATCH) {
-            self.reserve();
-            for (i, &[start, end]) in batch.iter().enumerate() {
-                let bytes = text[start as usize..].first_chunk().expect("the text is padded");
-                keys[i] = u128::from_le_bytes(*bytes) & MASKS[SHORT_BYTES.min((end - start) as usize)];
+            for (i, &span) in batch.iter().enumerate() {
+                keys[i] = key(text, span);
                 homes[i] = self.home(keys[i]);
             }
             // No branch depends on these loads, so their cache misses overlap.
@@ -72,27 +77,32 @@ impl Counter {
                 *slot = self.short[home];
             }
             ids.extend(batch.iter().enumerate().map(|(i, &[start, end])| {
-                let word = || &text[start as usize..end as usize];
                 if (end - start) as usize > SHORT_BYTES {
-                    self.long_id(word())
-                } else if slots[i] & MASKS[SHORT_BYTES] == keys[i] {
-                    (slots[i] >> KEY_BITS) as u32
-                } else {
-                    self.short_id(keys[i], word())
+                    return self.find_long(&text[start as usize..end as usize]).unwrap_or(UNKNOWN);
                 }
+                let slot = if slots[i] & MASKS[SHORT_BYTES] == keys[i] {
+                    slots[i]
+                } else {
+                    self.short[self.probe(keys[i])]
+                };
+                if slot == 0 { UNKNOWN } else { (slot >> KEY_BITS) as u32 }
             }));
-            self.counts.resize(self.words.len(), 0);
-        }
-        for &id in &ids[first..] {
-            if let Some(count) = self.counts.get_mut(id as usize) {
-                *count += 1;
-            }
         }
     }
 
-    /// The words and their counts, by id.
-    pub fn finish(self) -> (Words, Vec<u64>) {
-        (self.words, self.counts)
+    /// The id of the word at `span`, which is added unless it is there by now.
+    pub fn add(&mut self, text: &[u8], span: [u32; 2]) -> u32 {
+        let word = &text[span[0] as usize..span[1] as usize];
+        if word.len() > SHORT_BYTES {
+            return self.find_long(word).unwrap_or_else(|| self.add_long(word));
+        }
+        self.reserve();
+        self.short_id(key(text, span), word)
+    }
+
+    /// The words, by id.
+    pub fn finish(self) -> Words {
+        self.words
     }
 
     fn home(&self, key: u128) -> usize {
@@ -120,13 +130,15 @@ impl Counter {
         (self.short[at] >> KEY_BITS) as u32
     }
 
-    fn long_id(&mut self, word: &[u8]) -> u32 {
-        let hash = self.hasher.hash_one(word);
-        if let Some(id) = self.long.find(hash, |&id| self.words.get(id as usize) == word) {
-            return *id;
-        } else if self.is_full() {
+    fn find_long(&self, word: &[u8]) -> Option<u32> {
+        self.long.find(self.hasher.hash_one(word), |&id| self.words.get(id as usize) == word).copied()
+    }
+
+    fn add_long(&mut self, word: &[u8]) -> u32 {
+        if self.is_full() {
             return self.spill(word);
         }
+        let hash = self.hasher.hash_one(word);
         let Self { words, long, hasher, .. } = self;
         words.push(word);
         *long.insert_unique(hash, words.len() as u32 - 1, |&id| hasher.hash_one(words.get(id as usize))).get()
@@ -142,9 +154,9 @@ impl Counter {
         SPILLED
     }
 
-    /// Makes room for a batch of new words.
+    /// Makes room for a new word.
     fn reserve(&mut self) {
-        let words = self.words.len() + BATCH;
+        let words = self.words.len() + 1;
         if (words - self.long.len()) * 2 > self.short.len() {
             let larger = vec![0; self.short.len() * 2];
             for slot in std::mem::replace(&mut self.short, larger).into_iter().filter(|&slot| slot != 0) {
@@ -153,4 +165,11 @@ impl Counter {
             }
         }
     }
+}
+
+/// The first bytes of a word, padded with NUL bytes.
+#[inline(always)]
+fn key(text: &[u8], [start, end]: [u32; 2]) -> u128 {
+    let bytes = text[start as usize..].first_chunk().expect("the text is padded");
+    u128::from_le_bytes(*bytes) & MASKS[SHORT_BYTES.min((end - start) as usize)]
 }

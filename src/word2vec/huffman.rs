@@ -15,6 +15,7 @@ impl Tree {
         let words = counts.len();
         let (mut links, mut weights) = (vec![0; 2 * words.saturating_sub(1)], Vec::with_capacity(words));
         // Equally frequent words are in byte order, and neighbours in that make poor siblings.
+
         let mut order = Vec::from_iter(0..words);
         order.sort_unstable_by_key(|&word| (Reverse(counts[word]), (word as u32).wrapping_mul(0x9e37_79b9)));
         // The leaves from the rarest on, and the inner nodes in order, are two queues that are both sorted.

@@ -2,61 +2,77 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::kernel::Tile;
+use crate::kernel::{Example, Kernels, Loss, Matrix};
 use crate::message::MessageType;
+use crate::{Error, Result};
 
-/// In CBOW, one centre word's contexts with up to six of its outputs, as rows. All the windows of a run have one size, which
-/// spares the worker a mispredicted branch or two for each.
+/// Inputs with their outputs, as rows. In CBOW it is a whole chunk, with an example for each window.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
-pub(super) struct Window {
+pub(super) struct Examples {
     pub rate: f32,
-    pub outputs: u8,
-    /// Bit `j` is the label of output `j`, and there may be [`Window::GOES_ON`].
-    pub positives: u8,
-    pub inputs: u16,
-    /// An input of a later window, then the outputs, then the inputs, then anything.
-    pub rows: [u32],
+    /// For each example: its number of inputs and, in the high half, of outputs; two words of labels; the inputs; the outputs.
+    pub words: [u32],
 }
-crate::message!(
-    Window { rate, outputs, positives, inputs, ..rows },
-    type_id = MessageType::FIRST_BUILT_IN_ID + 0x100
-);
+crate::message!(Examples { rate, ..words }, type_id = MessageType::FIRST_BUILT_IN_ID + 0x100);
 
-impl Window {
-    /// How many inputs are copied at a time, and the least that a window has room for.
-    pub const MAX_INPUTS: usize = 12;
+impl Examples {
+    const HEADER_WORDS: usize = 3;
 
-    /// The next window has the same inputs, and more of their outputs.
-    pub const GOES_ON: u8 = 0x80;
-
-    /// The rows of one with room for this many inputs.
-    pub const fn len(inputs: usize) -> usize {
-        1 + Tile::MAX_OUTPUTS + inputs
+    /// The most words that [`push`](Self::push) adds.
+    pub fn len(inputs: usize, outputs: usize) -> usize {
+        outputs.div_ceil(Example::MAX_OUTPUTS) * (Self::HEADER_WORDS + inputs) + outputs
     }
 
-    /// What that takes in a frame.
-    pub const fn bytes(inputs: usize) -> usize {
-        16 + (4 * Self::len(inputs)).next_multiple_of(8)
-    }
-
-    /// Whether the methods below can be called. A worker's windows always can.
+    /// Adds as many examples as the outputs need. Each output is a row and its label.
     #[inline(always)]
-    pub fn is_whole(&self) -> bool {
-        (1..=Tile::MAX_OUTPUTS).contains(&self.outputs.into())
-            && Self::len(usize::from(self.inputs).max(1)) <= self.rows.len()
+    pub fn push(words: &mut Vec<u32>, inputs: [&[u32]; 2], mut outputs: impl Iterator<Item = (u32, bool)>) {
+        loop {
+            let start = words.len();
+            words.extend([0; Self::HEADER_WORDS]);
+            inputs.iter().for_each(|some| words.extend_from_slice(some));
+            let (mut count, mut positives) = (0, 0_u64);
+            for (row, is_positive) in outputs.by_ref().take(Example::MAX_OUTPUTS) {
+                words.push(row);
+                positives |= u64::from(is_positive) << count;
+                count += 1;
+            }
+            let header = [
+                (inputs[0].len() + inputs[1].len()) as u32 | count << 16,
+                positives as u32,
+                (positives >> 32) as u32,
+            ];
+            words[start..][..Self::HEADER_WORDS].copy_from_slice(&header);
+            if count == 0 {
+                words.truncate(start);
+            }
+            if count < Example::MAX_OUTPUTS as u32 {
+                return;
+            }
+        }
     }
 
-    /// The rows that earlier windows are unlikely to have left in the cache.
-    #[inline(always)]
-    pub fn fresh_rows(&self) -> &[u32; 8] {
-        self.rows.first_chunk().expect("it is whole")
-    }
-
-    #[inline(always)]
-    pub fn tile(&self) -> Tile<'_> {
-        let (outputs, rest) = self.rows[1..].split_at(self.outputs.into());
-        Tile::new(&rest[..self.inputs.into()], outputs, self.positives, self.rate).pooled()
+    pub fn train(
+        kernels: Kernels,
+        matrix: Matrix<'_>,
+        mut words: &[u32],
+        rate: f32,
+        loss: &mut Loss,
+    ) -> Result<()> {
+        let mut examples = Vec::with_capacity(words.len() / 8);
+        while let Some((&[counts, low, high], rest)) = words.split_first_chunk() {
+            let mut parse = || {
+                let (inputs, rest) = rest.split_at_checked(counts as usize & 0xffff)?;
+                let (outputs, rest) = rest.split_at_checked(counts as usize >> 16)?;
+                words = rest;
+                Example::new(inputs, outputs, u64::from(high) << 32 | u64::from(low))
+            };
+            examples.push(
+                parse().ok_or_else(|| Error::corrupt("an example names more rows than it holds".into()))?,
+            );
+        }
+        kernels.train_examples(matrix, &examples, rate, loss);
+        Ok(())
     }
 }
 

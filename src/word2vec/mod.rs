@@ -22,13 +22,17 @@ mod monitor;
 mod noise;
 mod output;
 mod pairs;
+mod parallel;
 mod phase;
+mod pieces;
 mod plan;
 mod report;
 mod request;
 mod run;
 mod schedule;
 mod settings;
+#[cfg(all(test, not(loom)))]
+mod simulation;
 mod skip_gram;
 mod spill;
 mod split;

@@ -38,7 +38,7 @@ impl Noise {
 
     /// Deals the words out to at most `most` parts of nearly equal weight.
     pub fn parts(counts: &[u64], exponent: f64, most: usize) -> Vec<Self> {
-        // No two parts differ by more than the commonest word.
+        // If the counts are in order, no two parts differ by more than the commonest word.
         let parts = ((0.125 / hottest(weights(counts, exponent))) as usize).clamp(1, most);
         (0..parts).map(|part| Self::of_part(counts, exponent, part, parts)).collect()
     }
@@ -82,9 +82,9 @@ pub(super) fn kept(counts: &[u64], sample: f64) -> impl Iterator<Item = f64> {
     survival(counts, sample).zip(counts).map(|(chance, &count)| chance * count as f64)
 }
 
-/// The commonest word's share of what is kept or of the noise, whichever is larger.
-pub(super) fn hottest_share(counts: &[u64], sample: f64, exponent: f64) -> f64 {
-    hottest(kept(counts, sample)).max(hottest(weights(counts, exponent)))
+/// The largest shares that one word has: of what is kept, and of the noise.
+pub(super) fn hottest_shares(counts: &[u64], sample: f64, exponent: f64) -> [f64; 2] {
+    [hottest(kept(counts, sample)), hottest(weights(counts, exponent))]
 }
 
 #[cfg(test)]

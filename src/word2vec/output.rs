@@ -9,9 +9,12 @@ use safetensors::Dtype;
 use zerocopy::IntoBytes;
 
 use super::vector_file::{VERSION, VERSION_KEY};
-use super::{Vectors, tensors};
+use super::{Vectors, parallel, tensors};
 use crate::files::Destination;
 use crate::{Error, Result};
+
+/// About this many values are encoded at a time.
+const PIECE_FLOATS: usize = 1 << 14;
 
 /// How vectors are written.
 ///
@@ -39,6 +42,24 @@ impl Format {
             Some(extension) if extension.eq_ignore_ascii_case("bin") => Self::Binary,
             Some(extension) if extension.eq_ignore_ascii_case("safetensors") => Self::Safetensors,
             _ => Self::Text,
+        }
+    }
+
+    fn encode(self, word: &[u8], vector: &[f32], out: &mut Vec<u8>) {
+        match self {
+            Self::Text => {
+                let mut digits = zmij::Buffer::new();
+                out.extend_from_slice(word);
+                for &value in vector {
+                    out.push(b' ');
+                    out.extend_from_slice(digits.format(value).as_bytes());
+                }
+                out.push(b'\n');
+            }
+            Self::Binary => {
+                [word, b" ", vector.as_bytes(), b"\n"].iter().for_each(|part| out.extend_from_slice(part))
+            }
+            Self::Safetensors => out.extend_from_slice(vector.as_bytes()),
         }
     }
 }
@@ -83,7 +104,7 @@ impl Output {
 
     fn encode(&self, file: &File, vectors: &Vectors, stop: &AtomicBool) -> io::Result<()> {
         let mut out = BufWriter::with_capacity(256 << 10, file);
-        let mut digits = zmij::Buffer::new();
+
         let mut words = Vec::new();
         if self.format == Format::Safetensors {
             words = (0..vectors.len())
@@ -99,26 +120,17 @@ impl Output {
         } else {
             writeln!(out, "{} {}", vectors.len(), vectors.dim())?;
         }
-        for index in 0..vectors.len() {
-            if stop.load(Relaxed) {
-                return Err(ErrorKind::Interrupted.into());
+        let format = self.format;
+        let piece_words = PIECE_FLOATS.div_ceil(vectors.dim());
+        let encode = |piece: usize, bytes: &mut Vec<u8>| {
+            for index in (piece * piece_words..vectors.len()).take(piece_words) {
+                format.encode(vectors.word(index), vectors.vector(index), bytes);
             }
-            let (word, vector) = (vectors.word(index), vectors.vector(index));
-            match self.format {
-                Format::Text => {
-                    out.write_all(word)?;
-                    for &value in vector {
-                        out.write_all(b" ")?;
-                        out.write_all(digits.format(value).as_bytes())?;
-                    }
-                    out.write_all(b"\n")?;
-                }
-                Format::Binary => {
-                    [word, b" ", vector.as_bytes(), b"\n"].iter().try_for_each(|part| out.write_all(part))?
-                }
-                Format::Safetensors => out.write_all(vector.as_bytes())?,
-            }
-        }
+        };
+        let write = |_, bytes: &[u8]| {
+            if stop.load(Relaxed) { Err(ErrorKind::Interrupted.into()) } else { out.write_all(bytes) }
+        };
+        parallel::in_order(vectors.len().div_ceil(piece_words), encode, write)?;
         out.write_all(&words)?;
         out.flush()
     }

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use super::child::{self, Role};
-use super::messages::{Applied, Batch, Window};
+use super::messages::{Applied, Batch, Examples};
 use super::monitor::Monitor;
 use super::plan::Plan;
 
@@ -47,12 +47,10 @@ impl Phase<'_, '_> {
         let ending = self.start(command, listener).and_then(|()| self.supervise(listener));
         self.job.kill();
         self.read_reports()?;
-        // A queue would keep its frames for the next phase.
-        if self.plan.races() {
-            let scope = self.job.scope();
-            for shard in 0..self.plan.shards {
-                let _ = std::fs::remove_file(scope.dir().join(Plan::queue_name(scope, shard)));
-            }
+        // A queue would keep its messages for the next phase.
+        let scope = self.job.scope();
+        for shard in 0..self.plan.shards {
+            let _ = std::fs::remove_file(scope.dir().join(Plan::queue_name(scope, shard)));
         }
         ending
     }
@@ -132,7 +130,7 @@ impl Phase<'_, '_> {
         let mut is_halt_sent = vec![false; senders.len()];
         let send_halt = match self.plan.settings.model {
             Model::SkipGram => send_halt::<Batch>,
-            Model::Cbow => send_halt::<Window>,
+            Model::Cbow => send_halt::<Examples>,
         };
         let mut running = shards;
         // A shard that joins a broadcast late would miss a halt that was sent before.

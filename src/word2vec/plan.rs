@@ -13,21 +13,22 @@ use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 use super::blocks::{Blocks, Grid};
-use super::messages::{Batch, Window};
+use super::messages::{Batch, Examples};
 use super::tokens::temporary_error;
 use super::{Mode, Model, Settings};
-use crate::kernel::Tile;
+
 use crate::launch::Scope;
 use crate::shard::{Split, Table, TableBuilder};
 use crate::{Broadcast, Queue, Result};
 
-/// Large enough that the drain at a frame's end costs nothing, and small enough for the cache.
-const FRAME_BYTES: usize = 256 << 10;
-const FRAME_HEADER_BYTES: usize = 24;
-const FRAMES_IN_RING: usize = 4;
-/// A batch has this many tokens, or fewer if they could make over about twice the second number of pairs.
-const BATCH_TOKENS: usize = 2730;
+/// A chunk has this many tokens, or fewer with a wide window: a batch makes up to twice `BATCH_REACH` pairs, and a frame of
+/// CBOW's should stay in the cache.
+const CHUNK_TOKENS: usize = 2730;
 const BATCH_REACH: usize = 1 << 20;
+const FRAME_WORDS: usize = 60 << 10;
+/// The headers of a frame, its one entry and that message.
+const FRAME_OVERHEAD_BYTES: usize = 56;
+const FRAMES_IN_RING: usize = 4;
 /// However long a round is, a worker's ring needs no more than this.
 const MAX_RING_BYTES: usize = 8 << 20;
 
@@ -42,9 +43,9 @@ pub(super) struct Plan {
     pub tokens: u64,
     /// The tokens, followed by each word's count as a `u64`.
     pub token_file: PathBuf,
-    /// CBOW has one block, and a round for each chunk.
+    /// CBOW has a round for each chunk, and blocks only for its trees.
     pub grid: Grid,
-    /// The longest path in CBOW's Huffman tree, or zero without one.
+    /// The longest path in CBOW's Huffman trees, or zero without them.
     pub depth: usize,
     pub chunk_tokens: u64,
     /// The table, if it is not in the segment folder.
@@ -64,7 +65,11 @@ impl Plan {
 
     /// How many of the shards have work. Any others only wait.
     pub fn active_shards(&self) -> usize {
-        if self.races() { self.shards } else { self.shards.min(self.grid.blocks) }
+        match self.settings.model {
+            Model::SkipGram => self.shards.min(self.grid.blocks),
+            Model::Cbow if self.races() => self.shards,
+            Model::Cbow => 1,
+        }
     }
 
     pub fn counts(&self) -> Result<Vec<u64>> {
@@ -87,22 +92,18 @@ impl Plan {
         self.first_node() + if self.settings.hs { self.words - self.grid.blocks } else { 0 }
     }
 
-    /// The inputs that each window has room for.
-    pub fn window_inputs(&self) -> usize {
-        Window::MAX_INPUTS.max(2 * self.settings.window)
-    }
-
-    /// The most that one centre word's windows take in a frame.
-    fn centre_bytes(&self) -> usize {
-        let outputs = self.depth + if self.settings.negative > 0 { 1 + self.settings.negative } else { 0 };
-        outputs.div_ceil(Tile::MAX_OUTPUTS).max(1) * Window::bytes(self.window_inputs())
+    /// The most words that one of CBOW's windows takes.
+    fn window_len(&self) -> usize {
+        let Settings { window, negative, .. } = self.settings;
+        Examples::len(2 * window, self.depth + if negative > 0 { 1 + negative } else { 0 }).max(1)
     }
 
     pub fn usual_chunk_tokens(&self) -> u64 {
-        match self.settings.model {
-            Model::SkipGram => BATCH_TOKENS.min(BATCH_REACH / self.settings.window) as u64,
-            Model::Cbow => ((FRAME_BYTES - FRAME_HEADER_BYTES) / self.centre_bytes()).max(1) as u64,
-        }
+        let most = match self.settings.model {
+            Model::SkipGram => BATCH_REACH / self.settings.window,
+            Model::Cbow => FRAME_WORDS / self.window_len(),
+        };
+        most.clamp(1, CHUNK_TOKENS) as u64
     }
 
     /// The tokens on each side of a chunk in which its windows find contexts.
@@ -110,19 +111,18 @@ impl Plan {
         4 * self.settings.window
     }
 
-    pub fn batch_frame_bytes(len: usize) -> usize {
-        FRAME_HEADER_BYTES + 32 + 4 * len
+    /// For one message whose slice is this long.
+    pub fn frame_bytes_for(len: usize) -> usize {
+        FRAME_OVERHEAD_BYTES + 4 * len
     }
 
     /// The most that a chunk's frame takes.
     pub fn frame_bytes(&self) -> usize {
         let tokens = self.chunk_tokens as usize;
-        match self.settings.model {
-            Model::SkipGram => {
-                Self::batch_frame_bytes(Batch::len(tokens + 2 * self.margin_tokens(), self.shards, tokens))
-            }
-            Model::Cbow => FRAME_HEADER_BYTES + tokens * self.centre_bytes(),
-        }
+        Self::frame_bytes_for(match self.settings.model {
+            Model::SkipGram => Batch::len(tokens + 2 * self.margin_tokens(), self.shards, tokens),
+            Model::Cbow => tokens * self.window_len(),
+        })
     }
 
     /// The workers' rings hold the next round while the shards train this one.
@@ -169,7 +169,7 @@ impl Plan {
         let first = f64::from(self.settings.lr);
         let last = self.settings.min_lr.map_or(first / 250.0, f64::from);
         let done = chunks / self.chunks() as f64;
-        (first + (last - first) * done * done.sqrt()) as f32
+        (first + (last - first) * done * done) as f32
     }
 
     pub fn table(&self, scope: &Scope) -> TableBuilder {
@@ -185,6 +185,7 @@ impl Plan {
         broadcast.capacity(self.ring_bytes()).max_receivers(self.shards).keep_open(true)
     }
 
+    /// That of a shard's one queue, of either kind.
     pub fn queue_name(scope: &Scope, shard: usize) -> String {
         scope.name(format_args!("shard-{shard}"))
     }
@@ -195,10 +196,13 @@ impl Plan {
         queue.capacity(self.ring_bytes()).max_senders(self.workers).keep_open(true)
     }
 
-    /// Where a shard hands its output blocks to the one below.
-    pub fn handovers(&self, scope: &Scope, shard: usize) -> Broadcast {
-        let broadcast = Broadcast::named(scope.name(format_args!("blocks-{shard}"))).dir(scope.dir());
-        broadcast.capacity(4096).max_receivers(1).keep_open(true)
+    /// Where a skip-gram shard takes over output blocks from the one above.
+    pub fn handovers(&self, scope: &Scope, shard: usize) -> Queue {
+        Queue::named(Self::queue_name(scope, shard))
+            .dir(scope.dir())
+            .capacity(4096)
+            .max_senders(1)
+            .keep_open(true)
     }
 
     /// Where the shards say what they have applied.

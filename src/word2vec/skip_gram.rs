@@ -19,8 +19,11 @@ struct Neighbours {
 
 impl Neighbours {
     fn join(plan: &Plan, scope: &Scope, shard: usize) -> Result<Self> {
-        let above = plan.handovers(scope, (shard + 1) % plan.active_shards()).receiver()?;
-        Ok(Self { above, below: plan.handovers(scope, shard).sender()? })
+        let below = (shard + plan.active_shards() - 1) % plan.active_shards();
+        Ok(Self {
+            above: plan.handovers(scope, shard).receiver()?,
+            below: plan.handovers(scope, below).sender()?,
+        })
     }
 
     fn take_over(&mut self) -> Result<()> {
@@ -65,11 +68,6 @@ impl<'a> SkipGram<'a> {
         })
     }
 
-    /// Waits until nothing that it hands over can be missed.
-    pub fn await_neighbour(&mut self) -> Result<()> {
-        self.neighbours.iter_mut().try_for_each(|neighbours| neighbours.below.wait_for_receivers(1, None))
-    }
-
     /// Makes the passes of the round with this number, as far as rounds are sorted. That finishes the one before.
     fn train(&mut self, matrix: Matrix<'_>, number: usize) -> Result<()> {
         let blocks = self.plan.grid.blocks;
@@ -84,7 +82,7 @@ impl<'a> SkipGram<'a> {
                 &mut self.rounds[turn.step / blocks % 2],
                 turn.input,
                 turn.step % blocks,
-            );
+            )?;
             if let Some(neighbours) = self.neighbours.as_mut().filter(|_| turn.hands_over) {
                 neighbours.below.send(&0_u8)?;
             }

@@ -4,15 +4,18 @@ use foldhash::HashMap;
 use rand::RngExt;
 use zerocopy::IntoBytes;
 
-use super::Vectors;
 use super::blocks::Blocks;
 use super::chunk::stream;
 use super::monitor::diverged;
 use super::plan::Plan;
 use super::vocabulary::Words;
+use super::{Vectors, parallel};
 use crate::launch::Job;
 use crate::shard::Table;
 use crate::{Error, Result};
+
+/// About this many first values come from each random stream.
+const PIECE_FLOATS: usize = 1 << 16;
 
 /// Vectors from an earlier run, with each word's first index.
 pub(super) struct Earlier<'a> {
@@ -73,16 +76,25 @@ pub(super) fn initialise(
     earlier: Option<&Earlier<'_>>,
     clears: bool,
 ) -> Result<()> {
-    let (mut random, mut row) = (stream(plan.settings.seed, u64::MAX), vec![0.0; plan.settings.dim]);
-    let scale = 2.0 / plan.settings.dim as f32;
-    for id in 0..plan.words {
-        row.fill_with(|| (random.random::<f32>() - 0.5) * scale);
-        table.write_rows(
-            blocks.row_of(id),
-            earlier.and_then(|earlier| earlier.vector(words.get(id))).unwrap_or(&row),
-        )?;
-    }
-    row.fill(0.0);
+    let (dim, scale) = (plan.settings.dim, 2.0 / plan.settings.dim as f32);
+    let piece_words = PIECE_FLOATS.div_ceil(dim);
+    let words_of = |piece: usize| piece * piece_words..plan.words.min((piece + 1) * piece_words);
+    let draw = |piece: usize, values: &mut Vec<f32>| {
+        // The chunks and the buckets have their streams from below.
+        let mut random = stream(plan.settings.seed, u64::MAX - piece as u64);
+        values.resize(words_of(piece).len() * dim, 0.0);
+        for value in values {
+            *value = (random.random::<f32>() - 0.5) * scale;
+        }
+    };
+    let write = |piece: usize, values: &[f32]| {
+        words_of(piece).zip(values.chunks(dim)).try_for_each(|(word, row)| {
+            let earlier = earlier.and_then(|earlier| earlier.vector(words.get(word)));
+            table.write_rows(blocks.row_of(word), earlier.unwrap_or(row))
+        })
+    };
+    parallel::in_order(plan.words.div_ceil(piece_words), draw, write)?;
+    let row = vec![0.0; dim];
     if clears {
         for id in plan.words..plan.rows() {
             table.write_rows(id as u32, &row)?;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
-use super::blocks::{Grid, MAX_BLOCKS};
+use super::blocks::Grid;
 use super::checkpoint::{Checkpoints, Identity, State};
 use super::corpus::{self, Corpus, Selection, WORDS_IN_MEMORY};
 use super::huffman::Tree;
@@ -19,14 +19,14 @@ use super::run::{Observer, Run, Saving};
 use super::settings::check_range;
 use super::start::{self, Earlier};
 use super::tokens::temporary_error;
-use super::{Model, Progress, Report, Settings, Vectors, child};
+use super::{Model, Progress, Report, Settings, Vectors, child, parallel};
 use crate::kernel::{Isa, Kernels};
 use crate::launch::Job;
 use crate::shard::Table;
 use crate::{Error, Result};
 
-/// How many shards a worker keeps busy: with skip-gram's batches, and with CBOW's windows.
-const SHARDS_PER_WORKER: [usize; 2] = [16, 4];
+/// Workers share the shards' cores, and the slowest shard sets the pace. So they are spread thinly.
+const SHARDS_PER_WORKER: usize = 2;
 /// More shards than this lose too many updates when they race.
 const MAX_RACING_SHARDS: usize = 16;
 
@@ -75,7 +75,7 @@ impl Trainer {
         }
     }
 
-    /// Worker processes, up to 256. The default is one for every 16 shards, or every 4 with CBOW.
+    /// Worker processes, up to 256. The default is one for every two shards.
     pub fn workers(self, count: usize) -> Self {
         Self { workers: Some(count), ..self }
     }
@@ -243,7 +243,13 @@ impl Trainer {
         }
     }
 
-    fn plan(&self, counts: &[u64], tokens: u64, token_file: PathBuf, saved: Option<&State>) -> Plan {
+    pub(super) fn plan(
+        &self,
+        counts: &[u64],
+        tokens: u64,
+        token_file: PathBuf,
+        saved: Option<&State>,
+    ) -> Plan {
         let (settings, is_cbow) = (&self.settings, self.settings.model == Model::Cbow);
         let mut plan = Plan {
             settings: settings.clone(),
@@ -253,27 +259,29 @@ impl Trainer {
             tokens,
             token_file,
             grid: Grid { blocks: 1, rounds: 1 },
-            depth: if settings.hs && is_cbow { Tree::new(counts).depth() } else { 0 },
+            depth: 0,
             chunk_tokens: 1,
             table_file: None,
             phase: 0..0,
         };
+        // A checkpoint of version 1 has one tree for all words.
+        let most_trees = if saved.is_some_and(|saved| saved.grid.is_none()) { 1 } else { usize::MAX };
+        plan.grid =
+            saved.and_then(|saved| saved.grid).unwrap_or_else(|| Grid::new(settings, counts, most_trees));
+        if settings.hs && is_cbow {
+            plan.depth = plan.blocks(counts).trees(counts).iter().map(Tree::depth).max().unwrap_or(0);
+        }
         plan.chunk_tokens = saved.map_or(plan.usual_chunk_tokens(), |saved| saved.chunk_tokens);
-        let chunks = plan.epoch_chunks();
-        plan.grid = match saved.map(|saved| saved.grid) {
-            _ if is_cbow => Grid { blocks: 1, rounds: chunks },
-            Some(Some(grid)) => Grid { rounds: grid.rounds.min(chunks), ..grid },
-            // A checkpoint of version 1 has one tree for all words.
-            Some(None) if settings.hs => Grid::new(settings, counts, chunks, 1),
-            _ => Grid::new(settings, counts, chunks, MAX_BLOCKS),
-        };
-        let (cores, blocks) = (std::thread::available_parallelism().map_or(1, usize::from), plan.grid.blocks);
+        plan.grid.rounds = plan.grid.rounds.min(plan.epoch_chunks());
+        let (cores, blocks) = (parallel::cores(), plan.grid.blocks);
         // The shards with the most blocks set the pace, so no more are started than lowers that number.
-        let shards =
-            if plan.races() { cores.min(MAX_RACING_SHARDS) } else { blocks.div_ceil(blocks.div_ceil(cores)) };
+        let shards = match is_cbow {
+            false => blocks.div_ceil(blocks.div_ceil(cores)),
+            true if plan.races() => cores.min(MAX_RACING_SHARDS),
+            true => 1,
+        };
         plan.shards = settings.shards.unwrap_or(shards);
-        plan.workers =
-            self.workers.unwrap_or(plan.active_shards().div_ceil(SHARDS_PER_WORKER[usize::from(is_cbow)]));
+        plan.workers = self.workers.unwrap_or(plan.active_shards().div_ceil(SHARDS_PER_WORKER));
         plan
     }
 }

@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use bstr::ByteSlice;
+
+use super::split::{WORD_BYTES_MAX, is_space};
 use super::vocabulary::Words;
 use crate::{Error, Result, kernel::Kernels};
 
@@ -31,6 +34,29 @@ impl Vectors {
     pub(super) fn new(words: Words, dim: usize, values: Vec<f32>) -> Self {
         assert!(dim > 0 && values.len() == words.len() * dim, "each word needs one row");
         Self { words, dim, values }
+    }
+
+    /// Words with a row of `dim` values each. Fails unless a vector file can hold them: a word is 1 to 65,536 bytes with no
+    /// ASCII white space, and the values are finite.
+    pub fn from_parts(words: &[impl AsRef<[u8]>], dim: usize, values: Vec<f32>) -> Result<Self> {
+        let is_unfit =
+            |word: &&[u8]| !(1..=WORD_BYTES_MAX).contains(&word.len()) || word.iter().copied().any(is_space);
+        let show = |word: &[u8]| format!("{:?}", word[..word.len().min(100)].as_bstr());
+        let fault = if dim == 0 || words.len().checked_mul(dim) != Some(values.len()) {
+            format!("{} values are not a vector of {dim} for each of {} words", values.len(), words.len())
+        } else if let Some(word) = words.iter().map(AsRef::as_ref).find(is_unfit) {
+            let rule = "a word is 1 to 65,536 bytes, with no ASCII white space; join phrases with _";
+            format!("a vector file cannot hold the word {}\n  {rule}", show(word))
+        } else if let Some(place) = values.iter().position(|value| !value.is_finite()) {
+            format!(
+                "the vector of {} has {} where a finite number belongs",
+                show(words[place / dim].as_ref()),
+                values[place]
+            )
+        } else {
+            return Ok(Self::new(words.iter().collect(), dim, values));
+        };
+        Err(Error::Invalid(fault))
     }
 
     /// The number of words.
@@ -71,7 +97,21 @@ impl Vectors {
     /// The `k` other words nearest to the sum of some words' unit vectors less those of others, as indices with their
     /// cosines, best first. For king - man + woman, king and woman are `added`. The cosine with a zero vector counts as 0.
     pub fn similar(&self, added: &[usize], subtracted: &[usize], k: usize) -> Result<Vec<(usize, f32)>> {
-        let (kernels, len, mut query) = (Kernels::new()?, self.len(), vec![0.0; self.dim]);
+        self.similar_to(&vec![0.0; self.dim], added, subtracted, k)
+    }
+
+    /// As [`similar`](Self::similar), with `vector` added to that sum as it is.
+    pub fn similar_to(
+        &self,
+        vector: &[f32],
+        added: &[usize],
+        subtracted: &[usize],
+        k: usize,
+    ) -> Result<Vec<(usize, f32)>> {
+        if vector.len() != self.dim || !vector.iter().all(|value| value.is_finite()) {
+            return Err(Error::Invalid(format!("a query must be {} finite numbers", self.dim)));
+        }
+        let (kernels, len, mut query) = (Kernels::new()?, self.len(), vector.to_vec());
         for (&index, sign) in
             added.iter().map(|index| (index, 1.0)).chain(subtracted.iter().map(|index| (index, -1.0)))
         {

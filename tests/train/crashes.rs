@@ -13,7 +13,7 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 use ringshard::word2vec::Vectors;
 
 use crate::common::{files_in, wait_until};
-use crate::fixture::{Bench, assert_failed, assert_learned_topics, children, topics};
+use crate::fixture::{Bench, assert_failed, assert_learned_topics, children, fixed_corpus, topics};
 
 const TRAIN: &str = "train corpus -o out.bin --dim 24 --sample 0";
 const SAVING: &str = "--checkpoint saved --checkpoint-every 15ms";
@@ -99,8 +99,7 @@ impl Trial {
             let output = trainer.wait_with_output().unwrap();
             assert!(output.status.success() || output.status.signal() == Some(signal as i32), "{output:?}");
         }
-        let output = self.start(&format!("{SAVING} --resume")).wait_with_output().unwrap();
-        // Those that were still dying when the last run began.
+        let output = self.start(&format!("{SAVING} --resume")).wait_with_output().unwrap(); // Those that were still dying when the last run began.
         assert!(self.bench.command("gc").output().unwrap().status.success());
         output
     }
@@ -131,12 +130,60 @@ fn a_run_that_is_killed_or_interrupted_resumes_to_the_same_output() {
 }
 
 #[test]
+fn a_run_resumes_on_other_shards_to_the_same_output() {
+    let trial = Trial::new("");
+    for shards in [2, 1, 3] {
+        let mut trainer = trial.start(&format!("--checkpoint saved --resume --shards {shards}"));
+        // It ends by itself, or with the checkpoint that the signal asks for.
+        wait_until("a shard starts", || {
+            !children(trainer.id()).is_empty() || trainer.try_wait().unwrap().is_some()
+        });
+        std::thread::sleep(trial.time / 6);
+        if trainer.try_wait().unwrap().is_none() {
+            kill(Pid::from_raw(trainer.id() as i32), Signal::SIGINT).unwrap();
+        }
+        trainer.wait().unwrap();
+    }
+    trial.assert_same(&trial.start("--checkpoint saved --resume --shards 2").wait_with_output().unwrap());
+}
+
+/// Each was saved by Ctrl-C. Those of version 1 are within an epoch, and the first had two column shards.
+#[test]
+fn stored_checkpoints_of_unfinished_runs_resume() {
+    for (file, model) in [
+        ("v1/unfinished", ""),
+        ("v1/unfinished-hs", "--hs"),
+        ("v1/unfinished-cbow-hs", "--model cbow --hs --negative 2"),
+        ("v2/unfinished-hs", "--hs --negative 2"),
+    ] {
+        let (bench, flags) = (Bench::new(fixed_corpus()), format!("--dim 12 --sample 0 --epochs 40 {model}"));
+        let stored = format!("{}/tests/fixtures/{file}.safetensors", env!("CARGO_MANIFEST_DIR"));
+        fs::create_dir(bench.path("saved")).unwrap();
+        fs::copy(stored, bench.path("saved/checkpoint.safetensors")).unwrap();
+        assert_failed(
+            &bench.run(&format!("train corpus -o out.bin --checkpoint saved {flags}")),
+            1,
+            &["% done"],
+        );
+        let (vectors, report) = bench.train(&format!("{flags} --checkpoint saved --resume --shards 2"));
+        // The rarest words occur a few times, and are misplaced by an undisturbed run too.
+        let topic = |index| vectors.word(index).split(|&byte| byte == b'w').next().unwrap();
+        let is_misplaced =
+            |index: &usize| topic(*index) != topic(vectors.similar(&[*index], &[], 1).unwrap()[0].0);
+        assert_eq!((0..200).find(is_misplaced), None, "{file}");
+        let losses =
+            Vec::from_iter(report["loss"].as_array().unwrap().iter().map(|loss| loss.as_f64().unwrap()));
+        assert!(losses.len() == 40 && losses[1..].iter().all(|loss| *loss < losses[0]), "{file}: {losses:?}");
+    }
+}
+
+#[test]
 fn hogwild_recovers_and_resumes() {
     let check = |trial: &Trial, output: &Output| {
         assert_failed(output, 0, &[]);
         assert_learned_topics(&Vectors::load(trial.bench.path("out.bin")).unwrap());
     };
-    let mut trial = Trial::new("--mode hogwild --shards 2");
+    let mut trial = Trial::new("--mode hogwild --model cbow --shards 2");
     trial.kill_often(SAVING, "", check);
     fs::remove_dir_all(trial.bench.path("saved")).unwrap();
     let output = trial.interrupt_often(Signal::SIGKILL);

@@ -112,7 +112,7 @@ fn t6_an_absurd_learning_rate_stops_the_run() {
 #[test]
 fn settings_out_of_range_are_wrong_usage() {
     for flag in
-        ["--dim 0", "--window 0", "--lr nan", "--epochs 0", "--workers 0", "--shards 101", "--sample 2"]
+        ["--dim 0", "--window 0", "--lr nan", "--epochs 0", "--workers 0", "--shards 257", "--sample 2"]
     {
         assert_failed(
             &bench().run(&format!("train corpus -o out.bin {flag}")),

@@ -24,6 +24,16 @@ pub fn topics(topics: usize, words: usize, length: usize, sentences: usize) -> S
     (0..sentences).map(|number| sentence(number % topics)).collect()
 }
 
+/// As [`topics`], with words of unequal counts, and with no help from a crate that may change. Stored files depend on it.
+pub fn fixed_corpus() -> String {
+    let word = |place: u32| {
+        let random = place.wrapping_mul(place).wrapping_mul(0x9e37_79b9);
+        let end = if place % 8 == 7 { '\n' } else { ' ' };
+        format!("t{}w{}{end}", place / 8 % 30, ((random >> 24) % 10).min((random >> 16 & 255) % 10))
+    };
+    (0..36_000).map(word).collect()
+}
+
 #[track_caller]
 pub fn assert_learned_topics(vectors: &Vectors) {
     let topic = |index| vectors.word(index).split(|&byte| byte == b'w').next().unwrap();

@@ -2,9 +2,10 @@
 
 use std::fs;
 
+use ringshard::kernel::{Isa, Kernels};
 use ringshard::word2vec::Vectors;
 
-use crate::fixture::{Bench, assert_failed, assert_learned_topics, topics};
+use crate::fixture::{Bench, assert_failed, assert_learned_topics, fixed_corpus, topics};
 
 #[test]
 fn every_mode_learns_and_reports() {
@@ -24,16 +25,33 @@ fn every_mode_learns_and_reports() {
 }
 
 #[test]
-fn sharded_runs_repeat_for_any_number_of_workers() {
-    let bench = Bench::new(topics(20, 10, 8, 3000));
-    for shards in [1, 2, 3] {
+fn any_number_of_shards_and_workers_gives_the_same_vectors() {
+    let bench = Bench::new(topics(60, 10, 8, 6000));
+    for model in ["", "--negative 12 --window 9", "--hs --negative 2", "--model cbow --hs --negative 2"] {
         let run = |flags| {
-            let (vectors, report) = bench.train(&format!("--dim 30 --epochs 2 --shards {shards} {flags}"));
+            let (vectors, report) = bench.train(&format!("--dim 30 --epochs 2 {model} {flags}"));
             (vectors, report["loss"].clone())
         };
-        let first = run("--workers 1");
-        assert!(first == run("--workers 1") && first == run("--workers 3"));
+        let first = run("--shards 1");
+        for flags in ["--shards 2 --workers 3", "--shards 3", "--shards 8 --workers 1", "--shards 11"] {
+            assert!(first == run(flags), "{model} {flags}");
+        }
         assert!(first != run("--seed 2"));
+    }
+}
+
+/// The numbers are from AVX2.
+#[test]
+fn every_instruction_set_that_fuses_gives_the_same_file() {
+    let bench = Bench::new(fixed_corpus());
+    for isa in Kernels::available().into_iter().map(Kernels::isa).filter(|isa| *isa != Isa::Baseline) {
+        let hashes = ["", "--hs --negative 7", "--model cbow", "--model cbow --hs"].map(|model| {
+            let mut command = bench.command(&format!("train corpus -o out.bin --dim 100 --epochs 2 {model}"));
+            assert_failed(&command.env("RINGSHARD_SIMD", isa.to_string()).output().unwrap(), 0, &[]);
+            let bytes = fs::read(bench.path("out.bin")).unwrap();
+            bytes.iter().fold(0_u32, |hash, byte| (hash ^ u32::from(*byte)).wrapping_mul(0x100_0193))
+        });
+        assert_eq!(hashes, [870_560_082, 1_863_419_872, 1_147_679_104, 3_558_402_297], "{isa}");
     }
 }
 

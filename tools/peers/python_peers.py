@@ -1,7 +1,6 @@
 """The Python package beside its peers: two processes, interleaved passes, and their medians."""
 
 import argparse
-import contextlib
 import ctypes
 import json
 import multiprocessing
@@ -11,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ import ringshard
 import ringshard.torch
 import torch
 import torch.distributed as dist
+from busy import busy_loops
 from ringshard import channel
 
 PASS_S = 0.4
@@ -205,19 +205,6 @@ def floor_ns() -> int:
     """The round trip of one cache line, which says how far apart the cores are just now."""
     probe = [sys.executable, "-m", "ringshard", *PROBE.split()]
     return int(json.loads(subprocess.check_output(probe, stderr=subprocess.DEVNULL))["results"][0]["p50_ns"])
-
-
-@contextlib.contextmanager
-def busy_loops(cores: Iterable[int]) -> Iterator[None]:
-    # Each ends by itself if this process is killed.
-    loop = f"while kill -0 {os.getpid()}; do i=0; while [ $((i += 1)) -lt 100000 ]; do :; done; done"
-    loops = [subprocess.Popen(["taskset", "-c", str(core), "sh", "-c", loop]) for core in cores]
-    try:
-        yield
-    finally:
-        for process in loops:
-            process.kill()
-            process.wait()
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from threading import Event
 
 import numpy as np
 import psutil
+from busy import busy_loops
 from gensim.models import KeyedVectors
 from gensim.test.utils import datapath
 
@@ -44,8 +45,8 @@ RINGSHARD_FLAGS = {
     "sharded": ["--mode", "sharded"],
     "checkpoints": ["--mode", "sharded"],
     "hogwild": ["--mode", "hogwild"],
-    "dim300-1shard": ["--dim", "300", "--shards", "1"],
-    "dim300-2shards": ["--dim", "300", "--shards", "2"],
+    "1shard": ["--shards", "1"],
+    "2shards": ["--shards", "2"],
 }
 NAMES = ["gensim", *RINGSHARD_FLAGS]
 
@@ -58,7 +59,8 @@ class Run:
     pss_bytes: int
     segment_bytes: int
     scores: tuple[float, float, float]
-    near: bool
+    near: bool | None
+    """Nothing if that changed."""
 
 
 def command(name: str, args: argparse.Namespace, output: Path, seed: int) -> list[str]:
@@ -67,7 +69,7 @@ def command(name: str, args: argparse.Namespace, output: Path, seed: int) -> lis
         settings = (args.corpus, output, seed, CORES, args.model, int(args.hs), args.dim, args.sample)
         return [sys.executable, "-c", GENSIM_JOB, *map(str, settings)]
     flags = [*RINGSHARD_FLAGS[name], *(["--hs"] if args.hs else [])]
-    flags += [] if "--dim" in flags else ["--dim", str(args.dim)]
+    flags += ["--dim", str(args.dim)]
     flags += ["--checkpoint", str(output.with_name("checkpoints"))] if name == "checkpoints" else []
     train = [RINGSHARD, "train", str(args.corpus), "-o", str(output), "--model", args.model]
     return [*train, "--sample", str(args.sample), "--seed", str(seed), "--json", *flags]
@@ -156,17 +158,16 @@ def report(runs: dict[str, list[Run]]) -> None:
     row = "{:<15}{:>9}{:>11}{:>8}{:>11}{:>13}{:>12}{:>11}".format
     print(row("", "seconds", "vs gensim", "PSS MB", "shared MB", "WordSim-353", "SimLex-999", "analogies"))
     for name, passes in runs.items():
-        same_work = "gensim" in runs and "--dim" not in RINGSHARD_FLAGS.get(name, [])
-        ratio = f"{medians['gensim'] / medians[name]:.1f}x" if same_work else "-"
+        ratio = f"{medians['gensim'] / medians[name]:.1f}x" if "gensim" in runs else "-"
         pss = max(run.pss_bytes for run in passes)
         shared = max(run.segment_bytes for run in passes)
         memory = (f"{pss / 1e6:.0f}", f"{shared / 1e6:.1f}") if pss else ("-", "-")
         wordsim, simlex, analogies = np.mean([run.scores for run in passes], axis=0)
         scores = f"{wordsim:.3f}", f"{simlex:.3f}", f"{analogies:.1%}"
         print(row(name, f"{medians[name]:.2f}", ratio, *memory, *scores))
-    if {"dim300-1shard", "dim300-2shards"} <= runs.keys():
-        gain = medians["dim300-1shard"] / medians["dim300-2shards"]
-        print(f"two shards against one at --dim 300: {gain:.2f}x")
+    if {"1shard", "2shards"} <= runs.keys():
+        gain = medians["1shard"] / medians["2shards"]
+        print(f"two shards against one: {gain:.2f}x")
 
 
 def main() -> None:
@@ -179,6 +180,7 @@ def main() -> None:
     parser.add_argument("--hs", action="store_true", help="hierarchical softmax instead of negative sampling")
     parser.add_argument("--dim", type=int, default=100)
     parser.add_argument("--sample", type=float, default=1e-4)
+    parser.add_argument("--busy", action="store_true", help="run a shell loop on each core meanwhile")
     parser.add_argument("--evaluation", action="store_true", help="only compare `ringshard eval` with gensim")
     args = parser.parse_args()
     runs: dict[str, list[Run]] = {name: [] for name in args.only.split(",")}
@@ -203,16 +205,19 @@ def main() -> None:
                 # The evaluation's BLAS threads spin for a while after their last product.
                 time.sleep(0.5)
                 near = cores_are_near()
-                figures = measure(command(name, args, output, seed))
-                near &= cores_are_near()
-                passes.append(Run(*figures, evaluate(output), near))
+                with busy_loops(os.sched_getaffinity(0) if args.busy else []):
+                    figures = measure(command(name, args, output, seed))
+                stayed = near == cores_are_near()
+                passes.append(Run(*figures, evaluate(output), near if stayed else None))
             print(
                 f"pass {seed}: {name} took {figures[0]:.2f} s, {'near' if near else 'far'}", file=sys.stderr
             )
     print(f"{args.corpus.name}, {CORES} cores, {args.passes} pass(es)")
     report(runs)
-    print("\nonly the passes that began and ended with the cores near")
-    report({name: kept for name, passes in runs.items() if (kept := [run for run in passes if run.near])})
+    for state, near in [("near", True), ("far apart", False)]:
+        print(f"\nonly the passes that began and ended with the cores {state}")
+        some = {name: [run for run in passes if run.near == near] for name, passes in runs.items()}
+        report({name: passes for name, passes in some.items() if passes})
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains word vectors with gensim and with ringshard, and prints speed, memory and quality side by side.
 #
-# usage: tools/peers/word2vec.sh [--passes N] [--corpus FILE] [--only NAME,...] [--model cbow] [--hs] [--evaluation] ...
+# usage: tools/peers/word2vec.sh [--passes N] [--corpus FILE] [--only NAME,...] [--model cbow] [--hs] [--busy] [--evaluation] ...
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../.." && pwd)

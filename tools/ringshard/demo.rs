@@ -11,6 +11,8 @@ use ringshard::word2vec::{Settings, Trainer};
 use crate::command::train;
 
 const SENTENCES: usize = 200_000;
+/// Each sentence ends in a number below this, so that there are words enough for two blocks.
+const NUMBERS: u32 = 100;
 const NEIGHBOURS: usize = 5;
 
 /// Things of one kind, and what is said of them. Two things never share a sentence, so that only
@@ -50,7 +52,7 @@ fn write_corpus(mut out: impl Write) -> io::Result<()> {
             };
             write!(out, "{} ", list.choose(&mut random).expect("no list is empty"))?;
         }
-        writeln!(out)?;
+        writeln!(out, "{}", random.random_range(0..NUMBERS))?;
     }
     out.flush()
 }
@@ -62,10 +64,7 @@ impl Demo {
         let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&corpus));
 
         let mut out = io::stdout();
-        writeln!(
-            out,
-            "Workers send frames through shared memory, and each shard trains half of the columns:"
-        )?;
+        writeln!(out, "Workers send frames through shared memory, and each shard trains half of the rows:")?;
         let mut settings = Settings::default();
         (settings.shards, settings.epochs) = (Some(2), 3);
         let (vectors, report) =

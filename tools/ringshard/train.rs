@@ -91,7 +91,7 @@ pub struct Train {
     /// How the shards divide the table
     #[arg(long, value_enum, default_value = "sharded")]
     mode: Mode,
-    /// Worker processes [default: one for every 16 shards, or every 4 with CBOW]
+    /// Worker processes [default: one for every two shards]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     workers: Option<u16>,
     /// Shard processes [default: one for each core that the blocks can keep busy]
