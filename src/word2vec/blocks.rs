@@ -20,7 +20,7 @@ const MAX_TREES: [usize; 2] = [16, 8];
 /// A pair's noise comes from its output's block. So a block needs enough words to stand for all, and none that outweighs
 /// the rest.
 const MIN_BLOCK_WORDS: usize = 64;
-const MAX_NOISE_SHARE: f64 = 0.5;
+const MAX_WORD_SHARE: f64 = 0.5;
 /// A bucket should have this many pairs, and must have the second on average, for its start to cost little.
 const BUCKET_PAIRS: [f64; 2] = [1024.0, 128.0];
 /// A round's pairs should stay in the last cache.
@@ -49,13 +49,11 @@ impl Grid {
         let pairs = noise::kept(counts, settings.sample).sum::<f64>() * (settings.window + 1) as f64;
         let most_pairs = ROUND_PAIRS.min(pairs / MIN_EPOCH_ROUNDS);
         let exponent = if settings.negative > 0 { settings.ns_exponent } else { 0.0 };
-        let [kept_share, noise_share] = noise::hottest_shares(counts, settings.sample, exponent);
+
         let limits = [
             most_blocks,
             counts.len() / MIN_BLOCK_WORDS,
-            // No word may be more work than a block should have.
-            (1.0 / kept_share) as usize,
-            (MAX_NOISE_SHARE / noise_share) as usize,
+            (MAX_WORD_SHARE / noise::hottest_share(counts, settings.sample, exponent)) as usize,
             (most_pairs / BUCKET_PAIRS[1]).sqrt() as usize,
             // For every code to fit.
             i32::MAX as usize / counts.len(),
@@ -138,7 +136,7 @@ impl Blocks {
 #[cfg(test)]
 #[test]
 fn every_word_has_a_row_of_its_own_and_every_block_a_fair_share() {
-    for (words, sample, expected) in [(20, 0.0, 1), (5000, 0.0, 8), (50_000, 1e-3, 16)] {
+    for (words, sample, expected) in [(20, 0.0, 1), (5000, 0.0, 4), (50_000, 1e-3, 16)] {
         let counts = Vec::from_iter((1..=words).map(|rank| 5 + 1_000_000 / rank));
         let grid = Grid::new(&Settings { sample, ..Settings::default() }, &counts, usize::MAX);
         assert_eq!(grid.blocks, expected);

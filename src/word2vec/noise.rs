@@ -82,9 +82,9 @@ pub(super) fn kept(counts: &[u64], sample: f64) -> impl Iterator<Item = f64> {
     survival(counts, sample).zip(counts).map(|(chance, &count)| chance * count as f64)
 }
 
-/// The largest shares that one word has: of what is kept, and of the noise.
-pub(super) fn hottest_shares(counts: &[u64], sample: f64, exponent: f64) -> [f64; 2] {
-    [hottest(kept(counts, sample)), hottest(weights(counts, exponent))]
+/// The commonest word's share of what is kept or of the noise, whichever is larger.
+pub(super) fn hottest_share(counts: &[u64], sample: f64, exponent: f64) -> f64 {
+    hottest(kept(counts, sample)).max(hottest(weights(counts, exponent)))
 }
 
 #[cfg(test)]
