@@ -64,6 +64,13 @@ def test_what_a_callback_raises_ends_the_run_and_saves_it(tmp_path):
     assert (tmp_path / "checkpoint.safetensors").exists()
 
 
+def test_a_finished_run_that_is_resumed_reports_its_end(tmp_path):
+    word2vec.train(sentences(), **SETTINGS, checkpoint=tmp_path)
+    seen = []
+    word2vec.train(sentences(), **SETTINGS, checkpoint=tmp_path, resume=True, callback=seen.append)
+    assert seen[-1].done == 1
+
+
 def test_vectors_are_made_queried_and_pickled():
     words, array = ["east", "north", "caf\udce9", "west"], np.array([[1, 0, 3, -1], [0, 2, 1, 0.5]]).T
     vectors = word2vec.Vectors(iter(words), array)

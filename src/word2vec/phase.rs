@@ -14,12 +14,12 @@ use super::plan::Plan;
 
 use super::{Model, Progress};
 use crate::launch::{Exit, Job};
-use crate::{Error, Framer, Message, Receiver, Result, Sender};
+use crate::{Error, Framer, Message, PeerInfo, PeerState, Receiver, Result, Sender};
 
 /// How often the reports are read. Waking for each would take the core from a shard.
 const POLL: Duration = Duration::from_millis(10);
-/// For the shards to apply what the workers had sent. Only one that is stopped needs it.
-const HALT_TIMEOUT: Duration = Duration::from_secs(60);
+/// How often a halt checks that no shard is stopped. Applying what the workers had sent may take any time.
+const STOPPED_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Why a phase ended.
 pub(super) enum Ending {
@@ -27,6 +27,8 @@ pub(super) enum Ending {
     Whole { killed_worker: Option<Exit> },
     /// The table is in an unknown state.
     ShardKilled(Exit),
+    /// The listener ended it, and nobody wants the table.
+    Abandoned,
 }
 
 /// Passes on news, and says whether the phase should end now.
@@ -36,6 +38,8 @@ pub(super) struct Phase<'a, 'p> {
     pub plan: Plan,
     /// Warnings that every phase would repeat are given only by the first.
     pub is_first: bool,
+    /// Whether the table is saved when the listener ends the phase.
+    pub is_saved: bool,
     pub job: &'a mut Job,
     pub reports: &'a mut Receiver,
     pub monitor: &'a mut Monitor<'p>,
@@ -97,22 +101,27 @@ impl Phase<'_, '_> {
                 _ if self.monitor.has_reached(self.plan.phase.end) => {
                     return Ok(Ending::Whole { killed_worker: None });
                 }
-                Some(exit) if exit.status.signal().is_some() && is_shard(&exit) => {
+                Some(exit) if exit.status.signal().is_some() && is_active_shard(&self.plan, &exit.role) => {
                     return Ok(Ending::ShardKilled(exit));
                 }
                 Some(exit) if exit.status.signal().is_some() => return self.halt(Some(exit)),
                 // The peer that it blames is about to show.
-                Some(exit) if exit.status.code() == Some(Exit::PEER_DIED) && !is_shard(&exit) => {
+                Some(exit)
+                    if exit.status.code() == Some(Exit::PEER_DIED)
+                        && !is_active_shard(&self.plan, &exit.role) =>
+                {
                     return self.halt(Some(exit));
                 }
-                Some(exit) if exit.status.success() && is_shard(&exit) => {
+                Some(exit) if exit.status.success() && exit.role.starts_with("shard") => {
                     let (role, pid, remedy) = (exit.role, exit.pid, "its program must call `serve_if_child`");
                     return Err(Error::process_failed(format!(
                         "{role} (pid {pid}) ended before its work was done\n  {remedy}"
                     )));
                 }
                 Some(exit) => exit.check()?,
-                None if should_end => return self.halt(None),
+                None if should_end && self.is_saved => return self.halt(None),
+                None if should_end => return Ok(Ending::Abandoned),
+
                 None => {}
             }
         }
@@ -124,7 +133,7 @@ impl Phase<'_, '_> {
             return Ok(Ending::Whole { killed_worker });
         }
         let shards = self.plan.active_shards();
-        self.job.kill_where(|role| (0..shards).all(|shard| role != Role::Shard(shard).to_string()));
+        self.job.kill_where(|role| !is_active_shard(&self.plan, role));
         let open = |worker| self.plan.broadcast(self.job.scope(), worker).sender();
         let mut senders: Vec<Sender> = (0..self.plan.workers).map(open).collect::<Result<_>>()?;
         let mut is_halt_sent = vec![false; senders.len()];
@@ -135,7 +144,7 @@ impl Phase<'_, '_> {
         let mut running = shards;
         // A shard that joins a broadcast late would miss a halt that was sent before.
         let mut have_shards_joined = false;
-        let started = Instant::now();
+        let mut checked = Instant::now();
         while running > 0 {
             if !have_shards_joined {
                 have_shards_joined = senders.iter().all(|sender| sender.peers().len() == shards);
@@ -152,10 +161,14 @@ impl Phase<'_, '_> {
                     exit.check()?;
                     running -= 1;
                 }
-                None if started.elapsed() > HALT_TIMEOUT => {
-                    return Err(Error::process_failed(format!(
-                        "the shards did not halt within {HALT_TIMEOUT:?}; one may be stopped"
-                    )));
+                None if checked.elapsed() > STOPPED_CHECK_INTERVAL => {
+                    let is_stopped = |peer: &PeerInfo| peer.state == PeerState::Stopped;
+                    if !have_shards_joined || senders[0].peers().iter().any(is_stopped) {
+                        return Err(Error::process_failed(format!(
+                            "the shards did not halt within {STOPPED_CHECK_INTERVAL:?}; one may be stopped"
+                        )));
+                    }
+                    checked = Instant::now();
                 }
                 None => {}
             }
@@ -170,6 +183,7 @@ fn send_halt<M: Message + ?Sized>(sender: &mut Sender) -> bool {
     sender.try_claim_frame(&mut Framer::<M>::new(Plan::HALT), 64).map(|frame| frame.commit()).is_ok()
 }
 
-fn is_shard(exit: &Exit) -> bool {
-    exit.role.starts_with("shard")
+/// A shard that has no work holds nothing, and is replaced as a worker is.
+fn is_active_shard(plan: &Plan, role: &str) -> bool {
+    (0..plan.active_shards()).any(|shard| role == Role::Shard(shard).to_string())
 }

@@ -76,11 +76,15 @@ impl Run<'_> {
             let phase = Phase {
                 plan: Plan { phase: start..end, ..self.plan.clone() },
                 is_first: std::mem::take(&mut is_first),
+                is_saved: self.saving.is_some(),
                 job: &mut self.job,
                 reports: &mut self.reports,
                 monitor,
             };
-            let (death, remedy) = match phase.run(self.command, &mut listener)? {
+            let ending = phase.run(self.command, &mut listener);
+            let (death, remedy) = match ending.map_err(|error| stop.take().unwrap_or(error))? {
+                Ending::Abandoned => break,
+
                 Ending::Whole { killed_worker } => (killed_worker, "it is replaced"),
                 Ending::ShardKilled(exit) if self.saving.is_none() => {
                     return Err(stop.unwrap_or_else(|| exit.check().expect_err("a signal ended it")));
@@ -118,6 +122,10 @@ impl Run<'_> {
                 // No process runs between two phases, so there is nothing to watch meanwhile.
                 std::thread::sleep(pause);
             }
+        }
+        // A run that was resumed at its end has had no phase to say so.
+        if is_first {
+            stop = observer(monitor.progress()?).err();
         }
         if let Some(saving) = &mut self.saving {
             saving.checkpoints.finish_writing()?;

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ringshard::Result;
-use ringshard::word2vec::{Settings, Trainer};
+use ringshard::word2vec::{Model, Settings, Trainer};
 
 use crate::common::files_in;
 use crate::dying::dying_of;
@@ -43,4 +43,21 @@ fn the_fifth_failure_in_a_row_is_the_last() {
     train_after_deaths("worker 0", 4, "USR1").unwrap();
     let error = train_after_deaths("worker 0", 5, "USR1").unwrap_err().to_string();
     assert!(error.contains("worker 0") && error.contains("SIGUSR1"), "{error}");
+}
+
+#[test]
+fn a_shard_without_work_is_replaced_without_a_checkpoint() {
+    let bench = Bench::new(topics(4, 10, 8, 20_000));
+    let starts = AtomicUsize::new(0);
+    let command = move |role: &str| match role == "shard 1" && starts.fetch_add(1, Relaxed) == 0 {
+        true => dying_of("KILL"),
+        false => Command::new(COMMAND),
+    };
+    let mut settings = Settings::default();
+    (settings.model, settings.shards) = (Model::Cbow, Some(2));
+    Trainer::new(settings)
+        .dir(bench.segments.path())
+        .command(command)
+        .train(&[bench.path("corpus")])
+        .unwrap();
 }
