@@ -34,7 +34,7 @@ impl Bypass {
             .then(|| Box::new(Self { window: Window::new(data, tail), tuner: Tuner::new(TRIAL_SPACING) }))
     }
 
-    #[cfg(all(test, not(loom)))]
+    #[cfg(all(test, not(loom), target_arch = "x86_64"))]
     pub fn switch(&mut self) {
         self.tuner.switch();
     }

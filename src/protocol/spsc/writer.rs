@@ -312,7 +312,7 @@ impl<F: FlowControl> Writer<F> {
     }
 
     /// Makes it bypass the caches, for a window or two.
-    #[cfg(all(test, not(loom)))]
+    #[cfg(all(test, not(loom), target_arch = "x86_64"))]
     pub fn start_bypassing(&mut self) {
         self.bypass.iter_mut().for_each(|bypass| bypass.switch());
     }
