@@ -37,8 +37,9 @@ pub mod word2vec;
 #[cfg(feature = "tokio")]
 pub use channel::Async;
 pub use channel::{
-    Broadcast, Caller, Claim, Client, ExternalLane, FrameClaim, Kept, OwnedClaim, Queue, Received, Receiver,
-    Replier, RequestId, Selectable, Selector, Sender, Server, Service, Task, WorkQueue, WorkReceiver, select,
+    Broadcast, CallError, Caller, Claim, Client, ExternalLane, FrameClaim, Kept, Opaque, OwnedClaim, Queue,
+    Received, Receiver, Replier, RequestId, Selectable, Selector, Sender, Server, Service, Task, WorkQueue,
+    WorkReceiver, select,
 };
 pub use error::{Error, PeerInfo, Result};
 pub use message::{Frame, Framer, Message, Untyped};

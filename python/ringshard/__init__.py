@@ -53,6 +53,7 @@ __all__ = [
     "TimedOut",
     "Unsupported",
     "WrongType",
+    "bfloat16",
     "channel",
     "word2vec",
 ]
@@ -72,10 +73,12 @@ _HOMES = {
     "JoinableQueue": "_queue",
     "Supervisor": "_table",
     "Table": "_table",
+    "bfloat16": "_dlpack",
 }
 
 if TYPE_CHECKING:
     from . import channel, word2vec
+    from ._dlpack import bfloat16
     from ._group import Group, Regrouped
     from ._queue import JoinableQueue, Queue
     from ._table import Supervisor, Table

@@ -19,6 +19,8 @@ class Error(RuntimeError):
     """The base of ringshard's own exceptions. `peer` is the process to blame, if one is known."""
 
     peer: Peer | None = None
+    may_be_served: bool | None = None
+    """From a service's `call`: whether a server had taken the request. If not, it is safe to ask again."""
 
 
 class Empty(Error, queue.Empty):

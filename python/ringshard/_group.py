@@ -1,4 +1,4 @@
-"""Collectives on NumPy arrays."""
+"""Collectives on NumPy arrays, and on tensors and other DLPack objects."""
 
 import ast
 import math
@@ -13,17 +13,22 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import _dtypes, _exit, _native  # noqa: F401
+from ._dlpack import as_array, bfloat16, is_tensor
 from ._errors import Invalid, Mismatch
 
 Array = np.ndarray[Any, Any]
 Op = Literal["sum", "mean", "min", "max", "product"]
 Wait = Literal["adaptive", "spin"]
+# An array, or an object with `__dlpack__`.
+_InPlace = Any
 _NOTHING = np.empty(0, np.uint8)
 
 
 @lru_cache
 def _element(dtype: np.dtype[Any]) -> str:
     """What the engine takes an array's values for. Any name but a number's means bytes."""
+    if dtype == bfloat16:
+        return "bfloat16"
     return dtype.name if dtype.isnative and dtype.kind in "uif" and dtype.itemsize <= 8 else "bytes"
 
 
@@ -40,7 +45,7 @@ def _reduction(dtype: np.dtype[Any], op: str) -> tuple[str, str]:
 
 
 def _input(array: ArrayLike) -> Array:
-    array = np.asarray(array)
+    array = as_array(array)
     return array if array.flags.aligned else array.copy()
 
 
@@ -51,9 +56,16 @@ def _rows(array: ArrayLike) -> Array:
     return array
 
 
-def _in_place(array: Array, call: Callable[[Array], None]) -> None:
-    if not isinstance(array, np.ndarray):
-        raise TypeError(f"this collective changes a NumPy array in place, and got a {type(array).__name__}")
+def _output(array: _InPlace) -> Array:
+    if not isinstance(array, np.ndarray) and not is_tensor(array):
+        raise TypeError(
+            f"this collective changes a NumPy array or a tensor in place, and got a {type(array).__name__}"
+        )
+    return as_array(array, in_place=True)
+
+
+def _in_place(given: _InPlace, call: Callable[[Array], None]) -> None:
+    array = given if type(given) is np.ndarray and given.dtype.kind != "V" else _output(given)
     if array.flags.carray:
         return call(array)
     if not array.flags.writeable:
@@ -149,18 +161,18 @@ class Group:
         """Returns when every rank has called it."""
         self._native.barrier()
 
-    def all_reduce(self, array: Array, op: Op = "sum") -> None:
+    def all_reduce(self, array: _InPlace, op: Op = "sum") -> None:
         """Replaces every rank's array with the combination of them all. All get the same bits."""
         _in_place(array, lambda flat: self._native.reduce(None, flat, *_reduction(flat.dtype, op)))
 
-    def reduce(self, array: Array, op: Op = "sum", root: int = 0) -> None:
+    def reduce(self, array: _InPlace, op: Op = "sum", root: int = 0) -> None:
         """Replaces the root's array with the combination of every rank's."""
-        flat = array if self.rank == root else np.require(array, requirements="W")
+        flat = array if self.rank == root else np.require(as_array(array), requirements="W")
         _in_place(flat, lambda flat: self._native.reduce(root, flat, *_reduction(flat.dtype, op)))
 
-    def broadcast(self, array: Array, root: int = 0) -> None:
+    def broadcast(self, array: _InPlace, root: int = 0) -> None:
         """Copies the root's array over every other rank's."""
-        flat = np.require(array, requirements="W") if self.rank == root else array
+        flat = np.require(as_array(array), requirements="W") if self.rank == root else array
         _in_place(flat, lambda flat: self._native.broadcast(root, flat, _element(flat.dtype)))
 
     def reduce_scatter(self, array: ArrayLike, op: Op = "sum") -> Array:
@@ -256,15 +268,15 @@ class Group:
         array = _input(array)
         self._native.send_recv(to, array, None, _NOTHING, _element(array.dtype))
 
-    def recv(self, array: Array, source: int) -> None:
+    def recv(self, array: _InPlace, source: int) -> None:
         """Fills the array with the next message from one rank, which must have its dtype and size."""
         _in_place(
             array, lambda flat: self._native.send_recv(None, _NOTHING, source, flat, _element(flat.dtype))
         )
 
-    def send_recv(self, array: ArrayLike, to: int, into: Array, source: int) -> None:
+    def send_recv(self, array: ArrayLike, to: int, into: _InPlace, source: int) -> None:
         """Sends and receives at once, so that ranks in a ring cannot block each other."""
-        sent = _input(array)
+        sent, into = _input(array), _output(into)
         if sent.dtype != into.dtype:
             raise TypeError(f"both arrays need one dtype, and these have {sent.dtype} and {into.dtype}")
         _in_place(into, lambda flat: self._native.send_recv(to, sent, source, flat, _element(sent.dtype)))

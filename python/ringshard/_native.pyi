@@ -21,6 +21,7 @@ __all__ = [
     "Options",
     "Queue",
     "Receiver",
+    "Request",
     "Selector",
     "Sender",
     "Server",
@@ -33,14 +34,17 @@ __all__ = [
     "before_fork",
     "close_all",
     "main",
+    "read_dlpack",
     "segment_dir",
+    "set_outcome",
     "set_program",
     "sweep_queues",
     "train",
 ]
 
 _Array = np.ndarray[Any, Any]
-_Message = bytes | bytearray | memoryview | _Array | np.generic
+_Message = Any
+_Dtypes = tuple[np.dtype[Any], np.dtype[Any] | None]
 _Path = str | os.PathLike[str]
 
 VERSION: str
@@ -50,6 +54,8 @@ def set_program(interpreter: _Path, arguments: Sequence[str]) -> None: ...
 def segment_dir(dir: _Path | None) -> Path: ...
 def before_fork() -> None: ...
 def after_fork(is_child: bool) -> None: ...
+def read_dlpack(capsule: object) -> tuple[int, tuple[int, int], list[int], list[int] | None]: ...
+def set_outcome(error: BaseException, may_be_served: bool) -> None: ...
 def close_all() -> None: ...
 def sweep_queues(dir: _Path, prefix: str) -> None: ...
 def train(
@@ -59,7 +65,9 @@ def train(
 ) -> tuple[Vectors, list[float], list[int], list[str]]: ...
 @final
 class MessageType:
-    def __new__(cls, id: int, fields: str, align: int, dtype: np.dtype[Any]) -> Self: ...
+    def __new__(cls, id: int, fields: str, align: int, dtypes: _Dtypes) -> Self: ...
+    @property
+    def dtypes(self) -> _Dtypes: ...
 
 @final
 class Options:
@@ -76,7 +84,14 @@ class Sender:
     def __new__(cls, options: Options) -> Self: ...
     def send(self, message: _Message, timeout: float | None = None) -> None:
         """Sends a copy of bytes or of an array, and waits for room if need be."""
-    def claim(self, shape: int | Sequence[int], dtype: DTypeLike, timeout: float | None = None) -> Claim:
+    def claim(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike,
+        timeout: float | None = None,
+        *,
+        header: object = None,
+    ) -> Claim:
         """Makes room for an array in the ring: `with sender.claim(shape, dtype) as array`."""
     def wait_for_receivers(self, count: int = 1, timeout: float | None = None) -> None: ...
     def peers(self) -> list[Peer]: ...
@@ -86,6 +101,8 @@ class Sender:
 
 @final
 class Claim:
+    def truncate(self, rows: int) -> None:
+        """Makes it send only the first `rows` along the first axis."""
     def __enter__(self) -> _Array: ...
     def __exit__(self, kind: object, *_rest: object) -> None: ...
 
@@ -94,6 +111,10 @@ class Receiver:
     def __new__(cls, options: Options) -> Self: ...
     def recv(self, timeout: float | None = None, *, copy: bool = True) -> Any:
         """Waits for the next message: bytes or an array. With `copy=False` it is a view of the ring."""
+    def recv_batch(self, max: int = 65536, timeout: float | None = None) -> _Array:
+        """Waits for records or numbers, and returns one array of all of that type that are ready."""
+    def skip_to_latest(self) -> int:
+        """Drops all that is unread but each sender's newest message. Returns how many it dropped."""
     @property
     def missed(self) -> int: ...
     def peers(self) -> list[Peer]: ...
@@ -126,12 +147,23 @@ class Task:
 @disjoint_base
 class Client:
     def __new__(cls, options: Options) -> Self: ...
-    def call(self, request: _Message, timeout: float | None = None, *, copy: bool = True) -> Any:
+    def call(
+        self,
+        request: _Message,
+        timeout: float | None = None,
+        *,
+        copy: bool = True,
+        expires_in: float | None = None,
+    ) -> Any:
         """Sends a request and returns its reply."""
-    def send(self, request: _Message, timeout: float | None = None) -> int:
+    def send(
+        self, request: _Message, timeout: float | None = None, *, expires_in: float | None = None
+    ) -> int:
         """Sends a request, waits only for room, and returns the request's id."""
     def recv(self, timeout: float | None = None, *, copy: bool = True) -> tuple[int, Any]:
         """Waits for the next reply, and returns its request's id with it."""
+    def _begin_call(self, request: _Message, expires_in: float | None) -> Request: ...
+    def _withdraw(self, request: Request) -> bool: ...
     def peers(self) -> list[Peer]: ...
     def fileno(self) -> int: ...
     def _watch(self, selector: Selector, key: int) -> bool: ...
@@ -139,7 +171,14 @@ class Client:
     def close(self) -> None: ...
 
 @final
-class Caller: ...
+class Request:
+    @property
+    def id(self) -> int: ...
+
+@final
+class Caller:
+    @property
+    def redelivered(self) -> bool: ...
 
 @disjoint_base
 class Server:

@@ -12,16 +12,17 @@ Threads may share an end, and take turns. In a child process it attaches again b
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from . import _dtypes, _exit, _native  # noqa: F401
 from ._asyncio import Watch, retry
-from ._errors import Closed, Full
+from ._dtypes import Headed, Opaque
+from ._errors import Closed, Full, TimedOut
 from ._native import Caller, Claim, Task
 
 __all__ = [
@@ -29,6 +30,8 @@ __all__ = [
     "Caller",
     "Claim",
     "Client",
+    "Headed",
+    "Opaque",
     "Queue",
     "Receiver",
     "Sender",
@@ -39,7 +42,9 @@ __all__ = [
     "WorkReceiver",
 ]
 
-_Message = bytes | bytearray | memoryview | np.ndarray[Any, Any] | np.generic
+_T = TypeVar("_T")
+# Bytes, any other buffer, an array, an object with `__dlpack__`, or a header and its items.
+_Message = Any
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,12 @@ class _Channel:
     """1 to 200 bytes, with no slash and no dot at its start."""
     _: KW_ONLY
     capacity: int | None = None
-    """The bytes in each ring, which bound a message. The default is the existing channel's, or 1 MiB."""
-    types: Mapping[int, DTypeLike] = field(default_factory=dict, hash=False)
+    """The bytes in each ring, which bound a message. The default is the first sender's choice, or 1 MiB."""
+    types: Mapping[int, DTypeLike | Headed] = field(default_factory=dict, hash=False)
     """A structured dtype for each `type_id` of a Rust message. Such messages are vectors of that dtype."""
+    unknown: Literal["raise", "skip", "bytes", "learn"] = "raise"
+    """For a message of any other type: raise `WrongType` and leave it, drop it, give it as `Opaque` bytes,
+    or read its dtype from the channel. A work queue's receiver leaves what it skips to the others."""
     type_aligns: Mapping[int, int] = field(default_factory=dict, hash=False)
     """For those of `types` that Rust declares with `#[repr(align(N))]`, that `N`."""
     align: int | None = None
@@ -59,6 +67,8 @@ class _Channel:
     """`"spin"` never gives up the core while it waits."""
     keep_open: bool = False
     """When nobody is left at the other end, wait for a newcomer instead of raising `Closed`."""
+    attach_timeout: float | None = None
+    """If every place for a role is taken, wait this long for one, and then raise `TimedOut`."""
     group_access: bool = False
     """Let the file's group use a new channel too."""
     dir: str | os.PathLike[str] | None = None
@@ -68,11 +78,13 @@ class _Channel:
 
     def _options(self, **more: object) -> _native.Options:
         types = [
-            _dtypes.message_type(type_id, np.dtype(dtype), self.type_aligns.get(type_id, 1))
+            _dtypes.message_type(type_id, dtype, self.type_aligns.get(type_id, 1))
             for type_id, dtype in self.types.items()
         ]
-        defaults = {"max_senders": None, "max_receivers": None, "lossy": False, "from_latest": False}
-        own = {"kind": self._KIND, "dir": _native.segment_dir(self.dir), "types": types}
+        defaults = dict.fromkeys(["max_senders", "max_receivers"]) | dict.fromkeys(
+            ["lossy", "lossy_only", "from_latest", "at_most_once"], False
+        )
+        own = {"kind": self._KIND, "dir": _native.segment_dir(self.dir), "types": types, "learned": {}}
         return _native.Options(defaults | vars(self) | own | more)
 
 
@@ -139,6 +151,10 @@ class Sender(_native.Sender, _End):
 class Receiver(_native.Receiver, _Inbound):
     """Receives from a `Queue` or a `Broadcast`. `for` and `async for` end when no sender is left."""
 
+    async def recv_batch_async(self, max: int = 65536) -> Any:
+        """As `recv_batch`, under asyncio."""
+        return await retry(lambda: self.recv_batch(max, 0), self._watch, id(self))
+
 
 class WorkReceiver(_native.WorkReceiver, _Inbound):
     """Takes each `Task` of a `WorkQueue`. A `for` or `async for` over it ends when no work is left."""
@@ -149,19 +165,42 @@ class Client(_native.Client, _Inbound):
 
     _calling: asyncio.Lock | None = None
 
-    async def send_async(self, request: _Message) -> int:
-        """As `send`, under asyncio."""
+    async def _send_async(self, send: Callable[[], _T]) -> _T:
         # No object has this id, and the replies have the client's own.
-        return await retry(lambda: self.send(request, 0), self._watch_room, id(self) + 1)
+        return await retry(send, self._watch_room, id(self) + 1)
 
-    async def call_async(self, request: _Message, *, copy: bool = True) -> Any:
-        """As `call`, under asyncio. Tasks that share a client take turns."""
-        self._calling = self._calling or asyncio.Lock()
-        async with self._calling:
-            wanted = await self.send_async(request)
-            while (reply := await self.recv_async(copy=copy))[0] != wanted:
-                pass
+    async def send_async(self, request: _Message, *, expires_in: float | None = None) -> int:
+        """As `send`, under asyncio."""
+        async with _expiring(expires_in) as left:
+            return await self._send_async(lambda: self.send(request, 0, expires_in=left()))
+
+    async def call_async(
+        self, request: _Message, *, copy: bool = True, expires_in: float | None = None
+    ) -> Any:
+        """As `call`, under asyncio. Cancelling withdraws it. Tasks that share a client take turns."""
+        self._calling, sent = self._calling or asyncio.Lock(), None
+        try:
+            async with _expiring(expires_in) as left, self._calling:
+                sent = await self._send_async(lambda: self._begin_call(request, left()))
+                while (reply := await self.recv_async(copy=copy))[0] != sent.id:
+                    pass
+        except BaseException as error:
+            _native.set_outcome(error, sent is not None and not self._withdraw(sent))
+            raise
         return reply[1]
+
+
+@asynccontextmanager
+async def _expiring(seconds: float | None) -> AsyncIterator[Callable[[], float | None]]:
+    """Raises `TimedOut` after that long, and gives a function for the time that is left."""
+    try:
+        async with asyncio.timeout(seconds) as timeout:
+            end = timeout.when()
+            yield lambda: None if end is None else end - asyncio.get_running_loop().time()
+    except TimeoutError:
+        if timeout.expired():
+            raise TimedOut(f"the request expired after {seconds} s") from None
+        raise
 
 
 class Server(_native.Server, _Inbound):
@@ -198,6 +237,8 @@ class Broadcast(_Channel):
     """One sender and many receivers. Each gets every message that is sent after it attaches."""
 
     max_receivers: int | None = None
+    lossy_only: bool = False
+    """The sender admits only lossy receivers, which cannot hold it up. A receiver with this is lossy."""
     _KIND = "broadcast"
 
     def sender(self) -> Sender:
@@ -234,6 +275,8 @@ class Service(_Channel):
     """Many clients and one server."""
 
     max_clients: int | None = None
+    at_most_once: bool = False
+    """A new server drops the requests that an earlier one took. It holds once any peer asks for it."""
     _KIND = "service"
 
     def client(self) -> Client:

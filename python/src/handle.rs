@@ -165,6 +165,11 @@ impl<H: Shared> Handle<H> {
         Ok(Self::with(open().or_raise()?, open))
     }
 
+    /// As [`open`](Self::open), for one that may wait for its place.
+    pub fn attach(py: Python<'_>, open: impl Fn() -> Result<H> + Send + Sync + 'static) -> PyResult<Self> {
+        Ok(Self::with(blocking(py, &Arc::default(), false, &open).or_raise()?, open))
+    }
+
     /// A handle for which a forked child calls `reopen`.
     pub fn with(value: H, reopen: impl Fn() -> Result<H> + Send + Sync + 'static) -> Self {
         Self { local: Mutex::new(Self::localise(value)), reopen: Box::new(reopen) }

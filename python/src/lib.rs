@@ -2,12 +2,14 @@
 
 #![allow(missing_debug_implementations, reason = "no Rust program uses this crate")]
 
-mod alias;
 mod channel;
+mod claimed;
 mod codec;
 #[path = "../../tools/ringshard/mod.rs"]
 mod command;
+mod dlpack;
 mod error;
+mod form;
 mod group;
 mod handle;
 mod item;
@@ -71,6 +73,7 @@ mod _native {
         after_fork, before_fork,
         channel::{MessageType, Options},
         close_all,
+        dlpack::read_dlpack,
         group::{Group, LivenessProbe},
         main,
         program::set_program,
@@ -79,7 +82,7 @@ mod _native {
         segment_dir,
         selector::Selector,
         sender::{Claim, Sender},
-        service::{Caller, Client, Server},
+        service::{Caller, Client, Request, Server, set_outcome},
         table::{Optimizer, Supervisor, Table},
         words::{Vectors, train},
     };

@@ -13,13 +13,12 @@ use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp}
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
-use pyo3::{ffi, intern};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::error::invalid;
-use crate::pages::RingView;
 
 pub type Array<'py> = Bound<'py, PyUntypedArray>;
 pub type Dtype<'py> = Bound<'py, PyArrayDescr>;
@@ -211,19 +210,6 @@ pub fn lend<'py, O: Any + Send + Sync>(
     unsafe { view(dtype, shape, bytes(&owner), false, owner.clone()) }
 }
 
-/// As [`lend`], for a message in a ring. A forked child gets a copy of it.
-pub fn lend_message<'py, O: Any + Send + Sync>(
-    dtype: &Dtype<'py>,
-    shape: &[usize],
-    owner: O,
-    bytes: impl for<'a> FnOnce(&'a O) -> &'a [u8],
-) -> PyResult<Array<'py>> {
-    let owner = std::sync::Arc::new(owner);
-    let bytes = bytes(&owner);
-    // SAFETY: as in `lend`, and the callers' owners are messages.
-    unsafe { view(dtype, shape, bytes, false, RingView::new(bytes, owner.clone())) }
-}
-
 /// A writable array of bytes that takes over `owner`.
 pub fn adopt<T: FromBytes + IntoBytes>(
     py: Python<'_>,
@@ -233,10 +219,4 @@ pub fn adopt<T: FromBytes + IntoBytes>(
     let bytes: *mut [u8] = owner.as_mut_bytes();
     // SAFETY: the callers give a `Vec` or a group's buffer, whose elements stay where they are when it moves.
     unsafe { view(&numpy::dtype::<u8>(py), &[bytes.len()], bytes, true, owner) }
-}
-
-/// How many references there are to `object`.
-pub fn references(object: &Bound<'_, PyAny>) -> isize {
-    // SAFETY: the object is alive, and this thread has the GIL.
-    unsafe { ffi::Py_REFCNT(object.as_ptr()) }
 }

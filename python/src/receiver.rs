@@ -1,42 +1,23 @@
 //! The receiving ends of a queue, a broadcast and a work queue.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use numpy::PyArrayDescrMethods;
 use pyo3::prelude::*;
 use ringshard::{Canceller, Error, Received, Selectable, Untyped};
 
-use crate::channel::{Options, Settings};
-use crate::codec::Form;
-use crate::error::{Raise, invalid, peers};
+use crate::channel::{Options, Settings, Unknown};
+use crate::error::{Raise, invalid, peers, raise};
+use crate::form::{Form, copy_array};
 use crate::handle::{Handle, Shared};
+use crate::memory::Array;
 use crate::process::lock;
 use crate::selector::Selector;
 use crate::wait::seconds;
-
-/// Calls the form of `recv` that suits a timeout.
-macro_rules! receive {
-    ($end:expr, $timeout:expr) => {
-        match $timeout {
-            None => $end.recv::<ringshard::Untyped>(),
-            Some(std::time::Duration::ZERO) => $end.try_recv(),
-            Some(timeout) => $end.recv_timeout(timeout),
-        }
-    };
-}
-
-/// Waits until `try_recv` has a message. A `Received` that is forgotten is handed out again.
-macro_rules! next {
-    ($py:expr, $end:expr, $timeout:expr) => {
-        $end.call_or_wait($py, true, $timeout, |end, timeout| {
-            $crate::receiver::receive!(end, timeout).map(std::mem::forget)
-        })
-        .and_then(|()| $end.try_recv::<ringshard::Untyped>().or_raise())
-    };
-}
-pub(crate) use {next, receive};
 
 impl Shared for ringshard::Receiver {
     fn waker(&self) -> Option<Canceller> {
@@ -57,10 +38,13 @@ pub fn deliver<'py>(
     message: Received<'_, Untyped>,
     copy: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let record = (message.type_id(), message.bytes());
-    match Form::of(py, settings, record, |of| message.check(of), || message.type_name()) {
+    match Form::of(py, settings, &(&message).into(), settings.unknown) {
         Ok(form) if copy => form?.copy(py, message.bytes()),
-        Ok(form) => form?.view(py, message.keep(), |kept| kept.bytes()),
+        Ok(form) => {
+            let form = form?;
+            form.view(py, form.place(&(&message).into()), message.keep(), |kept| kept.bytes())
+        }
+        // A `Received` that is forgotten is handed out again.
         Err(unknown) => {
             std::mem::forget(message);
             Err(unknown)
@@ -77,21 +61,57 @@ pub struct Receiver {
 #[pymethods]
 impl Receiver {
     #[new]
-    fn new(options: &Options) -> PyResult<Self> {
+    fn new(py: Python<'_>, options: &Options) -> PyResult<Self> {
         let settings = options.0.clone();
-        Ok(Self { handle: Handle::open(move || settings.receiver())?, settings: options.0.clone() })
+        Ok(Self { handle: Handle::attach(py, move || settings.receiver())?, settings: options.0.clone() })
     }
 
     /// Waits for the next message: bytes or an array.
     ///
-    /// With `copy=False` it is a read-only memoryview or array in the ring, which reuses nothing past it while it
+    /// With `copy=False` it is a read-only memoryview or array, and the ring reuses nothing past it while it
     /// lives. Raises `TimedOut` after `timeout` seconds, or `Empty` if that is 0; `PeerDied`, once, for a sender
     /// that has died; and `Closed` when no sender is left.
     #[pyo3(signature = (timeout = None, *, copy = true))]
     fn recv<'py>(&self, py: Python<'py>, timeout: Option<f64>, copy: bool) -> PyResult<Bound<'py, PyAny>> {
         let mut timeout = seconds(timeout)?;
         let mut end = self.handle.lend(py, &mut timeout, || Error::Empty)?;
-        deliver(py, &self.settings, next!(py, end, timeout)?, copy)
+        let found = end.call_or_wait(py, true, timeout, |end, timeout| {
+            end.find(timeout, |id| self.settings.skips(id))
+        })?;
+        deliver(py, &self.settings, end.take_found(found).or_raise()?, copy)
+    }
+
+    /// Waits for a message of records or numbers, and returns one array of it and of those of its type that are ready, from
+    /// `max` messages at most. A type that the channel was not given is learned from the segment, unless it is skipped.
+    #[pyo3(signature = (max = 65536, timeout = None))]
+    fn recv_batch<'py>(&self, py: Python<'py>, max: usize, timeout: Option<f64>) -> PyResult<Array<'py>> {
+        if max == 0 {
+            return invalid("a batch has one message at least");
+        }
+        let mut timeout = seconds(timeout)?;
+        let mut end = self.handle.lend(py, &mut timeout, || Error::Empty)?;
+        let found = end.call_or_wait(py, true, timeout, |end, timeout| {
+            end.find(timeout, |id| self.settings.skips(id))
+        })?;
+        let first = ManuallyDrop::new(end.take_found(found).or_raise()?);
+        let form = Form::of(py, &self.settings, &(&*first).into(), Unknown::Learn)?;
+        let form = form.inspect_err(|_| drop(ManuallyDrop::into_inner(first)))?;
+        let Some(dtype) = form.items() else {
+            return Err(raise(
+                py,
+                "WrongType",
+                "the next message is no vector of records or numbers\n  take it with `recv`",
+                None,
+            ));
+        };
+        let (mut values, item_bytes) = (Vec::new(), dtype.itemsize());
+        end.read_run(found, item_bytes, max, &mut values);
+        copy_array(dtype, &[values.len() / item_bytes], &values)
+    }
+
+    /// Drops all that is unread but each sender's newest message. Returns how many it dropped.
+    fn skip_to_latest(&self, py: Python<'_>) -> PyResult<u64> {
+        self.handle.take(py)?.skip_to_latest().or_raise()
     }
 
     /// How many messages a lossy receiver has missed.
@@ -129,10 +149,10 @@ pub struct WorkReceiver {
 #[pymethods]
 impl WorkReceiver {
     #[new]
-    fn new(options: &Options) -> PyResult<Self> {
+    fn new(py: Python<'_>, options: &Options) -> PyResult<Self> {
         let settings = options.0.clone();
         Ok(Self {
-            handle: Handle::open(move || settings.work_queue().receiver())?,
+            handle: Handle::attach(py, move || settings.work_queue().receiver())?,
             settings: options.0.clone(),
         })
     }
@@ -142,14 +162,15 @@ impl WorkReceiver {
     fn recv(&self, py: Python<'_>, timeout: Option<f64>, copy: bool) -> PyResult<Task> {
         let mut timeout = seconds(timeout)?;
         let mut end = self.handle.lend(py, &mut timeout, || Error::Empty)?;
-        let task = end.call_or_wait(py, true, timeout, |end, timeout| receive!(end, timeout))?;
-        let record = (task.type_id(), task.bytes());
-        let form = Form::of(py, &self.settings, record, |of| task.check(of), || task.type_name())?;
+        let task = end.call_or_wait(py, true, timeout, |end, timeout| {
+            end.recv_unless(timeout, |id| self.settings.skips(id))
+        })?;
+        let form = Form::of(py, &self.settings, &(&task).into(), self.settings.unknown)?;
         let deliveries = task.deliveries();
         let hold = Arc::new(Hold { task: Some(task), is_done: AtomicBool::new(form.is_err()) });
         let message = match form? {
             form if copy => form.copy(py, hold.bytes())?,
-            form => form.view(py, hold.clone(), |hold| hold.bytes())?,
+            form => form.view(py, form.place(&hold.task().into()), hold.clone(), |hold| hold.bytes())?,
         };
         Ok(Task { open: Mutex::new(Some((hold, message.unbind()))), deliveries })
     }
@@ -181,8 +202,12 @@ struct Hold {
 }
 
 impl Hold {
+    fn task(&self) -> &ringshard::Task<Untyped> {
+        self.task.as_ref().expect("taken only on drop")
+    }
+
     fn bytes(&self) -> &[u8] {
-        self.task.as_ref().expect("taken only on drop").bytes()
+        self.task().bytes()
     }
 }
 

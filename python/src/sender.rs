@@ -4,14 +4,16 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
+use ringshard::binding::Window;
 use ringshard::{Canceller, Error, OwnedClaim};
 
-use crate::alias::Claimed;
 use crate::channel::{Options, Settings};
+use crate::claimed::Claimed;
 use crate::codec::{self, Preamble};
 use crate::error::{Raise, invalid, peers};
 use crate::handle::{Handle, Lent, Shared};
-use crate::memory::{self, Array};
+use crate::memory::{self, Array, Memory};
+use crate::pages::MAPPED_BYTES;
 use crate::process::lock;
 use crate::selector::Selector;
 use crate::wait::{LARGE_BYTES, seconds};
@@ -37,14 +39,14 @@ pub struct Sender {
 #[pymethods]
 impl Sender {
     #[new]
-    fn new(options: &Options) -> PyResult<Self> {
+    fn new(py: Python<'_>, options: &Options) -> PyResult<Self> {
         let settings = options.0.clone();
         let handle =
-            Handle::open(move || Ok(End { claimed: Claimed::default(), sender: settings.sender()? }))?;
+            Handle::attach(py, move || Ok(End { claimed: Claimed::default(), sender: settings.sender()? }))?;
         Ok(Self { handle, settings: options.0.clone() })
     }
 
-    /// Sends a copy of bytes or of an array, and waits for room if need be.
+    /// Sends a copy of bytes, an array, a tensor or a `(header, items)`, and waits for room if need be.
     ///
     /// Raises `TimedOut` after `timeout` seconds, or `Full` if that is 0.
     #[pyo3(signature = (message, timeout = None))]
@@ -60,29 +62,37 @@ impl Sender {
     /// Makes room for an array in the ring: `with sender.claim(shape, dtype) as array`.
     ///
     /// Write every element. The array is sent when the block ends, unless that raises, and is read-only afterwards.
-    #[pyo3(signature = (shape, dtype, timeout = None))]
+    /// With a `header` it is the tail of a `Headed` type.
+    #[pyo3(signature = (shape, dtype, timeout = None, *, header = None))]
     fn claim(
         &self,
         shape: &Bound<'_, PyAny>,
         dtype: &Bound<'_, PyAny>,
         timeout: Option<f64>,
+        header: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Claim> {
         let (py, (dtype, shape, bytes), mut timeout) =
             (shape.py(), codec::requested(shape, dtype)?, seconds(timeout)?);
-        let preamble = Preamble::of_array(&self.settings, &dtype, &shape)?;
+        let preamble = match header {
+            Some(header) => Preamble::of_headed(&self.settings, header, &dtype, &shape)?,
+            None => Preamble::of_array(&self.settings, &dtype, &shape)?,
+        };
         let (mut end, total) = (self.handle.lend(py, &mut timeout, Error::full)?, preamble.bytes(bytes));
-        let mut claim = end.call_or_wait(py, true, timeout, |end, timeout| {
+        let claim = end.call_or_wait(py, true, timeout, |end, timeout| {
             end.claimed.make_way(&end.sender, total);
             end.sender.claim_in_place(&preamble.of, total, timeout).map(ringshard::Claim::into_owned)
         })?;
         let End { claimed, sender } = &mut *end;
 
-        let (prefix, values) = claim.split_at_mut(preamble.prefix.len());
-        prefix.copy_from_slice(&preamble.prefix);
-        let values: *const [u8] = &values[..bytes];
-        let root = claimed.array(&numpy::dtype::<u8>(py), sender, values)?;
+        let (root, window) = if bytes < MAPPED_BYTES {
+            (memory::adopt(py, vec![0_u128; bytes.div_ceil(16)])?, None)
+        } else {
+            let (root, window) = claimed.array(py, sender, &claim[preamble.prefix.len()..][..bytes])?;
+            (root, Some(window))
+        };
         let array = codec::shaped(&root, &dtype, &shape)?;
-        Ok(Claim(Mutex::new(Some(Open { claim, end, arrays: [root, array].map(Bound::unbind) }))))
+        let (arrays, rows) = ([root, array].map(Bound::unbind), shape.first().copied());
+        Ok(Claim(Mutex::new(Some(Open { claim, end, arrays, window, preamble, bytes, rows }))))
     }
 
     /// Waits until `count` receivers are attached.
@@ -118,20 +128,29 @@ struct Open {
     end: Lent<End>,
     /// The bytes, which are the base of every view, and the user's array.
     arrays: [Py<numpy::PyUntypedArray>; 2],
+    /// Where a large array lies. A small one is copied at the commit.
+    window: Option<Arc<Window>>,
+    preamble: Preamble,
+    /// How much of the array is to be sent, and its first axis if it has one.
+    bytes: usize,
+    rows: Option<usize>,
 }
 
 impl Open {
     fn finish(mut self, py: Python<'_>, commits: bool) -> PyResult<()> {
         let [root, array] = self.arrays.map(|array| array.into_bound(py));
         [&root, &array].into_iter().for_each(memory::freeze);
-        // Besides ours, the root has the array's reference and the array has the name after `as`. Any other may be
-        // a view that can still write.
-        if !commits || memory::references(&root) > 2 || memory::references(&array) > 2 {
-            self.end.claimed.evict();
+        let is_mapped = self.window.is_some();
+        match self.window {
+            Some(window) if commits => window.unshare(),
+            Some(_) => self.end.claimed.evict(),
+            None => {}
         }
-        let claim = self.end.sender.resume(self.claim).or_raise()?;
+        let mut claim = self.end.sender.resume(self.claim).or_raise()?;
         if commits {
-            claim.commit();
+            let memory = Memory::of_array(&root)?;
+            self.preamble.fill(&mut claim, if is_mapped { &[] } else { &memory.bytes()[..self.bytes] });
+            claim.commit_first(self.preamble.bytes(self.bytes));
         }
         Ok(())
     }
@@ -146,6 +165,20 @@ impl Claim {
     fn __enter__<'py>(&self, py: Python<'py>) -> PyResult<Array<'py>> {
         let array = lock(&self.0).as_ref().map(|open| open.arrays[1].bind(py).clone());
         array.map_or_else(|| invalid("this claim is over"), Ok)
+    }
+
+    /// Makes it send only the first `rows` along the first axis.
+    fn truncate(&self, rows: isize) -> PyResult<()> {
+        let mut open = lock(&self.0);
+        let Some(open) = open.as_mut() else { return invalid("this claim is over") };
+        match (usize::try_from(rows), open.rows) {
+            (Ok(rows), Some(before)) if rows <= before => {
+                (open.bytes, open.rows) = (open.bytes / before.max(1) * rows, Some(rows));
+                open.preamble.set_len(rows);
+                Ok(())
+            }
+            _ => invalid(format!("a claim of {} rows cannot be cut to {rows}", open.rows.unwrap_or(0))),
+        }
     }
 
     #[pyo3(signature = (kind, *_rest))]

@@ -5,7 +5,11 @@ use std::ops::Deref;
 use tokio::task::coop::consume_budget;
 
 use super::reactor::signalled;
-use super::{Client, Received, Receiver, Replier, RequestId, Selectable, Sender, Server, Task, WorkReceiver};
+use super::{
+    CallError, Client, Received, Receiver, Replier, RequestId, Selectable, Sender, Server, Task, WorkReceiver,
+};
+use crate::protocol::spsc::Record;
+use crate::wait::Deadline;
 use crate::{Error, Message, Result};
 
 /// A handle whose waits are `async`, on a tokio runtime with I/O enabled. Every call is cancel-safe:
@@ -74,6 +78,17 @@ impl<H: Selectable> Async<H> {
             signalled(self.handle.parts().waiter).await?;
         }
     }
+
+    /// A handle that is ready may find nothing all the same: a task that is taken, or a message that it drops.
+    async fn until<T>(&mut self, mut attempt: impl FnMut(&mut H) -> Result<T>) -> Result<T> {
+        loop {
+            self.ready().await?;
+            match attempt(&mut self.handle) {
+                Err(Error::Empty) => {}
+                found => return found,
+            }
+        }
+    }
 }
 
 impl Async<Sender> {
@@ -86,21 +101,15 @@ impl Async<Sender> {
 impl Async<Receiver> {
     /// As [`Receiver::recv`].
     pub async fn recv<T: Message + ?Sized>(&mut self) -> Result<Received<'_, T>> {
-        self.ready().await?;
-        self.handle.try_recv()
+        let record = self.until(|receiver| receiver.next::<T>(Deadline::Now)).await?;
+        self.handle.take(record)
     }
 }
 
 impl Async<WorkReceiver> {
     /// As [`WorkReceiver::recv`].
     pub async fn recv<T: Message + ?Sized>(&mut self) -> Result<Task<T>> {
-        loop {
-            self.ready().await?;
-            match self.handle.try_recv() {
-                Err(Error::Empty) => {}
-                task => return task,
-            }
-        }
+        self.until(WorkReceiver::try_recv).await
     }
 }
 
@@ -117,22 +126,51 @@ impl Async<Client> {
         self.handle.try_recv()
     }
 
-    /// As [`Client::call`]. If its future is dropped the request may have been sent, and the next
-    /// call drops the reply.
+    /// As [`Client::call`]. If its future is dropped, the request is withdrawn, unless a server has taken it. The next
+    /// call then drops the reply.
     pub async fn call<Q: Message + ?Sized, R: Message + ?Sized>(
         &mut self,
         request: &Q,
     ) -> Result<Received<'_, R>> {
-        let id = self.send(request).await?;
-        self.handle.want_only(id);
-        Ok(self.recv().await?.1)
+        Ok(self.request(request).await?)
+    }
+
+    /// As [`call`](Self::call), with an error that says whether the request may have been served.
+    pub async fn request<Q: Message + ?Sized, R: Message + ?Sized>(
+        &mut self,
+        request: &Q,
+    ) -> Result<Received<'_, R>, CallError> {
+        self.handle.prepare_call::<R>().map_err(CallError::not_served)?;
+        send(&mut self.handle.requests, request).await.map_err(CallError::not_served)?;
+        let sent = self.handle.requests.writer.last_record(Q::TYPE.id, size_of_val(request));
+        self.handle.want_only(sent);
+        let mut pending = Pending { client: self, sent: Some(sent) };
+        let ready = pending.client.ready().await;
+        pending.sent = None;
+        drop(pending);
+        ready.map_err(|cause| CallError { cause, may_be_served: !self.handle.withdraw(sent) })?;
+        self.handle.finish_call(sent, Deadline::Now)
+    }
+}
+
+/// Withdraws a call's request if its future is dropped.
+struct Pending<'a> {
+    client: &'a mut Async<Client>,
+    sent: Option<Record>,
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        if let Some(sent) = self.sent {
+            self.client.handle.withdraw(sent);
+        }
     }
 }
 
 impl Async<Server> {
     /// As [`Server::recv`]. Answer with [`Replier::try_send`], which never blocks the runtime.
     pub async fn recv<T: Message + ?Sized>(&mut self) -> Result<(Received<'_, T>, Replier<'_>)> {
-        self.ready().await?;
-        self.handle.try_recv()
+        let next = self.until(|server| server.next::<T>(Deadline::Now)).await?;
+        self.handle.take(next)
     }
 }

@@ -1,10 +1,28 @@
 //! What a [binding](crate::binding) needs of channels: types that are known only at run time.
 
+use std::io;
 use std::time::Duration;
 
-use super::{Claim, Client, Received, Replier, RequestId, Sender, Task};
+use super::{
+    Caller, Claim, Client, Opaque, Received, Receiver, Replier, RequestId, Sender, Server, Task, WorkReceiver,
+};
 use crate::message::MessageType;
+use crate::message::description::Description;
+use crate::message::record::Header;
+use crate::protocol::spsc::Record;
+use crate::sys::pages::Window;
 use crate::{Error, Result, Untyped};
+
+/// A message that has been waited for or sent, without a borrow. It is of use only to the handle that gave it.
+#[derive(Clone, Copy, Debug)]
+pub struct Found(Record);
+
+impl Found {
+    /// Its id, if it is a request.
+    pub fn id(self) -> u64 {
+        self.0.end()
+    }
+}
 
 #[doc(hidden)]
 impl Sender {
@@ -28,6 +46,26 @@ impl Sender {
         self.writer.reserve_in_place(of.id, bytes, of.align).map(Claim).ok_or(Error::Forked)
     }
 
+    /// Maps an open claim of [`claim_in_place`](Self::claim_in_place) again, shared.
+    pub fn window(&self, claim: *const [u8]) -> io::Result<Window> {
+        self.types.segment().window(claim, true).expect("it is in the ring")
+    }
+
+    /// As [`forward`](Self::forward), for a copy of a message.
+    pub fn forward_copy(
+        &mut self,
+        id: i32,
+        of: Option<&Description>,
+        payload: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        if id < 1 || of.is_some_and(|of| of.id() != id || !of.align.is_power_of_two() || of.align > 64) {
+            return Err(Error::Invalid(format!("no message has the type {id} with this layout")));
+        }
+        let align = of.map_or(Ok(1), |of| self.adopt_forwarded(of.key, || Some(of.clone())))?;
+        self.write_forwarded(id, payload, align, timeout.into())
+    }
+
     /// How many bytes the ring has had.
     pub fn position(&self) -> u64 {
         self.writer.position()
@@ -40,26 +78,103 @@ impl Sender {
 }
 
 #[doc(hidden)]
-impl Received<'_, Untyped> {
+impl<'a> Opaque<'a> {
+    pub fn id(&self) -> i32 {
+        self.id
+    }
+
+    pub fn payload(&self) -> &'a [u8] {
+        self.payload
+    }
+
     /// Fails if the channel knows this type's id with other fields.
     pub fn check(&self, of: &MessageType) -> Result<()> {
         self.types.check(of)
     }
 
     pub fn type_name(&self) -> String {
-        self.types.text_of_id(self.type_id())
+        self.types.text_of_id(self.id)
+    }
+
+    pub fn key(&self) -> Option<u64> {
+        self.types.key_of(self.id)
+    }
+
+    pub fn describe(&self) -> Option<Description> {
+        self.types.describe(self.id)
+    }
+
+    /// Maps a part of the payload again, so that writes stay in this process. Nothing, if it is a lossy receiver's copy.
+    pub fn window(&self, part: &[u8]) -> Option<io::Result<Window>> {
+        self.types.segment().window(part, false)
     }
 }
 
 #[doc(hidden)]
-impl Task<Untyped> {
-    /// As [`Received::check`].
-    pub fn check(&self, of: &MessageType) -> Result<()> {
-        self.member.types.check(of)
+impl Receiver {
+    /// Waits for a message, and drops those before it whose type `is_skipped`.
+    #[inline]
+    pub fn find(&mut self, timeout: Option<Duration>, is_skipped: impl Fn(i32) -> bool) -> Result<Found> {
+        self.next_wanted(timeout.into(), |_, record| Ok(!is_skipped(record.type_id()))).map(Found)
     }
 
-    pub fn type_name(&self) -> String {
-        self.member.types.text_of_id(self.type_id())
+    #[inline]
+    pub fn take_found(&mut self, found: Found) -> Result<Received<'_, Untyped>> {
+        self.take(found.0)
+    }
+
+    /// Appends the payload of `first`, and of those after it that are ready, have its type and are whole items.
+    pub fn read_run(&mut self, first: Found, item_bytes: usize, max: usize, into: &mut Vec<u8>) {
+        let (inbox, id) = (&mut self.inbox, first.0.type_id());
+        let accept = |header: Header| {
+            let bytes = header.payload_bytes();
+            (header.type_id() == id && (bytes == item_bytes || bytes.is_multiple_of(item_bytes)))
+                .then_some(header)
+        };
+        let (key, mut left) = (inbox.member.types.key_of(id), max);
+        loop {
+            let reader = &mut inbox.readers[inbox.current];
+            let count = reader.read_turn(left, accept, |payload: &[u8]| into.extend_from_slice(payload));
+            left -= count;
+            // Once all of a type has been read, it may get another layout. An error comes again with the next call.
+            if left == 0
+                || count == 0
+                || !matches!(inbox.next_turn(), Ok(Some(_)))
+                || inbox.member.types.key_of(id) != key
+            {
+                // The next call then hears of deaths.
+                return inbox.readers[inbox.current].end_turn();
+            }
+        }
+    }
+}
+
+#[doc(hidden)]
+impl WorkReceiver {
+    pub fn recv_unless(
+        &mut self,
+        timeout: Option<Duration>,
+        is_left: impl Fn(i32) -> bool,
+    ) -> Result<Task<Untyped>> {
+        self.receive_unless(timeout.into(), is_left)
+    }
+}
+
+#[doc(hidden)]
+impl Server {
+    #[inline]
+    pub fn find(
+        &mut self,
+        timeout: Option<Duration>,
+        is_skipped: impl Fn(i32) -> bool,
+    ) -> Result<(Found, Caller)> {
+        self.next_unless::<Untyped>(timeout.into(), is_skipped)
+            .map(|(request, caller)| (Found(request), caller))
+    }
+
+    #[inline]
+    pub fn take_found(&mut self, found: Found, caller: Caller) -> Result<Received<'_, Untyped>> {
+        Ok(self.take((found.0, caller))?.0)
     }
 }
 
@@ -67,6 +182,47 @@ impl Task<Untyped> {
 impl Client {
     pub fn sender(&mut self) -> &mut Sender {
         &mut self.requests
+    }
+
+    /// The request that has just been sent through [`sender`](Self::sender).
+    pub fn sent(&self, id: i32, bytes: usize) -> Found {
+        Found(self.requests.writer.last_record(id, bytes))
+    }
+
+    pub fn send_until(
+        &mut self,
+        of: &MessageType,
+        bytes: usize,
+        expiry: Duration,
+        timeout: Option<Duration>,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Found> {
+        self.fill_expiring(of, bytes, expiry, timeout.into(), fill).map(Found)
+    }
+
+    /// Fails if a server's death has yet to be reported.
+    pub fn begin_call(&mut self) -> Result<()> {
+        self.prepare_call::<Untyped>()
+    }
+
+    /// Drops the replies to earlier requests from now on.
+    pub fn await_only(&mut self, request: Found) {
+        self.want_only(request.0);
+    }
+
+    /// Returns whether it was not served.
+    pub fn withdraw_found(&mut self, request: Found) -> bool {
+        self.withdraw(request.0)
+    }
+
+    #[inline]
+    pub fn find(&mut self, timeout: Option<Duration>) -> Result<Found> {
+        self.next_reply(timeout.into()).map(Found)
+    }
+
+    #[inline]
+    pub fn take_found(&mut self, found: Found) -> Result<(RequestId, Received<'_, Untyped>)> {
+        Ok((self.answered, self.take(found.0)?))
     }
 }
 

@@ -4,9 +4,11 @@ use super::inbox::Inbox;
 use super::member::Channel;
 use super::options::{Options, option_methods};
 use super::{Receiver, Sender};
-use crate::protocol::broadcast::CopyingReceiver;
-use crate::segment::{Kind, SlotToken};
-use crate::{Error, Result};
+#[cfg(doc)]
+use crate::Error;
+use crate::Result;
+use crate::protocol::broadcast::layout::Admits;
+use crate::segment::Kind;
 
 /// A channel on which every receiver gets every message that is sent after it attaches. The slowest
 /// live receiver sets the pace, and a dead one is dropped.
@@ -30,12 +32,13 @@ pub struct Broadcast {
     options: Options,
     from_latest: bool,
     lossy: bool,
+    lossy_only: bool,
 }
 
 impl Broadcast {
     /// The broadcast of this name: 1 to 200 bytes, with no slash and no dot at its start.
     pub fn named(name: impl Into<String>) -> Self {
-        Self { options: Options::named(name), from_latest: false, lossy: false }
+        Self { options: Options::named(name), from_latest: false, lossy: false, lossy_only: false }
     }
 
     option_methods!();
@@ -61,31 +64,42 @@ impl Broadcast {
         self
     }
 
+    /// Makes the sender admit only lossy receivers, so that none can hold it up. The others fail with [`Error::Mismatch`],
+    /// even if they came first. The broadcast's first sender decides this for all later ones. A receiver that is made with
+    /// this option is lossy.
+    pub fn lossy_only(mut self, yes: bool) -> Self {
+        self.lossy_only = yes;
+        self
+    }
+
     /// Attaches the sender. To lose nothing at the start, call [`Sender::wait_for_receivers`].
     pub fn sender(&self) -> Result<Sender> {
-        let channel = Channel::open(&self.options, Kind::Broadcast)?;
-        Sender::new(channel, |channel, token| channel.broadcast_ring().writer(token, channel.message_event()))
+        Sender::new(Channel::open(&self.options, Kind::Broadcast)?, |channel, token| {
+            let ring = channel.broadcast_ring();
+            if self.lossy_only {
+                channel.segment.require_version_2("`lossy_only`")?;
+                if ring.control.settle(Admits::LossyOnly) != Admits::LossyOnly {
+                    return Err(channel
+                        .segment
+                        .place()
+                        .mismatch("has had a sender that admits lossless receivers"));
+                }
+            }
+            ring.writer(token, channel.message_event()).map_err(|damage| channel.damaged(damage))
+        })
     }
 
     /// Attaches a receiver.
     pub fn receiver(&self) -> Result<Receiver> {
-        let channel = Channel::open(&self.options, Kind::Broadcast)?;
+        let channel = Channel::open_to_receive(&self.options, Kind::Broadcast)?;
         // Before the sender can know of this receiver, or one that came and went would be missed.
         let watch = channel.watch_senders()?;
-        let (member, (reader, copier)) = channel.join_receivers(|channel, token| {
-            let ring = channel.broadcast_ring();
-            let opened = if self.lossy {
-                let private = SlotToken::private(CopyingReceiver::private_bytes(channel.geometry.capacity));
-                let private = private.map_err(|cause| Error::io("map a private ring", cause))?;
-                private.1.prefault();
-                CopyingReceiver::new(ring, token, self.from_latest, private)
-                    .map(|(copier, reader)| (reader, Some(copier)))
-            } else {
-                ring.reader(token, self.from_latest).map(|reader| (reader, None))
-            };
-            opened.map_err(|damage| channel.damaged(damage))
+        let (member, joined) = channel.join_receivers(|channel, token| {
+            let joined =
+                channel.broadcast_control().join(token, !(self.lossy || self.lossy_only), self.from_latest);
+            joined.map_err(|damage| channel.damaged(damage))
         })?;
         let event = member.channel.message_event();
-        Ok(Receiver::new(Inbox::of_one(member, watch, reader, copier), event))
+        Ok(Receiver::new(Inbox::of_broadcast(member, watch, joined)?, event))
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
+use zerocopy::KnownLayout;
+
 use crate::Message;
 use crate::message::FrameBuilder;
 use crate::protocol::broadcast::AnyFlow;
@@ -53,15 +55,15 @@ impl<T: ?Sized> Claim<'_, T> {
     }
 }
 
-impl<T> Claim<'_, [T]> {
-    /// Sends only the first `len` elements.
+impl<T: KnownLayout<PointerMetadata = usize> + ?Sized> Claim<'_, T> {
+    /// Sends only the first `len` elements of a slice, or of a message's tail.
     ///
     /// # Panics
     /// If fewer were claimed.
     #[inline]
     pub fn commit_first(self, len: usize) {
-        let bytes = size_of_val(&self[..len]);
-        self.0.commit(bytes);
+        let bytes = T::size_for_metadata(len).filter(|bytes| *bytes <= size_of_val(&*self));
+        self.0.commit(bytes.expect("fewer elements were claimed"));
     }
 }
 

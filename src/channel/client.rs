@@ -1,23 +1,27 @@
 //! The requesting end of a service.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::inbox::Inbox;
 use super::member::Channel;
 use super::request::ReplyTo;
 use super::select::{Parts, Selectable, sealed::Source};
-use super::{Received, Receiver, RequestId, Sender, stall};
-use crate::message::record::HEADER_BYTES;
-use crate::wait::{Canceller, Deadline, expect_no_notification};
+use super::{CallError, Received, Receiver, RequestId, Sender};
+use crate::message::MessageType;
+use crate::protocol::requests::Gate;
+use crate::protocol::spsc::{Record, with_footer};
+use crate::sys::clock;
+use crate::wait::{Canceller, Deadline};
 use crate::{Error, Message, PeerInfo, Result, Untyped};
 
 /// Sends requests to a [`Service`](crate::Service), and receives the replies in place.
 ///
 /// Once the server has died or closed, and its replies are read, every wait fails with
-/// [`Error::PeerDied`] or [`Error::Closed`] until another server comes. That one may still answer
-/// the requests that were in flight, and may answer one of them a second time.
+/// [`Error::PeerDied`] or [`Error::Closed`] until another server comes. A call that fails is withdrawn, and no server takes
+/// it afterwards. A request that was only [sent](Self::send) waits for the next server, which may serve it a second time.
 ///
 /// Read replies as you go: a client that only sends fills both its lanes, and the server then waits too.
 ///
@@ -37,9 +41,14 @@ pub struct Client {
     pub(super) requests: Sender,
     replies: Receiver,
     /// What the replies that come next answer.
-    answered: RequestId,
+    pub(super) answered: RequestId,
     /// Replies to earlier requests are dropped.
     first_wanted: RequestId,
+    /// The latest request that has been answered or given up.
+    settled: RequestId,
+    gate: Option<Gate>,
+    /// Where the last footer lies. It is no part of its request.
+    footer: Range<u64>,
 }
 
 impl Client {
@@ -51,19 +60,32 @@ impl Client {
         let first_wanted = RequestId(requests.writer.position() + 1);
         // Relaxed: a server that misses it only sends a reply that is dropped.
         channel.first_request(slot).store(first_wanted.0, Relaxed);
-        let mut reader =
-            channel.reply_lane(slot).reader(member.peer.token()).map_err(|damage| channel.damaged(damage))?;
+        let mut reader = channel
+            .rings()
+            .reply_lane(slot)
+            .reader(member.peer.token())
+            .map_err(|damage| channel.damaged(damage))?;
         // The server may be waiting for the room that a predecessor's replies take.
-        reader.skip_all().map_err(|damage| channel.damaged(damage))?;
-        let event = channel.reply_event(slot);
-        let replies = Receiver::new(Inbox::of_one(member, server, reader, None), event);
-        Ok(Self { requests, replies, answered: RequestId(0), first_wanted })
+        reader.skip_all_but(0).map_err(|damage| channel.damaged(damage))?;
+        let (event, gate) = (channel.reply_event(slot), channel.gate(slot));
+        let mut replies = Receiver::new(Inbox::of_replies(member, server, reader), event);
+        replies.skips_other_types = false;
+        Ok(Self {
+            requests,
+            replies,
+            answered: RequestId(0),
+            first_wanted,
+            settled: first_wanted,
+            gate,
+            footer: 0..0,
+        })
     }
 
-    /// Sends a request and waits for its reply. Replies to earlier requests are dropped.
+    /// Sends a request and waits for its reply. Replies to earlier requests are dropped. To learn whether a call that
+    /// fails was served, use [`request`](Self::request).
     #[inline]
     pub fn call<Q: Message + ?Sized, R: Message + ?Sized>(&mut self, request: &Q) -> Result<Received<'_, R>> {
-        self.call_with(request, Deadline::Never)
+        Ok(self.call_with(request, Deadline::Never)?)
     }
 
     /// As [`call`](Self::call), but fails with [`Error::TimedOut`] if either wait outlasts `timeout`.
@@ -73,7 +95,44 @@ impl Client {
         request: &Q,
         timeout: Duration,
     ) -> Result<Received<'_, R>> {
-        self.call_with(request, Deadline::After(timeout))
+        Ok(self.call_with(request, Deadline::After(timeout))?)
+    }
+
+    /// As [`call`](Self::call), with an error that says whether the request may have been served. Once `expires_in` has
+    /// passed, the call times out, and no server takes the request, even if this process is stopped or dead.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let orders = ringshard::Service::named("doc-request");
+    /// let mut client = orders.client()?;
+    /// let error = client.request::<u64, u64>(&100, Some(Duration::from_millis(1))).unwrap_err();
+    /// assert!(!error.may_be_served);
+    /// assert!(orders.server()?.try_recv::<u64>().is_err());
+    /// # Ok::<(), ringshard::Error>(())
+    /// ```
+    pub fn request<Q: Message + ?Sized, R: Message + ?Sized>(
+        &mut self,
+        request: &Q,
+        expires_in: Option<Duration>,
+    ) -> Result<Received<'_, R>, CallError> {
+        let Some(expires_in) = expires_in else { return self.call_with(request, Deadline::Never) };
+        let expiry = clock::monotonic().saturating_add(expires_in);
+        let sent = self.prepare_call::<R>().and_then(|()| self.write_expiring(request, expiry, expires_in));
+        self.finish_call(
+            sent.map_err(CallError::not_served)?,
+            Deadline::After(expiry.saturating_sub(clock::monotonic())),
+        )
+    }
+
+    /// As [`send`](Self::send), for a request that no server takes once `expires_in` has passed. It waits for room until then.
+    pub fn send_expiring<T: Message + ?Sized>(
+        &mut self,
+        request: &T,
+        expires_in: Duration,
+    ) -> Result<RequestId> {
+        let expiry = clock::monotonic().saturating_add(expires_in);
+        self.write_expiring(request, expiry, expires_in).map(|sent| RequestId(sent.end()))
     }
 
     /// Sends a request, and waits only for room.
@@ -100,8 +159,10 @@ impl Client {
         send(&mut self.requests).map(|()| self.last_request())
     }
 
+    #[inline]
     pub(super) fn last_request(&self) -> RequestId {
-        RequestId(self.requests.writer.position())
+        let tail = self.requests.writer.position();
+        RequestId(if tail == self.footer.end { self.footer.start } else { tail })
     }
 
     /// Waits for the next reply, in the order in which the server sent them.
@@ -135,9 +196,44 @@ impl Client {
         self.requests.canceller().and(self.replies.canceller())
     }
 
-    #[cfg(feature = "tokio")]
-    pub(super) fn want_only(&mut self, request: RequestId) {
-        self.first_wanted = request;
+    fn write_expiring<T: Message + ?Sized>(
+        &mut self,
+        request: &T,
+        expiry: Duration,
+        timeout: Duration,
+    ) -> Result<Record> {
+        const { assert!(T::TYPE.id != Untyped::ID, "`Untyped` cannot be sent") };
+        let fill = |payload: &mut [u8]| payload.copy_from_slice(request.as_bytes());
+        self.fill_expiring(&T::TYPE, size_of_val(request), expiry, Deadline::After(timeout), fill)
+    }
+
+    /// The request's footer is its `expiry`, on the monotonic clock.
+    pub(super) fn fill_expiring(
+        &mut self,
+        of: &MessageType,
+        bytes: usize,
+        expiry: Duration,
+        deadline: Deadline,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Record> {
+        self.requests.downstream.member.channel.segment.require_version_2("requests that expire")?;
+        self.requests.make_room(of, with_footer(bytes), deadline)?;
+        let expiry_ns = u64::try_from(expiry.as_nanos()).unwrap_or(u64::MAX);
+        let sent = self.requests.writer.write_with_footer(of.id, (bytes, of.align), expiry_ns, fill);
+        let sent = sent.ok_or(Error::Forked)?;
+        self.footer = sent.end()..self.requests.writer.position();
+        Ok(sent)
+    }
+
+    /// Fails for what would otherwise end the call after a server has taken its request.
+    #[inline]
+    pub(super) fn prepare_call<R: Message + ?Sized>(&mut self) -> Result<()> {
+        let Inbox { watch, member, .. } = &mut self.replies.inbox;
+        if R::TYPE.id != Untyped::ID {
+            member.types.check(&R::TYPE)?;
+        }
+        watch.refresh();
+        if watch.unreported().is_some() { watch.report() } else { Ok(()) }
     }
 
     #[inline]
@@ -145,53 +241,64 @@ impl Client {
         &mut self,
         request: &Q,
         deadline: Deadline,
-    ) -> Result<Received<'_, R>> {
-        self.first_wanted = self.send_with(|sender| sender.write(request, deadline))?;
-        Ok(self.receive(deadline)?.1)
+    ) -> Result<Received<'_, R>, CallError> {
+        self.prepare_call::<R>()
+            .and_then(|()| self.requests.write(request, deadline))
+            .map_err(CallError::not_served)?;
+        self.finish_call(self.requests.writer.last_record(Q::TYPE.id, size_of_val(request)), deadline)
+    }
+
+    #[inline]
+    pub(super) fn finish_call<R: Message + ?Sized>(
+        &mut self,
+        sent: Record,
+        deadline: Deadline,
+    ) -> Result<Received<'_, R>, CallError> {
+        self.want_only(sent);
+        match self.next_reply(deadline) {
+            Ok(reply) => self.take(reply).map_err(|cause| CallError { cause, may_be_served: true }),
+            Err(cause) => Err(CallError { cause, may_be_served: !self.withdraw(sent) }),
+        }
+    }
+
+    #[inline]
+    pub(super) fn want_only(&mut self, sent: Record) {
+        self.first_wanted = RequestId(sent.end());
+    }
+
+    /// Returns whether no server has taken the request, or ever will.
+    #[cold]
+    pub(super) fn withdraw(&mut self, sent: Record) -> bool {
+        self.settled = self.settled.max(RequestId(sent.end()));
+        let is_here = self.requests.downstream.member.channel.segment.origin().is_here();
+        is_here && self.gate.as_ref().is_some_and(|gate| gate.withdraw(&mut self.requests.writer, sent))
     }
 
     #[inline]
     fn receive<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<(RequestId, Received<'_, T>)> {
-        self.skip_to_reply(deadline)?;
-        Ok((self.answered, self.replies.receive(deadline)?))
+        let reply = self.next_reply(deadline)?;
+        Ok((self.answered, self.take(reply)?))
     }
 
-    /// Unwanted records may never end, so the deadline is checked after each ring's worth.
     #[inline]
-    fn skip_to_reply(&mut self, deadline: Deadline) -> Result<()> {
-        let mut started = None;
-        loop {
-            for _ in 0..=self.replies.inbox.member.channel.geometry.capacity / HEADER_BYTES {
-                if self.is_at_reply(deadline)? {
-                    return Ok(());
-                }
-            }
-            match deadline {
-                Deadline::Never => {}
-                Deadline::After(timeout) if started.get_or_insert_with(Instant::now).elapsed() < timeout => {}
-                _ => break,
-            }
-        }
-        let Receiver { waiter, inbox, .. } = &mut self.replies;
-        // This arms the descriptor, whose timer brings the caller back.
-        waiter.until(Deadline::Now, |_| {
-            expect_no_notification();
-            Ok(None::<()>)
-        })?;
-        Err(stall::no_message(&inbox.member, &inbox.watch, 0, deadline))
+    pub(super) fn take<T: Message + ?Sized>(&mut self, reply: Record) -> Result<Received<'_, T>> {
+        self.replies.inbox.check_type::<T>(reply)?;
+        self.replies.take(reply)
     }
 
-    /// Waits for a record, and consumes it unless it is a wanted reply.
+    /// Waits for a reply that is wanted, and consumes the records before it.
     #[inline]
-    fn is_at_reply(&mut self, deadline: Deadline) -> Result<bool> {
-        if self.replies.next::<Untyped>(deadline)?.type_id() == ReplyTo::TYPE.id {
-            self.answered = RequestId(self.replies.receive::<ReplyTo>(deadline)?.request);
-        } else if self.answered >= self.first_wanted {
-            return Ok(true);
-        } else {
-            self.replies.receive::<Untyped>(deadline)?;
-        }
-        Ok(false)
+    pub(super) fn next_reply(&mut self, deadline: Deadline) -> Result<Record> {
+        self.replies.waiter.is_owed = self.settled < self.last_request();
+        let Self { replies, answered, first_wanted, settled, .. } = self;
+        replies.next_wanted(deadline, |inbox, record| {
+            if record.type_id() != ReplyTo::TYPE.id {
+                *settled = (*settled).max(*answered);
+                return Ok(answered >= first_wanted);
+            }
+            *answered = RequestId(inbox.view::<ReplyTo>(record)?.request);
+            Ok(false)
+        })
     }
 }
 
@@ -203,12 +310,13 @@ impl Source for Client {
     }
 
     fn has_message(&mut self, is_quick: bool) -> Result<bool> {
+        self.replies.waiter.is_owed = self.settled < self.last_request();
         if !self.replies.has_message(is_quick)? {
             return Ok(false);
         }
-        match self.skip_to_reply(Deadline::Now) {
+        match self.next_reply(Deadline::Now) {
             Err(Error::Empty) => Ok(false),
-            found => found.map(|()| true),
+            found => found.map(|_| true),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::member::{Channel, Member};
+use super::rings::broadcast_control;
 use crate::segment::layout::Status;
 use crate::segment::{Kind, Watch};
 use crate::wait::Poll;
@@ -19,15 +20,12 @@ pub(super) struct Downstream {
 impl Downstream {
     /// Fails if there is no point in waiting for room.
     pub fn check_peers(&mut self, poll: Poll) -> Result<()> {
-        let Channel { segment, geometry, options } = &self.member.channel;
+        let Channel { segment, geometry, options, .. } = &self.member.channel;
         self.watch.update(poll)?;
         if geometry.kind == Kind::Broadcast {
             if poll == Poll::Probe {
                 let first = geometry.receiver_slots().start;
-                self.member
-                    .channel
-                    .bare_broadcast_ring()
-                    .drop_dead(|index| segment.is_locked(first + index))?;
+                broadcast_control(segment, geometry).drop_dead(|index| segment.is_locked(first + index))?;
             }
             return self.watch.check_named();
         }

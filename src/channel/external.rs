@@ -29,7 +29,7 @@ impl ExternalLane {
     /// Hands the member's place over. `sender` is the slot whose lane it uses.
     pub(super) fn new(member: Arc<Member>, sender: usize) -> Self {
         member.peer.hand_over();
-        let (geometry, path) = (&member.channel.geometry, member.channel.segment.place().path());
+        let (geometry, path) = (&member.channel.rings().geometry, member.channel.segment.place().path());
         Self { offset: geometry.ring(geometry.rings_of(sender).start) as u64, path, member }
     }
 
@@ -45,7 +45,7 @@ impl ExternalLane {
 
     /// The length of the lane's data and Agrona's trailer.
     pub fn bytes(&self) -> usize {
-        self.member.channel.geometry.capacity + ROOM
+        self.member.channel.rings().geometry.capacity + ROOM
     }
 
     /// Closes the place. The other program must have finished with the lane.

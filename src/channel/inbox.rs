@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::member::Member;
-use crate::protocol::broadcast::CopyingReceiver;
+use crate::protocol::broadcast::{CopyingReceiver, Joined};
 use crate::protocol::spsc::{Reader, Record};
-use crate::segment::{Role, Watch};
+use crate::segment::{Role, SlotToken, Watch};
 use crate::wait::Poll;
-use crate::{Error, Result};
+use crate::{Error, Message, Result, Untyped};
 
 pub(super) struct Inbox {
     pub readers: Vec<Reader>,
@@ -21,37 +21,122 @@ pub(super) struct Inbox {
     slots: Vec<usize>,
     /// A lossy receiver's, which feeds the one reader.
     pub copier: Option<Box<CopyingReceiver>>,
+    /// A broadcast's receiver has no reader until a sender has come, with the capacity and its choice of receivers.
+    joined: Option<Joined>,
+    is_refused: bool,
     pub watch: Watch,
     pub member: Arc<Member>,
 }
 
 impl Inbox {
-    pub fn of_lanes(member: Arc<Member>) -> Result<Self> {
-        let (watch, reader_of) =
-            (member.channel.watch_senders()?, vec![None; member.channel.geometry.senders]);
-        let readers = Vec::with_capacity(reader_of.len());
-        let mut inbox = Self {
-            readers,
+    fn new(member: Arc<Member>, watch: Watch, lanes: usize) -> Self {
+        Self {
+            readers: Vec::with_capacity(lanes.max(1)),
             current: 0,
             polled: 0,
-            reader_of,
+            reader_of: vec![None; lanes],
             slots: Vec::new(),
             copier: None,
+            joined: None,
+            is_refused: false,
             watch,
             member,
-        };
-        inbox.open_new_lanes()?;
-        Ok(inbox)
+        }
     }
 
-    pub fn of_one(
-        member: Arc<Member>,
-        watch: Watch,
-        reader: Reader,
-        copier: Option<CopyingReceiver>,
-    ) -> Self {
-        let (reader_of, slots, copier) = (Vec::new(), Vec::new(), copier.map(Box::new));
-        Self { readers: vec![reader], current: 0, polled: 0, reader_of, slots, copier, watch, member }
+    pub fn of_lanes(member: Arc<Member>) -> Result<Self> {
+        let (watch, lanes) = (member.channel.watch_senders()?, member.channel.geometry.senders);
+        let mut inbox = Self::new(member, watch, lanes);
+        inbox.open_new_lanes().map(|()| inbox)
+    }
+
+    pub fn of_replies(member: Arc<Member>, watch: Watch, reader: Reader) -> Self {
+        let mut inbox = Self::new(member, watch, 0);
+        inbox.readers.push(reader);
+        inbox
+    }
+
+    pub fn of_broadcast(member: Arc<Member>, watch: Watch, joined: Joined) -> Result<Self> {
+        let mut inbox = Self::new(member, watch, 0);
+        inbox.joined = Some(joined);
+        inbox.watch.refresh();
+        inbox.open_new_lanes().map(|()| inbox)
+    }
+
+    #[cold]
+    fn open_broadcast(&mut self) -> Result<()> {
+        let channel = &self.member.channel;
+        channel.prepare_rings(channel.geometry.sender_slots().start)?;
+        let ring = channel.broadcast_ring();
+        let private =
+            || SlotToken::private(CopyingReceiver::private_bytes(channel.rings().geometry.capacity));
+        let private =
+            self.joined.as_ref().is_some_and(|joined| !joined.is_lossless()).then(private).transpose();
+        let private = private.map_err(|cause| Error::io("map a private ring", cause))?;
+        let Some(joined) = self.joined.take() else { return Ok(()) };
+        let reader = match private {
+            None => ring.reader(joined),
+            Some(private) => {
+                private.1.prefault();
+                CopyingReceiver::new(ring, joined, private).map(|(copier, reader)| {
+                    self.copier = Some(Box::new(copier));
+                    Some(reader)
+                })
+            }
+        };
+        self.readers.extend(reader.map_err(|damage| channel.damaged(damage))?);
+        self.is_refused = self.readers.is_empty();
+        self.check_admitted()
+    }
+
+    fn check_admitted(&self) -> Result<()> {
+        if !self.is_refused {
+            return Ok(());
+        }
+        let place = self.member.channel.segment.place();
+        Err(Error::mismatch(format!(
+            "the sender of {place} admits only lossy receivers\n  open it with the option `lossy`"
+        )))
+    }
+
+    /// Drops all that is unread but each sender's newest message. Returns how many that was.
+    pub fn skip_to_latest(&mut self) -> Result<u64> {
+        self.watch.refresh();
+        self.open_new_lanes()?;
+        let skip = |reader| match &mut self.copier {
+            Some(copier) => copier.skip_to_latest(reader),
+            None => Reader::skip_all_but(reader, 1),
+        };
+        self.readers
+            .iter_mut()
+            .map(skip)
+            .sum::<Result<u64, _>>()
+            .map_err(|damage| self.member.channel.damaged(damage))
+    }
+
+    #[inline(always)]
+    pub fn reader(&self) -> &Reader {
+        &self.readers[self.current]
+    }
+
+    /// Fails unless `record` has `T`'s id, and the channel knows that as `T`.
+    #[inline(always)]
+    pub fn check_type<T: Message + ?Sized>(&self, record: Record) -> Result<()> {
+        match T::TYPE.id {
+            Untyped::ID => Ok(()),
+            id if id == record.type_id() => self.member.types.check(&T::TYPE),
+            _ => Err(self.wrong_type::<T>(record)),
+        }
+    }
+
+    /// The current reader's next record, if it has the size and alignment of a `T`.
+    #[inline(always)]
+    pub fn view<T: Message + ?Sized>(&self, record: Record) -> Result<&T> {
+        self.reader().view(record).ok_or_else(|| self.wrong_type::<T>(record))
+    }
+
+    fn wrong_type<T: Message + ?Sized>(&self, record: Record) -> Error {
+        self.member.types.wrong_type(&T::TYPE, record.type_id(), record.payload_bytes())
     }
 
     /// The slot of the sender whose lane has the turn.
@@ -70,6 +155,9 @@ impl Inbox {
     }
 
     fn open_new_lanes(&mut self) -> Result<()> {
+        if self.joined.is_some() && self.watch.states().next().is_some() {
+            return self.open_broadcast();
+        }
         let channel = &self.member.channel;
         if self.reader_of.is_empty() {
             return Ok(());
@@ -77,8 +165,8 @@ impl Inbox {
         for (slot, _) in self.watch.states() {
             let index = slot - channel.geometry.sender_slots().start;
             if self.reader_of[index].is_none() {
-                // The first lane was prepared on attaching, so that the first message finds it mapped.
-                if index > 0 {
+                // The first lane was prepared on attaching, if it was there.
+                if index > 0 || channel.geometry.grows {
                     channel.prepare_rings(slot)?;
                 }
                 let reader = channel.lane(slot).reader(self.member.peer.token());
@@ -144,6 +232,7 @@ impl Inbox {
         // The rings are read after the scan, so a sender's messages all come before its end.
         let found = self.next_turn()?;
         if found.is_none() {
+            self.check_admitted()?;
             self.watch.report()?;
             match (self.member.channel.options.keep_open, self.member.other_role()) {
                 (false, Role::Server) => self.watch.require_peer()?,

@@ -2,7 +2,7 @@
 //! the most receivers.
 //!
 //! ```text
-//!  | control: 4,096 | a broadcast's cursors | ring 0 | ring 1 | ...
+//!  | control: 4,096 | a broadcast's cursors | ring 0 | ring 1 | ... | the appendix |
 //!
 //!  a ring:  | data: the capacity | trailer: 4,096 | a work queue's task states: capacity / 8 |
 //! ```
@@ -10,12 +10,15 @@
 //! Sender `n` has ring `n`. A service's client `n` has ring `2n` for requests and `2n + 1` for
 //! replies. Rings start at multiples of 4,096, or of 2 MiB if they are that large, for huge pages.
 //! A ring is a hole in the file until its first sender comes.
+//!
+//! A receiver that names no capacity makes a file that *grows*: it has no rings, and zero for that parameter. The first
+//! peer that needs a capacity puts one in the control page, and the rings then follow the appendix.
 
 use std::ops::Range;
 
 use crate::protocol::broadcast::layout as broadcast;
 use crate::protocol::spsc::layout::{MAX_CAPACITY, MIN_CAPACITY};
-use crate::segment::layout::{Header, PAGE_BYTES, Parameters, body_offset};
+use crate::segment::layout::{Appendix, Header, PAGE_BYTES, Parameters, body_offset};
 use crate::segment::{Kind, Role};
 use crate::sys::HUGE_PAGE_BYTES;
 
@@ -26,6 +29,14 @@ pub(crate) const MAX_PEERS: usize = 1024;
 pub(crate) const MESSAGE_EVENT: usize = 0;
 /// In the control page: how many messages of a work queue have been given back.
 pub(crate) const RETURNS: usize = 128;
+/// In the control page of a file that grows: the capacity, or zero until someone swaps one in.
+pub(crate) const CAPACITY: usize = 256;
+/// In the control page, from version 2: one once any peer has asked for a service to be at-most-once.
+pub(crate) const AT_MOST_ONCE: usize = 264;
+/// In the trailer of a lane of requests, from version 2: its [gate](crate::protocol::requests).
+pub(crate) const GATE: usize = 1024;
+/// In the trailer of a sender's lane, from version 2: when its last sender came, in monotonic nanoseconds.
+pub(crate) const ATTACHED_NS: usize = 1152;
 /// In the trailer of a lane of replies: where the client sleeps.
 pub(crate) const REPLY_EVENT: usize = 1024;
 /// There too: requests with a lower id came from an earlier client.
@@ -34,16 +45,21 @@ pub(crate) const FIRST_REQUEST: usize = 1032;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub kind: Kind,
+    /// Zero in a file that grows, until it is known.
     pub capacity: usize,
     pub senders: usize,
     pub receivers: usize,
+    pub has_appendix: bool,
+    pub grows: bool,
 }
 
 impl Geometry {
     /// The geometry that a header describes, if it is a possible one and fits the file.
     pub fn of(header: &Header) -> Option<Self> {
         let [capacity, senders, receivers] = [0, 1, 2].map(|index| header.parameters[index] as usize);
-        let geometry = Self { kind: Kind::from_code(header.kind)?, capacity, senders, receivers };
+        let (has_appendix, grows) = (header.appendix().is_some(), header.grows());
+        let geometry =
+            Self { kind: Kind::from_code(header.kind)?, capacity, senders, receivers, has_appendix, grows };
         let shape_fits = match geometry.kind {
             Kind::Queue | Kind::Service => receivers == 1,
             Kind::Broadcast => senders == 1,
@@ -51,11 +67,15 @@ impl Geometry {
             _ => false,
         };
         let is_valid = shape_fits
-            && capacity.is_power_of_two()
-            && (MIN_CAPACITY..=MAX_CAPACITY).contains(&capacity)
+            && if grows { capacity == 0 } else { is_capacity(capacity) }
             && [senders, receivers].iter().all(|peers| (1..=MAX_PEERS).contains(peers))
             && (geometry.slots(), geometry.bytes() as u64) == (header.slots(), header.bytes);
         is_valid.then_some(geometry)
+    }
+
+    /// That of a file that has grown, if `capacity` is a possible one.
+    pub fn with_capacity(&self, capacity: usize) -> Option<Self> {
+        is_capacity(capacity).then_some(Self { capacity, ..*self })
     }
 
     pub fn parameters(&self) -> Parameters {
@@ -109,8 +129,8 @@ impl Geometry {
 
     pub fn ring(&self, index: usize) -> usize {
         let align = if self.capacity >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { PAGE_BYTES };
-        let (cursors, bytes) = self.broadcast_control();
-        (cursors + bytes).next_multiple_of(align) + index * self.ring_bytes().next_multiple_of(align)
+        let start = if self.grows { self.bytes() } else { self.control_end() };
+        start.next_multiple_of(align) + index * self.ring_bytes().next_multiple_of(align)
     }
 
     /// The offset and size of a work queue's task states for a ring.
@@ -118,7 +138,22 @@ impl Geometry {
         (self.ring(index) + self.capacity + PAGE_BYTES, self.capacity / 8)
     }
 
-    pub fn bytes(&self) -> usize {
+    pub fn control_end(&self) -> usize {
+        let (cursors, bytes) = self.broadcast_control();
+        cursors + bytes
+    }
+
+    pub fn rings_end(&self) -> usize {
         self.ring(self.senders * self.rings_per_sender() - 1) + self.ring_bytes()
     }
+
+    /// The file's length when it is made.
+    pub fn bytes(&self) -> usize {
+        let end = if self.grows { self.control_end() } else { self.rings_end() };
+        if self.has_appendix { end.next_multiple_of(PAGE_BYTES) + Appendix::bytes(self.slots()) } else { end }
+    }
+}
+
+fn is_capacity(bytes: usize) -> bool {
+    bytes.is_power_of_two() && (MIN_CAPACITY..=MAX_CAPACITY).contains(&bytes)
 }

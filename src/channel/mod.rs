@@ -3,12 +3,13 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 #[cfg(feature = "binding")]
-mod binding;
+pub(crate) mod binding;
 mod broadcast;
 mod claim;
 mod client;
 mod downstream;
 mod external;
+mod forward;
 mod inbox;
 pub(crate) mod layout;
 mod member;
@@ -19,6 +20,7 @@ mod reactor;
 mod received;
 mod receiver;
 mod request;
+mod rings;
 mod select;
 mod selector;
 mod sender;
@@ -34,10 +36,11 @@ pub use broadcast::Broadcast;
 pub use claim::{Claim, FrameClaim, OwnedClaim};
 pub use client::Client;
 pub use external::ExternalLane;
+pub use forward::Opaque;
 pub use queue::Queue;
 pub use received::{Kept, Received};
 pub use receiver::Receiver;
-pub use request::RequestId;
+pub use request::{CallError, RequestId};
 pub use select::{Selectable, select};
 pub use selector::Selector;
 pub use sender::Sender;

@@ -1,6 +1,7 @@
 //! The options that every kind of channel has.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
@@ -30,6 +31,8 @@ pub(super) struct Options {
     pub manual_release: bool,
     pub lock_memory: bool,
     pub group_access: bool,
+    pub skips_other_types: bool,
+    pub attach_timeout: Option<Duration>,
 }
 
 impl Options {
@@ -69,6 +72,8 @@ impl Options {
             capacity: capacity.next_power_of_two().max(MIN_CAPACITY),
             senders: peers(self.senders, kind == Kind::Broadcast)?,
             receivers: peers(self.receivers, matches!(kind, Kind::Queue | Kind::Service))?,
+            has_appendix: true,
+            grows: false,
         })
     }
 
@@ -102,7 +107,8 @@ macro_rules! option_methods {
         }
 
         /// The bytes in each ring, rounded up to a power of two from 4 KiB to 1 GiB. The largest
-        /// message is 128 bytes smaller. The default is the existing channel's, or 1 MiB.
+        /// message is 128 bytes smaller. The default is the existing channel's, or 1 MiB. A receiver that comes
+        /// first and names none leaves the choice to the first sender.
         pub fn capacity(mut self, bytes: usize) -> Self {
             self.options.capacity = Some(bytes);
             self
@@ -125,6 +131,20 @@ macro_rules! option_methods {
         /// [`Error::Closed`](crate::Error::Closed). Each death is still reported, once.
         pub fn keep_open(mut self, yes: bool) -> Self {
             self.options.keep_open = yes;
+            self
+        }
+
+        /// If every place for its role is taken, waits this long for one, and then fails with
+        /// [`Error::TimedOut`](crate::Error::TimedOut). The place of a peer that is dying is always waited for.
+        pub fn attach_timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.options.attach_timeout = Some(timeout);
+            self
+        }
+
+        /// Makes a receiver or a server drop each message of another type than the one that it asks for, instead of failing
+        /// with [`Error::WrongType`](crate::Error::WrongType). A work queue's receiver leaves it to the others.
+        pub fn skip_other_types(mut self, yes: bool) -> Self {
+            self.options.skips_other_types = yes;
             self
         }
 

@@ -1,6 +1,5 @@
 //! The queue: many senders, one receiver.
 
-use super::inbox::Inbox;
 use super::member::Channel;
 use super::options::{Options, option_methods};
 use super::{ExternalLane, Receiver, Sender};
@@ -57,9 +56,7 @@ impl Queue {
 
     /// Attaches the receiver. It goes on from the first message that no earlier one released.
     pub fn receiver(&self) -> Result<Receiver> {
-        let (member, ()) = Channel::open(&self.options, Kind::Queue)?.join_receivers(|_, _| Ok(()))?;
-        let event = member.channel.message_event();
-        Ok(Receiver::new(Inbox::of_lanes(member)?, event))
+        Receiver::of_lanes(Channel::open_to_receive(&self.options, Kind::Queue)?)
     }
 
     /// Keeps a sender's place and lane for a Java or C program.
@@ -71,7 +68,9 @@ impl Queue {
 
     /// Keeps the receiver's place for a Java or C program. That reads one lane, so the queue has one sender.
     pub fn external_receiver(&self) -> Result<ExternalLane> {
-        let member = self.clone().max_senders(1).receiver()?.inbox.member;
+        let member = Receiver::of_lanes(Channel::open(&self.clone().max_senders(1).options, Kind::Queue)?)?
+            .inbox
+            .member;
         let slot = member.channel.geometry.sender_slots().start;
         Ok(ExternalLane::new(member, slot))
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::Received;
 use super::inbox::Inbox;
+use super::member::Channel;
 use super::select::{Parts, Selectable, sealed::Source};
 use super::stall;
 #[cfg(doc)]
@@ -12,7 +13,7 @@ use crate::message::MessageType;
 use crate::message::record::Header;
 use crate::protocol::spsc::{Reader, Record};
 use crate::segment::{Awaited, Types};
-use crate::wait::{Canceller, Deadline, EventCount, Poll, Waiter, spin};
+use crate::wait::{Canceller, Deadline, EventCount, Poll, Waiter, expect_no_notification, spin};
 use crate::{Message, PeerInfo, Result, Untyped};
 
 /// Receives from a [`Queue`](crate::Queue) or a [`Broadcast`](crate::Broadcast), in place.
@@ -40,6 +41,7 @@ pub struct Receiver {
     pub(super) waiter: Waiter,
     /// Whether the last batch ended for want of messages.
     has_caught_up: bool,
+    pub(super) skips_other_types: bool,
 }
 
 /// The next record of `reader`, if it is ready and is a `T`.
@@ -53,13 +55,20 @@ fn peek<T: Message + ?Sized>(reader: &Reader) -> Option<Record> {
 
 impl Receiver {
     pub(super) fn new(inbox: Inbox, event: EventCount) -> Self {
-        let channel = &inbox.member.channel;
         Self {
-            types: channel.segment.types(),
+            types: inbox.member.types.clone(),
             waiter: inbox.member.waiter(event, Awaited::Message),
             has_caught_up: false,
+            skips_other_types: inbox.member.channel.options.skips_other_types,
             inbox,
         }
+    }
+
+    /// Attaches the one receiver of all the senders' lanes.
+    pub(super) fn of_lanes(channel: Channel) -> Result<Self> {
+        let (member, ()) = channel.join_receivers(|_, _| Ok(()))?;
+        let event = member.channel.message_event();
+        Ok(Self::new(Inbox::of_lanes(member)?, event))
     }
 
     /// Waits for the next message. Its space is freed when the result is dropped.
@@ -116,6 +125,22 @@ impl Receiver {
         }
     }
 
+    /// Drops all that is unread but the newest message of each sender, for a receiver that shows only the present. Returns how
+    /// many it dropped, which do not count as [`missed`](Self::missed).
+    ///
+    /// ```
+    /// let prices = ringshard::Broadcast::named("doc-latest").lossy_only(true);
+    /// let (mut feed, mut display) = (prices.sender()?, prices.receiver()?);
+    /// (1..=100_u64).try_for_each(|price| feed.send(&price))?;
+    /// assert_eq!(display.skip_to_latest()?, 99);
+    /// assert_eq!(*display.recv::<u64>()?, 100);
+    /// # Ok::<(), ringshard::Error>(())
+    /// ```
+    pub fn skip_to_latest(&mut self) -> Result<u64> {
+        self.waiter.admit(Deadline::Now)?;
+        self.inbox.skip_to_latest()
+    }
+
     /// How many messages a [lossy](crate::Broadcast::lossy) receiver has missed so far. It goes up just
     /// before the first message after a gap is received.
     pub fn missed(&self) -> u64 {
@@ -135,6 +160,12 @@ impl Receiver {
     #[inline(always)]
     pub(super) fn receive<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<Received<'_, T>> {
         let record = self.next::<T>(deadline)?;
+        self.take(record)
+    }
+
+    /// The current reader's next record, which has `T`'s id.
+    #[inline(always)]
+    pub(super) fn take<T: Message + ?Sized>(&mut self, record: Record) -> Result<Received<'_, T>> {
         let Inbox { readers, current, member, .. } = &mut self.inbox;
         match readers[*current].take(record) {
             Some(taken) => Ok(Received { taken, member, types: &self.types }),
@@ -207,10 +238,67 @@ impl Receiver {
         }
     }
 
+    /// The next record that `is_wanted`. It gets each with its reader the current one, and those that it refuses are dropped.
+    #[inline]
+    pub(super) fn next_wanted(
+        &mut self,
+        deadline: Deadline,
+        mut is_wanted: impl FnMut(&Inbox, Record) -> Result<bool>,
+    ) -> Result<Record> {
+        // A lap of the default ring. Unwanted records may never end.
+        const MAX_DROPPED: usize = 1 << 16;
+        let mut started = None;
+        loop {
+            for _ in 0..MAX_DROPPED {
+                let record = match self.inbox.readers.get(self.inbox.current).and_then(Reader::peek) {
+                    Some(record) => record,
+                    None => self.next::<Untyped>(deadline.left(&mut started))?,
+                };
+                if is_wanted(&self.inbox, record)? {
+                    return Ok(record);
+                }
+                let reader = &mut self.inbox.readers[self.inbox.current];
+                reader.pass(record);
+                reader.release();
+                if !reader.is_ready() && deadline.has_passed(started) {
+                    return self.give_up(deadline);
+                }
+            }
+            if deadline.left(&mut started).timeout().is_zero() {
+                return self.give_up(deadline);
+            }
+            self.waiter.admit(deadline)?;
+        }
+    }
+
+    #[cold]
+    fn give_up(&mut self, deadline: Deadline) -> Result<Record> {
+        // This arms the descriptor, whose timer brings the caller back.
+        self.waiter.until(Deadline::Now, |_| {
+            expect_no_notification();
+            Ok(None::<()>)
+        })?;
+        Err(stall::no_message(&self.inbox.member, &self.inbox.watch, 0, deadline))
+    }
+
+    #[inline(never)]
+    fn skip_to(&mut self, wanted: &MessageType, deadline: Deadline) -> Result<bool> {
+        let bytes =
+            self.next_wanted(deadline, |_, record| Ok(record.type_id() == wanted.id))?.payload_bytes();
+        if wanted.exact_size.is_none_or(|size| size == bytes) {
+            Ok(true)
+        } else {
+            Err(self.types.wrong_type(wanted, wanted.id, bytes))
+        }
+    }
+
     /// Returns true once there is a record to peek at. If the caller `can_spin` on the one lane, and should, it returns false.
     #[inline(never)]
     fn await_message(&mut self, wanted: &MessageType, deadline: Deadline, can_spin: bool) -> Result<bool> {
-        let Self { inbox, waiter, types, has_caught_up } = self;
+        if self.skips_other_types && wanted.id != Untyped::ID {
+            return self.skip_to(wanted, deadline);
+        }
+        let Self { inbox, waiter, types, has_caught_up, .. } = self;
         waiter.admit(deadline)?;
         if !std::mem::take(has_caught_up)
             && inbox.readers.get(inbox.current).is_some_and(Reader::is_ready)

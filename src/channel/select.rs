@@ -58,7 +58,8 @@ pub trait Selectable: sealed::Source {
     }
 
     /// Whether `try_recv` has a message or an error other than [`Error::Empty`] to give. If not, the
-    /// descriptor is armed. On a work queue another receiver may still be quicker.
+    /// descriptor is armed. There may be nothing all the same: another receiver of a work queue may be quicker, a
+    /// request may be withdrawn, and a message may be of a type that is skipped.
     fn is_ready(&mut self) -> bool {
         is_ready(self, false)
     }

@@ -11,7 +11,7 @@ use super::downstream::Downstream;
 use super::member::{Channel, Member};
 use super::{Claim, FrameClaim, OwnedClaim, stall};
 use crate::message::{FrameBuilder, MessageType};
-use crate::protocol::spsc::{Damage, Reserved, Writer};
+use crate::protocol::spsc::{Reserved, Writer};
 use crate::wait::{Canceller, Deadline, Waiter};
 
 use crate::protocol::broadcast::AnyFlow;
@@ -39,21 +39,28 @@ use crate::{Error, Frame, Framer, Message, PeerInfo, Result, Untyped};
 /// ```
 pub struct Sender {
     pub(super) writer: Writer<AnyFlow>,
-    types: Types,
+    pub(super) types: Types,
     /// The key of a type that is registered and needs no padding, so that sending it checks neither.
-    plain_type: u64,
+    pub(super) plain_type: u64,
+    /// The key and the alignment of each type that it has forwarded.
+    pub(super) forwarded: Vec<(u64, usize)>,
     pub(super) waiter: Waiter,
     pub(super) downstream: Downstream,
 }
 
 impl Sender {
     pub(super) fn on_lane(channel: Channel) -> Result<Self> {
-        Self::new(channel, |channel, token| channel.lane(token.slot()).writer(token, channel.message_event()))
+        Self::new(channel, |channel, token| {
+            channel
+                .lane(token.slot())
+                .writer(token, channel.message_event())
+                .map_err(|damage| channel.damaged(damage))
+        })
     }
 
     pub(super) fn new(
         channel: Channel,
-        writer: impl FnOnce(&Channel, &SlotToken) -> Result<Writer<AnyFlow>, Damage>,
+        writer: impl FnOnce(&Channel, &SlotToken) -> Result<Writer<AnyFlow>>,
     ) -> Result<Self> {
         let watch = channel.watch_receivers()?;
         let (member, writer) = channel.join_senders(writer)?;
@@ -63,12 +70,13 @@ impl Sender {
     pub(super) fn assemble(member: Arc<Member>, watch: Watch, writer: Writer<AnyFlow>) -> Self {
         let channel = &member.channel;
         let (types, waiter) =
-            (channel.segment.types(), member.waiter(writer.room_event().clone(), Awaited::Room));
+            (member.types.clone(), member.waiter(writer.room_event().clone(), Awaited::Room));
         let writer = writer.aligned(channel.options.align.unwrap_or(1));
         Self {
             writer,
             types,
             plain_type: 0,
+            forwarded: Vec::new(),
             waiter,
             downstream: Downstream { watch, member, answering: None },
         }

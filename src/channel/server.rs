@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::inbox::Inbox;
+use super::layout::AT_MOST_ONCE;
 use super::member::{Channel, Member};
 use super::request::ReplyTo;
 use super::select::{Parts, Selectable, sealed::Source};
 use super::{Received, Receiver, Sender};
+use crate::protocol::requests::Gate;
+use crate::protocol::spsc::Record;
 use crate::segment::{Since, Watch};
-use crate::sys::Word;
+use crate::sys::{Word, clock};
 use crate::wait::{Canceller, Deadline};
-use crate::{Error, Message, PeerInfo, Result};
+use crate::{Error, Message, PeerInfo, Result, Untyped};
 
 /// Receives the requests of a [`Service`](crate::Service) in place, fairly between clients.
 ///
@@ -32,6 +34,9 @@ use crate::{Error, Message, PeerInfo, Result};
 pub struct Server {
     requests: Receiver,
     replies: Replies,
+    /// For each slot, once it has had a request: its gate, and the last request that an earlier server took.
+    gates: Vec<Option<(Option<Gate>, u64)>>,
+    at_most_once: Word,
 }
 
 struct Replies {
@@ -46,7 +51,8 @@ impl Replies {
     #[cold]
     fn open(&self, slot: usize) -> Result<(Sender, Word)> {
         let channel = &self.member.channel;
-        let writer = channel.reply_lane(slot).writer(self.member.peer.token(), channel.reply_event(slot));
+        let writer =
+            channel.rings().reply_lane(slot).writer(self.member.peer.token(), channel.reply_event(slot));
         let client = Watch::new(&channel.segment, slot..slot + 1, Since::Now)?;
         let mut sender =
             Sender::assemble(self.member.clone(), client, writer.map_err(|damage| channel.damaged(damage))?);
@@ -57,13 +63,21 @@ impl Replies {
 
 impl Server {
     pub(super) fn new(channel: Channel) -> Result<Self> {
-        let (member, ()) = channel.join_receivers(|_, _| Ok(()))?;
-        let requests = Receiver::new(Inbox::of_lanes(member.clone())?, member.channel.message_event());
-        let lanes = (0..member.channel.geometry.slots()).map(|_| None).collect();
-        Ok(Self { replies: Replies { lanes, canceller: requests.canceller(), member }, requests })
+        let requests = Receiver::of_lanes(channel)?;
+        let member = requests.inbox.member.clone();
+        let (slots, at_most_once) =
+            (0..member.channel.geometry.slots(), member.channel.control_word(AT_MOST_ONCE));
+        let (lanes, gates) = slots.map(|_| (None, None)).unzip();
+        Ok(Self {
+            replies: Replies { lanes, canceller: requests.canceller(), member },
+            requests,
+            gates,
+            at_most_once,
+        })
     }
 
-    /// Waits for the next request. Its space is freed when it is dropped.
+    /// Waits for the next request that has not expired or been withdrawn. Its space is freed when it is dropped; if this process
+    /// dies first, the next server gets it [again](Caller::is_redelivered).
     #[inline]
     pub fn recv<T: Message + ?Sized>(&mut self) -> Result<(Received<'_, T>, Replier<'_>)> {
         self.receive(Deadline::Never)
@@ -101,10 +115,58 @@ impl Server {
 
     #[inline]
     fn receive<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<(Received<'_, T>, Replier<'_>)> {
-        let request = self.requests.next::<T>(deadline)?.end();
-        let service = self.replies.member.channel.segment.header().id;
-        let caller = Caller { service, slot: self.requests.inbox.current_slot(), request };
-        Ok((self.requests.receive(deadline)?, Replier { replies: &mut self.replies, caller }))
+        let next = self.next::<T>(deadline)?;
+        self.take(next)
+    }
+
+    /// Hands out what [`next`](Self::next) has just given.
+    #[inline]
+    pub(super) fn take<T: Message + ?Sized>(
+        &mut self,
+        (request, caller): (Record, Caller),
+    ) -> Result<(Received<'_, T>, Replier<'_>)> {
+        Ok((self.requests.take(request)?, Replier { replies: &mut self.replies, caller }))
+    }
+
+    /// Wins the next request from its client.
+    #[inline]
+    pub(super) fn next<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<(Record, Caller)> {
+        self.next_unless::<T>(deadline, |_| false)
+    }
+
+    /// The requests of a type that `is_skipped` are dropped, and count as not served.
+    #[inline]
+    pub(super) fn next_unless<T: Message + ?Sized>(
+        &mut self,
+        deadline: Deadline,
+        is_skipped: impl Fn(i32) -> bool,
+    ) -> Result<(Record, Caller)> {
+        let Self { requests, replies, gates, at_most_once } = self;
+        if T::TYPE.id != Untyped::ID {
+            replies.member.types.check(&T::TYPE)?;
+        }
+        let (skips_other_types, mut is_redelivered) = (requests.skips_other_types, false);
+        let request = requests.next_wanted(deadline, |inbox, request| {
+            let slot = inbox.current_slot();
+            let (gate, inherited) = gates[slot].get_or_insert_with(|| {
+                let gate = inbox.member.channel.gate(slot);
+                let inherited = gate.as_ref().map_or(0, Gate::last_taken);
+                (gate, inherited)
+            });
+            is_redelivered = request.end() <= *inherited;
+            let has_expired = |expiry_ns| clock::monotonic().as_nanos() >= u128::from(expiry_ns);
+            if is_redelivered && at_most_once.load(Relaxed) != 0
+                || inbox.reader().footer(request).is_some_and(has_expired)
+                || skips_other_types && ![Untyped::ID, request.type_id()].contains(&T::TYPE.id)
+                || is_skipped(request.type_id())
+            {
+                return Ok(false);
+            }
+            inbox.check_type::<T>(request).and_then(|()| inbox.view::<T>(request))?;
+            Ok(gate.as_ref().is_none_or(|gate| gate.take(inbox.reader(), request)))
+        })?;
+        let (service, slot) = (replies.member.channel.segment.header().id, requests.inbox.current_slot());
+        Ok((request, Caller { service, slot, request: request.end(), is_redelivered }))
     }
 }
 
@@ -132,6 +194,14 @@ pub struct Caller {
     service: u64,
     slot: usize,
     request: u64,
+    is_redelivered: bool,
+}
+
+impl Caller {
+    /// Whether an earlier server took this request, and so may have carried it out. A segment of version 1 cannot tell.
+    pub fn is_redelivered(&self) -> bool {
+        self.is_redelivered
+    }
 }
 
 /// Answers one request. To answer later, keep its [`Caller`].
@@ -192,7 +262,7 @@ impl Replier<'_> {
         deadline: Deadline,
         send: impl FnOnce(&mut Sender) -> Result<()>,
     ) -> Result<()> {
-        let Self { replies, caller: Caller { service, slot, request } } = self;
+        let Self { replies, caller: Caller { service, slot, request, .. } } = self;
         if service != replies.member.channel.segment.header().id || slot >= replies.lanes.len() {
             return Err(Error::Invalid("this caller belongs to another service".into()));
         }

@@ -57,6 +57,6 @@ impl WorkQueue {
 
     /// Attaches a receiver.
     pub fn receiver(&self) -> Result<WorkReceiver> {
-        WorkReceiver::new(Channel::open(&self.options, Kind::WorkQueue)?)
+        WorkReceiver::new(Channel::open_to_receive(&self.options, Kind::WorkQueue)?)
     }
 }

@@ -12,7 +12,7 @@ use super::stall;
 use crate::protocol::claims::layout::Holder;
 use crate::protocol::claims::{Candidate, Returns, TaskGuard, TaskReader};
 use crate::segment::{Awaited, Since, Types, Watch};
-use crate::wait::{Canceller, Deadline, Poll, Waiter, expect_no_notification};
+use crate::wait::{Canceller, Deadline, EventCount, Poll, Waiter, expect_no_notification};
 
 use crate::{Error, Message, PeerInfo, Result, Untyped};
 
@@ -36,6 +36,9 @@ pub struct WorkReceiver {
     search: Search,
     types: Types,
     waiter: Waiter,
+    /// The type that was last asked for, if messages of others have been left behind.
+    left_for: Option<i32>,
+    event: EventCount,
 }
 
 struct Search {
@@ -123,9 +126,8 @@ impl Search {
 impl WorkReceiver {
     pub(super) fn new(channel: Channel) -> Result<Self> {
         let (member, ()) = channel.join_receivers(|_, _| Ok(()))?;
-        let channel = &member.channel;
-        let (types, waiter) =
-            (channel.segment.types(), member.waiter(channel.message_event(), Awaited::Message));
+        let (channel, event) = (&member.channel, member.channel.message_event());
+        let (types, waiter) = (member.types.clone(), member.waiter(event.clone(), Awaited::Message));
         let mut search = Search {
             readers: Vec::new(),
             current: 0,
@@ -137,7 +139,7 @@ impl WorkReceiver {
         };
         search.open_new_lanes()?;
         search.readers.iter_mut().for_each(|(_, reader)| reader.rewind());
-        Ok(Self { search, types, waiter })
+        Ok(Self { search, types, waiter, left_for: None, event })
     }
 
     /// Waits for a message that no live receiver holds.
@@ -186,20 +188,46 @@ impl WorkReceiver {
     }
 
     fn receive<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<Task<T>> {
-        let Self { search, types, waiter } = self;
+        let skips = self.search.member.channel.options.skips_other_types && T::TYPE.id != Untyped::ID;
+        self.receive_unless(deadline, |id| skips && id != T::TYPE.id)
+    }
+
+    /// `is_left` says which types to leave to the other receivers.
+    pub(super) fn receive_unless<T: Message + ?Sized>(
+        &mut self,
+        deadline: Deadline,
+        is_left: impl Fn(i32) -> bool,
+    ) -> Result<Task<T>> {
+        /// While other receivers take them, messages to leave may never end.
+        const MAX_LEFT: usize = 1 << 16;
+        let Self { search, types, waiter, left_for, event } = self;
         waiter.admit(deadline)?;
         if T::TYPE.id != Untyped::ID {
             types.check(&T::TYPE)?;
         }
+        if left_for.take_if(|id| *id != T::TYPE.id).is_some() {
+            search.readers.iter_mut().for_each(|(_, reader)| reader.rewind());
+        }
         let mut take = |poll| {
-            while let Some(candidate) = search.poll(poll)? {
+            let mut left = 0;
+            while let Some(candidate) = search.poll(if left == 0 { poll } else { Poll::Full })? {
                 let (id, bytes) = (candidate.record.type_id(), candidate.record.payload_bytes());
-                if T::TYPE.id != id && T::TYPE.id != Untyped::ID {
+                if is_left(id) {
+                    search.readers[search.current].1.leave(candidate);
+                    *left_for = Some(T::TYPE.id);
+                    left += 1;
+                    if left == 1 {
+                        // This receiver may have had its wake-up.
+                        event.wake_all();
+                    } else if left == MAX_LEFT {
+                        expect_no_notification();
+                        break;
+                    }
+                } else if T::TYPE.id != id && T::TYPE.id != Untyped::ID {
                     // The lane keeps its turn, so that the next call gets this message.
                     search.current = search.current.checked_sub(1).unwrap_or(search.readers.len());
                     return Err(types.wrong_type(&T::TYPE, id, bytes));
-                }
-                if let Some(guard) = search.readers[search.current].1.take(candidate) {
+                } else if let Some(guard) = search.readers[search.current].1.take(candidate) {
                     return guard.cast().map(Some).ok_or_else(|| types.wrong_type(&T::TYPE, id, bytes));
                 }
             }

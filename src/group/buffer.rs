@@ -110,7 +110,7 @@ impl Group {
             parameters,
             bytes: end,
             allocated: vec![(body_offset(0), 8), (start, end - start)],
-            durable: false,
+            flags: 0,
             group_access: self.zero_copy_buffers.group_access,
         };
         let segment = Segment::open(place.clone(), Kind::Buffer, Some(&spec), |_| false)?;

@@ -110,9 +110,9 @@ impl Group {
         let waiter = members.segment.waiter(members.event.clone(), wait);
         Self {
             steps: members.barrier(),
-            waiter: waiter.reporting(members.peer.blocked_on(), Awaited::Ranks as u64),
+            waiter: waiter.reporting(members.peer.report(Awaited::Ranks)),
             deadline: Deadline::Never,
-            types: members.segment.types(),
+            types: Types::fixed(&members.segment),
             kernels,
             chunk_bytes: members.geometry.chunk_bytes(),
             header: StepHeader::default(),

@@ -195,7 +195,7 @@ impl GroupBuilder {
             bytes: asked.bytes(),
             // Ranks that start together all make a file, and one wins. So the buffers wait until it is known which.
             allocated: vec![(asked.event(), asked.step_buffers().0 - asked.event())],
-            durable: false,
+            flags: 0,
             group_access: self.group_access,
         };
         let segment = Arc::new(Segment::open(place.clone(), Kind::Group, Some(&spec), |_| false)?);

@@ -3,12 +3,12 @@
 use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bytesize::ByteSize;
 
-use super::finding::WATCH;
-use super::{Finding, Folder, Inspector, Snapshot, crowding, stalls};
+use super::finding::{WATCH, ownership};
+use super::{Finding, Folder, Inspector, Snapshot, crowding, stalls, strangers};
 use crate::segment::Place;
 use crate::sys::file;
 use crate::sys::process::user_id;
@@ -54,7 +54,10 @@ impl Folder {
         let concerns = |finding: &Finding| {
             name.as_ref().is_none_or(|name| finding.segments.iter().any(|segment| segment == name))
         };
-        findings.extend(stalls::find(&pairs).into_iter().chain(crowding::find(&pairs)).filter(concerns));
+        let mut stalls = stalls::find(&pairs);
+        let segments = Vec::from_iter(pairs.iter().map(|[_, now]| now));
+        strangers::explain(self.path(), &segments, &mut stalls);
+        findings.extend(stalls.into_iter().chain(crowding::find(&pairs)).filter(concerns));
         Ok(findings)
     }
 
@@ -64,7 +67,7 @@ impl Folder {
         let existing = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
         if !existing.is_dir() {
             found("not-a-folder", format!("{existing:?} is not a folder"), "set RINGSHARD_DIR to a folder");
-        } else if !file::can_use(existing) {
+        } else if is_out_of_reach(existing) || !path.exists() && !file::can_use(existing) {
             let cause =
                 format!("user {} cannot read and write {existing:?}, {}", user_id(), ownership(existing));
             found("permissions", cause, "change its owner or mode, or set RINGSHARD_DIR to another folder");
@@ -103,7 +106,7 @@ impl Folder {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let (code, remedy) = match error {
             Error::Io { cause, .. } if cause.kind() == ErrorKind::NotFound => {
-                return is_named.then(|| missing(path, &name));
+                return is_named.then(|| strangers::missing(path, &name));
             }
             // `check_permissions` says more.
             Error::Io { cause, .. }
@@ -135,20 +138,19 @@ fn examine(path: &Path, checks_records: bool) -> Result<Snapshot> {
     Ok(snapshot)
 }
 
-fn ownership(path: &Path) -> String {
-    let describe = |found: std::fs::Metadata| {
-        format!("which has owner {}, group {} and mode {:o}", found.uid(), found.gid(), found.mode() & 0o7777)
-    };
-    path.metadata().map(describe).unwrap_or_default()
+/// An account that may only read another user's files is there to watch them.
+fn is_out_of_reach(path: &Path) -> bool {
+    let is_watching = file::can_read(path) && path.metadata().is_ok_and(|found| found.uid() != user_id());
+    !file::can_use(path) && !is_watching
 }
 
 fn check_permissions(path: &Path) -> Option<Finding> {
     let (metadata, name) =
         (path.metadata().ok().filter(|metadata| metadata.is_file())?, path.file_name()?.to_string_lossy());
-    let (cause, remedy) = if !file::can_use(path) {
+    let (cause, remedy) = if is_out_of_reach(path) {
         (
             format!("user {} cannot read and write {path:?}", user_id()),
-            "run as its owner, or create it with `group_access` and join its group",
+            "run as its owner, or join its group and create it with `group_access`; to watch it, RINGSHARD_GROUP_READ=1 will do",
         )
     } else if metadata.mode() & 0o002 != 0 {
         (format!("any user can write {path:?}"), "run `chmod o-rw` on it, and share it through a group")
@@ -156,49 +158,4 @@ fn check_permissions(path: &Path) -> Option<Finding> {
         return None;
     };
     Some(Finding::new("permissions", Some(&name), format!("{cause}, {}", ownership(path)), remedy))
-}
-
-/// Each user has a default folder of their own, so peers that run as different users never meet.
-fn missing(path: &Path, name: &str) -> Finding {
-    let here = path.parent().unwrap_or(path);
-    let is_default = |folder: &PathBuf| {
-        let user =
-            folder.file_name().and_then(OsStr::to_str).and_then(|name| name.strip_prefix("ringshard-"));
-        user.is_some_and(|user| user.parse::<u32>().is_ok()) && folder != here
-    };
-    let parents =
-        [Path::new("/dev/shm")].into_iter().chain(here.parent().filter(|parent| *parent != "/dev/shm"));
-    let others: Vec<_> = parents
-        .flat_map(Path::read_dir)
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(is_default)
-        .collect();
-    let absent = format!("there is no {name:?} in {here:?}");
-    let share = "run all peers as one user, or give them one RINGSHARD_DIR and `group_access`";
-    if let Some(other) = others.iter().find(|other| other.join(name).exists()) {
-        return Finding::new(
-            "other-folder",
-            Some(name),
-            format!("{absent}, but there is one in {other:?}, {}", ownership(other)),
-            share,
-        );
-    }
-    match others.iter().filter(|other| other.read_dir().is_err()).collect::<Vec<_>>()[..] {
-        [] => Finding::new(
-            "missing",
-            Some(name),
-            absent,
-            "start one of its peers, and check that RINGSHARD_DIR is the same for all",
-        ),
-        ref closed => Finding::new(
-            "missing",
-            Some(name),
-            format!(
-                "{absent}; it may be in another user's folder, which this one cannot see into: {closed:?}"
-            ),
-            share,
-        ),
-    }
 }

@@ -3,16 +3,20 @@
 use std::fmt;
 use std::str::FromStr;
 
+use half::{bf16, f16};
+use serde::Serialize;
 use zerocopy::FromBytes;
 
 use super::TypeInfo;
+use super::value::Value;
 use crate::message::Frame;
+use crate::segment::layout;
 use crate::{Error, Result};
 
 const MAX_DEPTH: usize = 16;
 const MAX_BYTES: usize = 1 << 30;
 
-/// A message's layout: a number such as `f32`, `[T;N]`, a trailing `[T]`, or fields such as
+/// A message's layout: a number such as `f32`, a `bool`, text as `[char;N]`, `[T;N]`, a trailing `[T]`, or fields such as
 /// `id:u64,price:f64`, in braces if nested. Fields are aligned as in C.
 ///
 /// ```
@@ -30,61 +34,13 @@ pub struct Fields {
 
 #[derive(Clone, Debug)]
 enum Form {
-    /// `u`, `i` or `f`.
+    /// `u`, `i` or `f`; `b` for a bfloat16, `?` for a bool, and `c` for a byte of text.
     Number(char),
     /// A slice has no length.
     List(Box<Fields>, Option<usize>),
     /// Each field with its name and offset.
     Struct(Vec<(String, usize, Fields)>),
     Frame(Box<Fields>),
-}
-
-/// A decoded payload, or a part of one. It is shown with its text escaped.
-#[derive(Clone, Debug, PartialEq)]
-enum Value {
-    /// A number, in decimal.
-    Number(String),
-    /// An array or a slice.
-    List(Vec<Value>),
-    /// Named fields.
-    Struct(Vec<(String, Value)>),
-    /// A frame.
-    Frame {
-        /// Who built it.
-        originator: u64,
-        /// Its number.
-        sequence: u64,
-        /// Each message with its counter.
-        entries: Vec<(Value, u32)>,
-    },
-}
-
-impl fmt::Display for Value {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let comma = |index| if index == 0 { "" } else { ", " };
-        match self {
-            Self::Number(number) => f.write_str(number),
-            Self::List(values) => {
-                f.write_str("[")?;
-                values
-                    .iter()
-                    .enumerate()
-                    .try_for_each(|(index, value)| write!(f, "{}{value}", comma(index)))?;
-                f.write_str("]")
-            }
-            Self::Struct(fields) => {
-                f.write_str("{")?;
-                fields.iter().enumerate().try_for_each(|(index, (name, value))| {
-                    write!(f, "{}{}: {value}", comma(index), name.escape_debug())
-                })?;
-                f.write_str("}")
-            }
-            Self::Frame { originator, sequence, entries } => {
-                write!(f, "frame {sequence} of originator {originator}, with {} entries", entries.len())?;
-                entries.iter().try_for_each(|(value, counter)| write!(f, "\n  {counter} x {value}"))
-            }
-        }
-    }
 }
 
 /// Each method consumes what it parses, and leaves the text at the fault if it returns nothing.
@@ -121,16 +77,20 @@ impl<'a> Parser<'a> {
             return Some(Fields { size, align: element.align, form: Form::List(Box::new(element), len) });
         }
         let mut ahead = Parser(self.0);
-        let (class, bits) = ahead.word().split_at_checked(1)?;
-        let size = match (class, bits) {
-            ("u" | "i", "8" | "16" | "128") | ("u" | "i" | "f", "32" | "64") => {
-                bits.parse::<usize>().ok()? / 8
-            }
-            ("u" | "i", "size") => 8,
-            _ => return None,
+        let (class, size) = match ahead.word() {
+            "bool" => ('?', 1),
+            "char" => ('c', 1),
+            "bf16" => ('b', 2),
+            word => match word.split_at_checked(1)? {
+                ("u" | "i", "size") => (word.chars().next()?, 8),
+                ("u" | "i", bits @ ("8" | "128")) | ("u" | "i" | "f", bits @ ("16" | "32" | "64")) => {
+                    (word.chars().next()?, bits.parse::<usize>().ok()? / 8)
+                }
+                _ => return None,
+            },
         };
         self.0 = ahead.0;
-        Some(Fields { form: Form::Number(class.chars().next()?), size, align: size })
+        Some(Fields { form: Form::Number(class), size, align: size })
     }
 
     fn fields(&mut self, depth: usize) -> Option<Fields> {
@@ -193,8 +153,9 @@ impl Fields {
         }
     }
 
-    /// The payload as one value or, if it is several times as long, as a list. Nothing, if it is neither.
-    pub fn decode(&self, payload: &[u8]) -> Option<impl fmt::Display + use<>> {
+    /// The payload as one value or, if it is several times as long, as a list. Nothing, if it is neither. It can be
+    /// shown, or serialized.
+    pub fn decode(&self, payload: &[u8]) -> Option<impl fmt::Display + Serialize + use<>> {
         self.any(payload)
     }
 
@@ -212,12 +173,18 @@ impl Fields {
             Form::Number(class) => {
                 let bits = bytes.iter().rfold(0_u128, |bits, &byte| bits << 8 | u128::from(byte));
                 let unused = 128 - 8 * self.size;
-                Some(Value::Number(match (class, self.size) {
-                    ('f', 4) => format!("{:?}", f32::from_bits(bits as u32)),
-                    ('f', _) => format!("{:?}", f64::from_bits(bits as u64)),
-                    ('i', _) => ((bits << unused) as i128 >> unused).to_string(),
-                    _ => bits.to_string(),
-                }))
+                Some(match (class, self.size) {
+                    ('b', _) => Value::Single(bf16::from_bits(bits as u16).to_f32()),
+                    ('f', 2) => Value::Single(f16::from_bits(bits as u16).to_f32()),
+                    ('f', 4) => Value::Single(f32::from_bits(bits as u32)),
+                    ('f', _) => Value::Double(f64::from_bits(bits as u64)),
+                    ('i', _) => Value::Signed((bits << unused) as i128 >> unused),
+                    ('?', _) if bits <= 1 => Value::Bool(bits == 1),
+                    _ => Value::Unsigned(bits),
+                })
+            }
+            Form::List(element, _) if matches!(element.form, Form::Number('c')) => {
+                Some(Value::Text(layout::text(bytes)))
             }
             Form::List(element, _) => element.many(bytes),
             Form::Struct(fields) => {
@@ -244,7 +211,13 @@ mod tests {
 
     #[test]
     fn fields_are_aligned_as_in_c() {
-        let cases: [(&str, &[u8], Option<&str>); 8] = [
+        let cases: [(&str, &[u8], Option<&str>); 10] = [
+            ("a:f16,b:bf16", &[0, 62, 192, 63], Some("{a: 1.5, b: 1.5}")),
+            (
+                "a:bool,b:bool,c:[char;4]",
+                &[1, 2, b'x', 27, 0, b'y'],
+                Some("{a: true, b: 2, c: \"x\\u{1b}\"}"),
+            ),
             ("i16", &[254, 255], Some("-2")),
             ("u16", &[1, 0, 2, 0], Some("[1, 2]")),
             ("u16", &[1, 0, 2], None),
@@ -263,8 +236,7 @@ mod tests {
     #[test]
     fn bad_layouts_are_refused() {
         let (deep, huge) = ("[".repeat(100_000), "[[u64;1000000];99999999999999999]");
-        for layout in ["", "é", "f16", "{}", ":u8", "a:u8,", "[u8;0]", "[[u8]]", "a:[u8],b:u8", &deep, huge]
-        {
+        for layout in ["", "é", "f8", "{}", ":u8", "a:u8,", "[u8;0]", "[[u8]]", "a:[u8],b:u8", &deep, huge] {
             assert!(layout.parse::<Fields>().is_err(), "{layout}");
         }
     }

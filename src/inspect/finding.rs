@@ -1,5 +1,7 @@
 //! What a diagnosis consists of.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -48,4 +50,11 @@ impl Finding {
 /// The remedy for a peer that is stopped.
 pub(super) fn resume(peer: &Peer) -> String {
     format!("continue it with `kill -CONT {}`, or end it", peer.pid)
+}
+
+pub(super) fn ownership(path: &Path) -> String {
+    let describe = |found: std::fs::Metadata| {
+        format!("which has owner {}, group {} and mode {:o}", found.uid(), found.gid(), found.mode() & 0o7777)
+    };
+    path.metadata().map(describe).unwrap_or_default()
 }

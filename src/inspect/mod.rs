@@ -23,6 +23,7 @@
 //! ```
 
 mod crowding;
+mod deadlock;
 mod doctor;
 mod fields;
 mod finding;
@@ -35,9 +36,12 @@ mod rings;
 mod site;
 mod snapshot;
 mod stalls;
+mod strangers;
 mod tables;
 mod take_snapshot;
 mod tap;
+mod value;
+mod waits;
 
 pub use fields::Fields;
 pub use finding::Finding;

@@ -5,22 +5,48 @@ use std::ops::Range;
 use super::site::Site;
 use super::{Cursor, Inspector, Peer, Ring};
 use crate::channel::layout::Geometry;
-use crate::protocol::broadcast::layout as broadcast;
+use crate::message::record::{Header, PADDING};
+use crate::protocol::broadcast::layout::{self as broadcast, Admits};
+use crate::protocol::claims::layout::{Holder, TASK_SPAN, TaskState};
 use crate::protocol::spsc::layout::{BLOCK_BYTES, cursor, lane, room};
 use crate::segment::Kind;
-use crate::{PeerState, Result};
+use crate::{Error, PeerState, Result};
 
 impl Site {
     fn cursor(&self, file: &Inspector, offset: usize, readers: Range<usize>) -> Result<Cursor> {
-        let words: [u64; 4] = file.read(offset)?;
+        let (words, head): ([u64; 5], _) = (file.read(offset)?, self.position(file, offset + cursor::HEAD)?);
+        let is_gated = || {
+            Ok::<_, Error>(file.read::<u64>(self.control + broadcast::ADMITS)? != Admits::LossyOnly as u64)
+        };
         Ok(Cursor {
             readers,
-            head: self.position(file, offset + cursor::HEAD)?,
+            head,
+            missed: words[cursor::MISSED / 8],
+            holder: self.holder(file, head)?,
             lag_bytes: 0,
             released: words[cursor::RELEASED / 8],
             kept: words[cursor::KEPT / 8],
-            is_lossless: !self.is_broadcast || words[cursor::LOSSLESS / 8] & 1 == 1,
+            is_lossless: !self.is_broadcast || words[cursor::LOSSLESS / 8] & 1 == 1 && is_gated()?,
         })
+    }
+
+    /// The slot of the receiver that has the first task from `position` on.
+    fn holder(&self, file: &Inspector, mut position: u64) -> Result<Option<usize>> {
+        let Some(task_states) = self.task_states else { return Ok(None) };
+        // One padding may end a lap, and one align the task.
+        for _ in 0..2 {
+            let header = Header(file.read(self.offset(position))?);
+            position +=
+                if header.is_ready() && header.type_id() == PADDING { header.stride() as u64 } else { 0 };
+        }
+        Ok(
+            match TaskState::unpack(
+                file.read(task_states + position as usize % self.capacity / TASK_SPAN * 8)?,
+            ) {
+                TaskState::Taken { holder, .. } => holder.map(Holder::slot),
+                TaskState::Done(_) => None,
+            },
+        )
     }
 }
 

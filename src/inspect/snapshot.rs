@@ -1,11 +1,16 @@
 //! What a segment held at one moment. The [module](super) has an example.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::PathBuf;
 
 use serde::{Serialize, Serializer};
 
 use crate::PeerState;
+
+/// The roles at the two ends of a channel.
+pub(super) const SENDING: [&str; 2] = ["sender", "client"];
+pub(super) const RECEIVING: [&str; 2] = ["receiver", "server"];
 
 fn as_text<S: Serializer>(value: &impl ToString, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&value.to_string())
@@ -42,6 +47,8 @@ pub struct Snapshot {
     pub is_persistent: bool,
     /// The peers that are attached, or died there.
     pub peers: Vec<Peer>,
+    /// How many peers have died since it was created.
+    pub deaths: u64,
     /// The message types that have been used on it.
     pub types: Vec<TypeInfo>,
     /// A channel's rings.
@@ -52,6 +59,9 @@ pub struct Snapshot {
     pub ranks: Vec<Rank>,
     /// The items of a Python `Queue`.
     pub spool: Option<Spool>,
+    /// The roles of the peers that were last in each slot.
+    #[serde(skip)]
+    pub(super) roles_seen: BTreeSet<String>,
 }
 
 /// The items of a Python `Queue`.
@@ -62,6 +72,8 @@ pub struct Spool {
     pub sent: u64,
     /// How many of those nobody has got yet.
     pub waiting: u64,
+    /// The bytes of those. A kill may leave it off by one item, and in version 1 it is zero.
+    pub waiting_bytes: u64,
     /// Its `maxsize`, if it has one.
     pub max_items: Option<u64>,
 }
@@ -70,7 +82,12 @@ impl Snapshot {
     /// The bytes that some receiver has yet to release, or some shard to apply.
     pub fn backlog_bytes(&self) -> u64 {
         let pushes = self.served().into_iter().flat_map(|served| &served.shards).map(|shard| shard.lag_bytes);
-        self.rings.iter().map(Ring::fill_bytes).chain(pushes).sum()
+        self.rings
+            .iter()
+            .map(Ring::fill_bytes)
+            .chain(pushes)
+            .chain(self.spool.as_ref().map(|spool| spool.waiting_bytes))
+            .fold(0, u64::saturating_add)
     }
 
     /// A served table's shards and workers.
@@ -86,6 +103,19 @@ impl Snapshot {
     /// How many peers are dead.
     pub fn dead_peers(&self) -> usize {
         self.peers.iter().filter(|peer| peer.state == PeerState::Dead).count()
+    }
+
+    pub(super) fn in_slots(&self, slots: &Range<usize>) -> Vec<&Peer> {
+        self.peers.iter().filter(|peer| slots.contains(&peer.slot)).collect()
+    }
+
+    /// Whether a peer in one of these roles has ever been attached.
+    pub(super) fn has_had(&self, roles: [&'static str; 2]) -> bool {
+        roles.iter().any(|role| self.roles_seen.contains(*role))
+    }
+
+    pub(super) fn in_roles(&self, roles: [&'static str; 2]) -> impl Iterator<Item = &Peer> {
+        self.peers.iter().filter(move |peer| roles.contains(&peer.role.as_str()))
     }
 
     /// The peer in `slot`.
@@ -111,6 +141,10 @@ pub struct Peer {
     pub state: PeerState,
     /// What it is blocked on in this segment: `message`, `room`, `ranks` or `shards`.
     pub awaits: Option<&'static str>,
+    /// How long it and its predecessors in the slot have waited in blocking calls. In version 1 it is zero.
+    pub blocked_s: f64,
+    #[serde(skip)]
+    pub(super) wait_flags: u64,
     #[serde(skip)]
     pub(super) pid_namespace: u64,
 }
@@ -127,7 +161,7 @@ impl std::fmt::Display for Peer {
 pub struct TypeInfo {
     /// Its type id.
     pub id: i32,
-    /// Such as `Tick{id:u64,price:f64}`. A long one is cut short.
+    /// Such as `Tick{id:u64,price:f64}`. In version 1 a long one is cut short.
     pub layout: String,
     /// Its alignment.
     pub align: usize,
@@ -185,6 +219,11 @@ pub struct Cursor {
     pub kept: u64,
     /// Whether the writer waits for it.
     pub is_lossless: bool,
+    /// The messages that the lossy receivers in its slot have missed. In version 1 it is zero.
+    pub missed: u64,
+    /// On a work queue, the slot of the receiver that has the oldest task.
+    #[serde(skip)]
+    pub(super) holder: Option<usize>,
 }
 
 /// The shape of a table, and how far it is served.

@@ -1,12 +1,9 @@
 //! Finds why rings are stuck, from two snapshots of each segment.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
-
 use bytesize::ByteSize;
 
 use super::finding::{WATCH, resume};
-use super::{Cursor, Finding, Peer, Ring, Snapshot, holdups, outages};
+use super::{Cursor, Finding, Peer, Ring, Snapshot, deadlock, holdups, outages, waits};
 use crate::PeerState;
 use crate::protocol::spsc::layout::OVERHEAD_BYTES;
 
@@ -14,7 +11,7 @@ use crate::protocol::spsc::layout::OVERHEAD_BYTES;
 const SLOW_WATCHES: u64 = 4;
 
 pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Vec<Finding> {
-    let mut findings = Vec::from_iter(deadlock(pairs));
+    let mut findings = Vec::from_iter(deadlock::find(pairs));
     for [before, now] in pairs {
         let start = findings.len();
         for ring in &now.rings {
@@ -29,6 +26,10 @@ pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Vec<Finding> {
                     findings.push(finding);
                 }
             }
+        }
+        // A wait behind a fault that has been found is no other fault.
+        if findings.iter().all(|known| !known.segments.contains(&now.name)) {
+            findings.extend(waits::find(before, now));
         }
         findings.extend(holdups::find(before, now));
         findings.extend(outages::find(before, now));
@@ -59,20 +60,18 @@ fn stopped_in_claim(segment: &Snapshot, ring: &Ring) -> Option<Finding> {
     Some(Finding::new("stopped-in-claim", Some(&segment.name), cause, resume(writer)))
 }
 
-fn peers_in<'a>(segment: &'a Snapshot, slots: &Range<usize>) -> Vec<&'a Peer> {
-    segment.peers.iter().filter(|peer| slots.contains(&peer.slot)).collect()
-}
-
 fn full(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {
     let is_full =
         |ring: &Ring| ring.is_full || ring.fill_bytes() + OVERHEAD_BYTES as u64 >= ring.capacity_bytes;
-    let Cursor { readers, head, released, kept, lag_bytes, .. } = ring.slowest()?;
+    let Cursor { readers, head, released, kept, lag_bytes, holder, .. } = ring.slowest()?;
     let then = earlier.cursors.iter().find(|cursor| cursor.readers == *readers)?;
-    let (peers, is_full) = (peers_in(segment, readers), is_full(earlier) && is_full(ring));
-    // A caller waits for a stopped server long before any ring is full.
+    let is_full = is_full(earlier) && is_full(ring);
+    let holder = holder.and_then(|slot| segment.peer(slot)).filter(|peer| peer.state != PeerState::Dead);
+    let peers = holder.map_or_else(|| segment.in_slots(readers), |holder| vec![holder]);
+    // Messages wait for such a receiver long before any ring is full.
     let is_frozen = then.lag_bytes > 0
         && *head == then.head
-        && peers.iter().any(|peer| peer.state == PeerState::Stopped)
+        && !peers.is_empty()
         && peers.iter().all(|peer| matches!(peer.state, PeerState::Stopped | PeerState::Dead));
     if !(is_full || is_frozen) || head.saturating_sub(then.head) >= ring.capacity_bytes / SLOW_WATCHES {
         return None;
@@ -93,6 +92,11 @@ fn full(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {
         Some(peer) if peer.state == PeerState::Stopped => {
             ("receiver-stopped", format!("{peer} is stopped"), resume(peer))
         }
+        Some(peer) if holder.is_some() && *head == then.head => (
+            "receiver-keeps",
+            format!("{peer} has not acknowledged the oldest task"),
+            format!("find what pid {} is busy with, or give the work queue a larger capacity", peer.pid),
+        ),
         Some(peer) if *kept > 0 => (
             "receiver-keeps",
             format!("{peer} keeps {kept} message(s)"),
@@ -121,85 +125,4 @@ fn full(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {
     let cause =
         format!("{what} {:?} {state}, with {} unread, because {why}", segment.name, ByteSize(*lag_bytes));
     Some(Finding::new(code, Some(&segment.name), cause, remedy))
-}
-
-type Process = (u64, u32);
-
-/// One blocked call, and the processes of which any could end it.
-struct Wait<'a> {
-    segment: &'a Snapshot,
-    peer: &'a Peer,
-    on: Vec<Process>,
-}
-
-fn process(peer: &Peer) -> Process {
-    (peer.pid_namespace, peer.pid)
-}
-
-fn wait<'a>([before, now]: &'a [Snapshot; 2], peer: &'a Peer) -> Option<Wait<'a>> {
-    let awaits =
-        peer.awaits.filter(|_| before.peer(peer.slot).is_some_and(|then| then.awaits == peer.awaits))?;
-    let places = |segment: &Snapshot| {
-        segment.rings.iter().map(|ring| (ring.tail, ring.fill_bytes())).collect::<Vec<_>>()
-    };
-    if peer.state == PeerState::Stopped || places(before) != places(now) {
-        return None;
-    }
-    let others = now.rings.iter().flat_map(|ring| match (awaits, ring.slowest()) {
-        ("room", Some(cursor)) if ring.writer == peer.slot && ring.is_full => peers_in(now, &cursor.readers),
-        ("message", _) if ring.cursors.iter().any(|cursor| cursor.readers.contains(&peer.slot)) => {
-            now.peer(ring.writer).into_iter().collect()
-        }
-        _ => Vec::new(),
-    });
-    let on: Vec<_> = others.filter(|other| other.state != PeerState::Dead).map(process).collect();
-    // A process that waits for itself has another thread for that.
-    (!on.is_empty() && !on.contains(&process(peer))).then_some(Wait { segment: now, peer, on })
-}
-
-/// Whether `peer` may have sent or released anything between the snapshots.
-fn has_moved([before, now]: &[Snapshot; 2], peer: &Peer) -> bool {
-    let places = |segment: &Snapshot| {
-        let tails = segment.rings.iter().filter(|ring| ring.writer == peer.slot).map(|ring| ring.tail);
-        let cursors = segment.rings.iter().flat_map(|ring| &ring.cursors);
-        let heads = cursors.filter(|cursor| cursor.readers.contains(&peer.slot)).map(|cursor| cursor.head);
-        tails.chain(heads).collect::<Vec<_>>()
-    };
-    places(before) != places(now)
-}
-
-fn deadlock(pairs: &[[Snapshot; 2]]) -> Option<Finding> {
-    let mut stuck = BTreeMap::<Process, Vec<Wait<'_>>>::new();
-    for wait in pairs.iter().flat_map(|pair| pair[1].peers.iter().filter_map(|peer| wait(pair, peer))) {
-        stuck.entry(process(wait.peer)).or_default().push(wait);
-    }
-    // A process with traffic elsewhere is not stuck, though one of its threads waits.
-    for pair in pairs {
-        for peer in pair[1].peers.iter().filter(|peer| peer.state != PeerState::Dead && has_moved(pair, peer))
-        {
-            stuck.remove(&process(peer));
-        }
-    }
-    // What is left waits only for the stuck, and is waited for by them.
-    while let Some((&free, _)) = stuck.iter().find(|(process, waits)| {
-        let can_be_helped = waits.iter().flat_map(|wait| &wait.on).any(|other| !stuck.contains_key(other));
-        can_be_helped || !stuck.values().flatten().any(|wait| wait.on.contains(process))
-    }) {
-        stuck.remove(&free);
-    }
-    let waits: Vec<_> = stuck.values().flatten().collect();
-    let clause = |wait: &&Wait<'_>| {
-        let (Peer { pid, name, awaits, .. }, segment) = (wait.peer, &wait.segment.name);
-        format!(
-            "pid {pid} ({name:?}) waits for {} on {segment:?}, from pid {}",
-            if *awaits == Some("room") { "room" } else { "a message" },
-            wait.on[0].1
-        )
-    };
-    (!waits.is_empty()).then(|| Finding {
-        code: "deadlock",
-        segments: waits.iter().map(|wait| wait.segment.name.clone()).collect(),
-        cause: format!("these processes wait for each other: {}", waits.iter().map(clause).collect::<Vec<_>>().join("; ")),
-        remedy: "unless another thread is about to act, change the order of their calls, or use `select` or a timeout".into(),
-    })
 }

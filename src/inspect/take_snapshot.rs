@@ -1,14 +1,16 @@
 //! Reads the part that every segment has, and then its body by kind.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
 use super::{Inspector, Peer, Snapshot, Spool, TypeInfo, ranks, rings, tables};
-use crate::channel::layout::Geometry;
+use crate::channel::layout::{CAPACITY, Geometry};
 use crate::protocol::mpmc_log::layout as queue;
-use crate::segment::layout::{self, Header, Identity, State, Status, TypeDescription, slot};
-use crate::segment::{Awaited, Kind};
+use crate::segment::layout::{self, Header, Identity, State, Status, slot};
+use crate::segment::{Awaited, Kind, descriptions};
 use crate::shard::layout::Shape;
+use crate::wait::report::flag;
 use crate::{Error, PeerState, Result, spool};
 
 impl Inspector {
@@ -21,10 +23,21 @@ impl Inspector {
         })?;
         let used = (self.read::<u64>(layout::SLOTS_USED)? as usize).min(header.slots());
         let (mut peers, mut taken) = (Vec::new(), Vec::new());
+        let mut deaths = 0;
+        let mut roles_seen = BTreeSet::new();
         for slot in 0..used {
             let state = self.state(slot)?;
-            taken.extend((state.status() != Status::Unused).then_some(slot));
-            peers.extend(self.peer(slot, state)?);
+            if state.status() == Status::Unused {
+                continue;
+            }
+            let identity: Identity = self.read(layout::slot_offset(slot) + slot::IDENTITY)?;
+            let peer = self.peer(slot, state, &identity)?;
+            let is_unmarked =
+                |peer: &Peer| peer.state == PeerState::Dead && state.status() == Status::Attached;
+            deaths += u64::from(state.deaths()) + u64::from(peer.as_ref().is_some_and(is_unmarked));
+            roles_seen.insert(identity.describe(PeerState::Dead).role);
+            taken.push(slot);
+            peers.extend(peer);
         }
         let age = SystemTime::UNIX_EPOCH
             .elapsed()
@@ -37,11 +50,13 @@ impl Inspector {
             version: header.version,
             id: format!("{:016x}", header.id),
             bytes: metadata.blocks() * 512,
-            file_bytes: header.bytes,
+            file_bytes: metadata.len(),
             age_s: age.as_secs_f64(),
             is_open: self.is_locked(layout::PRESENCE_LOCK)?,
             is_persistent: header.flags & Header::DURABLE != 0,
             peers,
+            deaths,
+            roles_seen,
             types: self.types()?,
             rings: Vec::new(),
             table: None,
@@ -51,18 +66,17 @@ impl Inspector {
         let misfit = || self.corrupt(layout::MISFIT);
         match kind {
             Kind::Queue | Kind::Broadcast | Kind::WorkQueue | Kind::Service => {
-                snapshot.rings =
-                    rings::read(self, &Geometry::of(header).ok_or_else(misfit)?, &taken, &snapshot.peers)?;
+                let mut geometry = Geometry::of(header).ok_or_else(misfit)?;
+                if geometry.grows && taken.iter().any(|slot| geometry.sender_slots().contains(slot)) {
+                    geometry = geometry
+                        .with_capacity(self.read(geometry.control() + CAPACITY)?)
+                        .ok_or_else(misfit)?;
+                }
+                snapshot.rings = rings::read(self, &geometry, &taken, &snapshot.peers)?;
             }
             Kind::Group => snapshot.ranks = ranks::read(self, &taken, &snapshot)?,
             Kind::Buffer | Kind::Ledger => {}
-            Kind::Spool => {
-                let most = spool::layout::bound(header).ok_or_else(misfit)?;
-                let taken: u64 = self.read(spool::layout::CONTROL + queue::TAKEN)?;
-                let sent = self.read::<u64>(spool::layout::CONTROL + queue::SENT)? >> queue::LOG_BITS;
-                let max_items = Some(most).filter(|most| *most != u64::MAX);
-                snapshot.spool = Some(Spool { sent, waiting: sent.saturating_sub(taken), max_items });
-            }
+            Kind::Spool => snapshot.spool = Some(self.spool(&taken)?),
             Kind::Table => {
                 let shape = Shape::of(header).ok_or_else(misfit)?;
                 snapshot.table = Some(tables::read(self, &shape, &taken, &snapshot)?);
@@ -71,15 +85,31 @@ impl Inspector {
         Ok(snapshot)
     }
 
+    fn spool(&self, slots: &[usize]) -> Result<Spool> {
+        let most = spool::layout::bound(&self.header).ok_or_else(|| self.corrupt(layout::MISFIT))?;
+        let taken: u64 = self.read(spool::layout::CONTROL + queue::TAKEN)?;
+        let mut bytes = 0_u64;
+        // The receivers come first, so that what they have taken has been counted as sent.
+        for &slot in slots.iter().filter(|_| self.header.version >= 2) {
+            bytes = match slot.checked_sub(spool::layout::PEERS) {
+                None => bytes.wrapping_sub(self.read(spool::layout::taken_bytes(slot))?),
+                Some(sender) => bytes.wrapping_add(self.read(spool::layout::sent_bytes(sender))?),
+            };
+        }
+        let sent = self.read::<u64>(spool::layout::CONTROL + queue::SENT)? >> queue::LOG_BITS;
+        let waiting = sent.saturating_sub(taken);
+        let waiting_bytes = if waiting == 0 { 0 } else { bytes.cast_signed().max(0).cast_unsigned() };
+        Ok(Spool { sent, waiting, waiting_bytes, max_items: Some(most).filter(|most| *most != u64::MAX) })
+    }
+
     fn state(&self, slot: usize) -> Result<State> {
         self.read(layout::slot_offset(slot) + slot::STATE).map(State)
     }
 
-    fn peer(&self, slot: usize, state: State) -> Result<Option<Peer>> {
-        if matches!(state.status(), Status::Unused | Status::Closed) {
+    fn peer(&self, slot: usize, state: State, identity: &Identity) -> Result<Option<Peer>> {
+        if state.status() == Status::Closed {
             return Ok(None);
         }
-        let identity: Identity = self.read(layout::slot_offset(slot) + slot::IDENTITY)?;
         let info = identity.describe(match state.status() {
             Status::External => PeerState::External,
             Status::Attached if self.is_locked(layout::slot_lock(slot))? => identity.live_state(),
@@ -95,7 +125,7 @@ impl Inspector {
             (Awaited::Shards, "shards"),
         ]
         .into_iter()
-        .find(|(code, _)| *code as u64 == awaited);
+        .find(|(code, _)| *code as u64 == awaited & !flag::ALL);
         let awaits = awaits.filter(|_| info.state != PeerState::Dead).map(|(_, text)| text);
         Ok(Some(Peer {
             slot,
@@ -104,6 +134,8 @@ impl Inspector {
             name: info.name,
             state: info.state,
             awaits,
+            blocked_s: self.read::<u64>(layout::slot_offset(slot) + slot::BLOCKED_NS)? as f64 / 1e9,
+            wait_flags: awaited & flag::ALL,
             pid_namespace: identity.pid_namespace,
         }))
     }
@@ -111,13 +143,10 @@ impl Inspector {
     /// The message types that have been used so far.
     pub fn types(&self) -> Result<Vec<TypeInfo>> {
         let keys: [u64; layout::MAX_TYPES] = self.read(layout::TYPE_KEYS)?;
-        let describe = |(index, key): (usize, u64)| {
-            let description: TypeDescription = self.read(layout::description_offset(index))?;
-            Ok(TypeInfo {
-                id: (key >> 32) as i32,
-                layout: layout::text(&description.text),
-                align: description.align as usize,
-            })
+        let describe = |(index, _): (usize, u64)| {
+            let found =
+                descriptions::read(&self.file, &self.header, index).map_err(|cause| self.failed(cause))?;
+            Ok(TypeInfo { id: found.id(), align: found.align, layout: found.text })
         };
         keys.into_iter().enumerate().filter(|(_, key)| *key != 0).map(describe).collect()
     }

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-const MAX_TEXT_BYTES: usize = 4096;
+pub(crate) const MAX_TEXT_BYTES: usize = 8192;
 
 /// The names and types of a value's fields, in order. [`message!`](crate::message!) makes it.
 ///
@@ -21,10 +21,13 @@ pub struct Layout {
     pub(super) align: usize,
     /// Whether it ends in a slice.
     pub(super) open: bool,
+    /// The size of that slice's elements.
+    item_bytes: usize,
 }
 
 impl Layout {
-    const EMPTY: Self = Self { text: [0; MAX_TEXT_BYTES], text_len: 0, size: 0, align: 1, open: false };
+    const EMPTY: Self =
+        Self { text: [0; MAX_TEXT_BYTES], text_len: 0, size: 0, align: 1, open: false, item_bytes: 0 };
 
     /// The layout as text. Two programs agree on a type if their texts and alignments are equal.
     pub const fn as_str(&self) -> &str {
@@ -37,7 +40,7 @@ impl Layout {
     const fn push(mut self, text: &str) -> Self {
         assert!(
             self.text_len + text.len() <= MAX_TEXT_BYTES,
-            "the field names of a message may take 4,096 bytes"
+            "the field names of a message may take 8,192 bytes"
         );
         self.text.split_at_mut(self.text_len).1.split_at_mut(text.len()).0.copy_from_slice(text.as_bytes());
         self.text_len += text.len();
@@ -51,13 +54,13 @@ impl Layout {
         self.push("0123456789".split_at(number % 10).1.split_at(1).0)
     }
 
-    const fn scalar<T>(name: &str) -> Self {
+    pub(super) const fn scalar<T>(name: &str) -> Self {
         Self { size: size_of::<T>(), align: align_of::<T>(), ..Self::EMPTY.push(name) }
     }
 
     #[cfg(feature = "binding")]
-    pub(super) fn described(text: &str, size: usize, align: usize) -> Option<Self> {
-        (text.len() <= MAX_TEXT_BYTES).then(|| Self { size, align, ..Self::EMPTY.push(text) })
+    pub(super) fn described(text: &str, size: usize, align: usize, open: bool) -> Option<Self> {
+        (text.len() <= MAX_TEXT_BYTES).then(|| Self { size, align, open, ..Self::EMPTY.push(text) })
     }
 
     /// `inner` between two texts, as the end of a value with `size` fixed bytes.
@@ -70,26 +73,38 @@ impl Layout {
         }
     }
 
+    pub(super) const fn array(&self, len: usize) -> Self {
+        Self { open: false, ..Self::around("[", self, ";", len * self.size).push_number(len).push("]") }
+    }
+
     #[doc(hidden)]
     pub const fn begin() -> Self {
         Self::EMPTY
     }
 
-    /// Adds a field. `_project` only names its type. A trailing slice has no `offset`.
+    /// The size of the field that `_project` names.
     #[doc(hidden)]
-    pub const fn field<S: ?Sized, F: Field + ?Sized>(
-        self,
-        name: &str,
-        offset: Option<usize>,
-        _project: fn(&S) -> &F,
-    ) -> Self {
-        if let Some(offset) = offset {
-            assert!(offset == self.size, "list the fields in the order of a #[repr(C)] declaration");
-        }
+    pub const fn size_of<S: ?Sized, F>(_project: fn(&S) -> &F) -> usize {
+        size_of::<F>()
+    }
+
+    /// Whether the tail that `_tail` names keeps a struct a multiple of the alignment of the field that `_field` names.
+    #[doc(hidden)]
+    pub const fn steps_by<S: ?Sized, F, T: Field + ?Sized>(
+        _field: fn(&S) -> &F,
+        _tail: fn(&S) -> &T,
+    ) -> bool {
+        T::FIELDS.item_bytes.is_multiple_of(align_of::<F>())
+    }
+
+    /// Adds a field. `_project` only names its type.
+    #[doc(hidden)]
+    pub const fn field<S: ?Sized, F: Field + ?Sized>(self, name: &str, _project: fn(&S) -> &F) -> Self {
         let field = F::FIELDS;
         let text =
             self.push(if self.text_len == 0 { "{" } else { "," }).push(name).push(":").push(field.as_str());
-        Self { size: self.size + field.size, open: field.open, ..text }.aligned(field.align)
+        Self { size: self.size + field.size, open: field.open, item_bytes: field.item_bytes, ..text }
+            .aligned(field.align)
     }
 
     #[doc(hidden)]
@@ -103,8 +118,8 @@ impl Layout {
     }
 }
 
-/// What a message can be made of: numbers, arrays, a trailing slice, [`PodAs`](super::PodAs), and structs
-/// that were named in [`message!`](crate::message!).
+/// What a message can be made of: numbers, arrays, a trailing slice, [`Checked`](super::Checked), [`Text`](super::Text),
+/// [`PodAs`](super::PodAs), and structs that were named in [`message!`](crate::message!).
 ///
 /// ```
 /// use ringshard::message::Field;
@@ -132,14 +147,11 @@ macro_rules! scalars {
 scalars!(u8 i8 u16 i16 u32 i32 u64 i64 u128 i128 usize isize f16 bf16 f32 f64);
 
 impl<T: Field, const N: usize> Field for [T; N] {
-    const FIELDS: Layout = Layout {
-        open: false,
-        ..Layout::around("[", &T::FIELDS, ";", size_of::<Self>()).push_number(N).push("]")
-    };
+    const FIELDS: Layout = Layout { size: size_of::<Self>(), ..T::FIELDS.array(N) };
 }
 
 impl<T: Field> Field for [T] {
-    const FIELDS: Layout = Layout::around("[", &T::FIELDS, "]", 0);
+    const FIELDS: Layout = Layout { item_bytes: size_of::<T>(), ..Layout::around("[", &T::FIELDS, "]", 0) };
 }
 
 impl std::fmt::Debug for Layout {

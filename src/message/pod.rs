@@ -119,7 +119,7 @@ impl<T: Pod, F: Field, const TYPE_ID: i32> Field for PodAs<T, F, TYPE_ID> {
 impl<T: Pod + Sync, F: Field + Sync, const TYPE_ID: i32> Message for PodAs<T, F, TYPE_ID> {
     // `F` may be an array, and the inspector and NumPy take a message to be a number or a struct.
     const TYPE: MessageType =
-        MessageType::new(TYPE_ID, "Pod", &Layout::begin().field("value", Some(0), |pod: &Self| pod).end());
+        MessageType::new(TYPE_ID, "Pod", &Layout::begin().field("value", |pod: &Self| pod).end());
 }
 
 impl<T: Pod + fmt::Debug, F: Field, const TYPE_ID: i32> fmt::Debug for PodAs<T, F, TYPE_ID> {

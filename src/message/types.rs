@@ -17,6 +17,10 @@ use super::{Field, Layout};
 ///
 /// assert_eq!(<[f32]>::TYPE.id(), f32::TYPE.id());
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a message",
+    note = "declare a struct with `message!(Name {{ fields }}, type_id = 1)`; one that has a tail is a `Headed<Name>`"
+)]
 pub trait Message: FromBytes + IntoBytes + KnownLayout + Immutable + Sync {
     /// Its id and layout.
     const TYPE: MessageType;
@@ -51,15 +55,22 @@ impl MessageType {
         assert!(id >= 1, "type ids run from 1 to i32::MAX");
         assert!(layout.align <= MAX_ALIGN, "a message may be aligned to 64 bytes at most");
         let exact_size = if layout.open { None } else { Some(layout.size) };
-        Self { id, fingerprint: fingerprint(layout), exact_size, align: layout.align, name, layout }
+        Self {
+            id,
+            fingerprint: fingerprint(layout.as_str(), layout.align),
+            exact_size,
+            align: layout.align,
+            name,
+            layout,
+        }
     }
 
-    /// A fixed-size type that is described at run time, by its [text](Layout::as_str). The description is never freed.
+    /// A type that is described at run time, by its [text](Layout::as_str). The description is never freed.
     #[cfg(feature = "binding")]
     #[doc(hidden)]
-    pub fn leak(id: i32, fields: &str, size: usize, align: usize) -> Option<Self> {
-        let is_possible = id >= 1 && size > 0 && align.is_power_of_two() && align <= MAX_ALIGN;
-        let layout = Layout::described(fields, size, align).filter(|_| is_possible)?;
+    pub fn leak(id: i32, fields: &str, size: usize, align: usize, has_tail: bool) -> Option<Self> {
+        let is_possible = id >= 1 && (size > 0 || has_tail) && align.is_power_of_two() && align <= MAX_ALIGN;
+        let layout = Layout::described(fields, size, align, has_tail).filter(|_| is_possible)?;
         Some(Self::new(id, "", Box::leak(Box::new(layout))))
     }
 
@@ -96,16 +107,22 @@ impl fmt::Debug for MessageType {
     }
 }
 
-/// 32-bit FNV-1a of the layout's text, followed by its alignment as one byte.
-const fn fingerprint(layout: &Layout) -> u32 {
-    let text = layout.as_str().as_bytes();
-    let (mut hash, mut index) = (0x811c_9dc5_u32, 0);
-    while index <= text.len() {
-        let byte = if index < text.len() { text[index] } else { layout.align as u8 };
-        hash = (hash ^ byte as u32).wrapping_mul(0x0100_0193);
-        index += 1;
+/// 32-bit FNV-1a of a layout's text, followed by its alignment as one byte. `[char;` counts as `[u8;`.
+pub(super) const fn fingerprint(text: &str, align: usize) -> u32 {
+    const fn add(mut hash: u32, mut bytes: &[u8]) -> u32 {
+        while let [byte, rest @ ..] = bytes {
+            (hash, bytes) = ((hash ^ *byte as u32).wrapping_mul(0x0100_0193), rest);
+        }
+        hash
     }
-    hash
+    let (mut hash, mut text) = (0x811c_9dc5, text.as_bytes());
+    loop {
+        (hash, text) = match text {
+            [b'[', b'c', b'h', b'a', b'r', b';', rest @ ..] => (add(hash, b"[u8;"), rest),
+            [byte, rest @ ..] => (add(hash, &[*byte]), rest),
+            [] => return add(hash, &[align as u8]),
+        };
+    }
 }
 
 macro_rules! scalars {
@@ -167,71 +184,4 @@ impl Untyped {
 
 impl Message for Untyped {
     const TYPE: MessageType = MessageType { id: Self::ID, ..<[u8]>::TYPE };
-}
-
-/// Declares a `#[repr(C)]` struct to be a [`Message`]. List all its fields in order, and put `..`
-/// before a trailing slice. `joins` lets a [`Frame`](crate::Frame) count equal copies instead of
-/// storing them. Without a `type_id` the struct can only be a [`Field`] of other messages.
-///
-/// The fields' names and types are recorded in each segment that the type is used on, so a program
-/// that was built with other fields gets an error, and never misreads.
-///
-/// ```
-/// use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
-///
-/// #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
-/// #[repr(C)]
-/// struct Tick { id: u64, price: f64 }
-/// ringshard::message!(Tick { id, price }, type_id = 1);
-///
-/// #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
-/// #[repr(C)]
-/// struct Gradient { row: u32, values: [f32] }
-/// ringshard::message!(Gradient { row, ..values }, type_id = 2, joins);
-/// ```
-///
-/// A list that leaves a field out does not compile:
-///
-/// ```compile_fail
-/// # use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
-/// #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
-/// #[repr(C)]
-/// struct Tick { id: u64, price: f64 }
-/// ringshard::message!(Tick { id }, type_id = 1);
-/// ```
-#[macro_export]
-macro_rules! message {
-    (@field $name:ident { $($field:ident)* } { $($tail:ident)? } $align:expr) => {
-        impl $crate::message::Field for $name {
-            const FIELDS: $crate::message::Layout = {
-                let _lists_every_field = |$name { $($field: _,)* $($tail: _)? }: &$name| ();
-                $crate::message::Layout::begin()
-                    $(.field(stringify!($field), Some(::core::mem::offset_of!($name, $field)), |value: &$name| &value.$field))*
-                    $(.field(stringify!($tail), None, |value: &$name| &value.$tail))?
-                    .end()
-                    .aligned($align)
-            };
-        }
-    };
-    (@message $name:ident $id:expr, $joins:literal) => {
-        impl $crate::Message for $name {
-            const TYPE: $crate::message::MessageType =
-                $crate::message::MessageType::new($id, stringify!($name), &<$name as $crate::message::Field>::FIELDS);
-            const JOINS: bool = $joins;
-        }
-    };
-    ($name:ident { $($field:ident),* $(,)? }) => {
-        $crate::message!(@field $name { $($field)* } {} ::core::mem::align_of::<$name>());
-    };
-    ($name:ident { $($field:ident,)* ..$tail:ident $(,)? }) => {
-        $crate::message!(@field $name { $($field)* } { $tail } 1);
-    };
-    ($name:ident $fields:tt, type_id = $id:expr $(,)?) => {
-        $crate::message!($name $fields);
-        $crate::message!(@message $name $id, false);
-    };
-    ($name:ident $fields:tt, type_id = $id:expr, joins $(,)?) => {
-        $crate::message!($name $fields);
-        $crate::message!(@message $name $id, true);
-    };
 }

@@ -7,6 +7,7 @@
 //! | [`spsc`] | the bytes from the head to the tail are the receiver's, and all others the sender's | queues, services, tables, messages between ranks | wrapping, aborted claims, kept messages, Agrona's tail |
 //! | [`broadcast`] | the sender passes no lossless receiver, and announces what it overwrites | broadcasts | joining, leaving, torn copies |
 //! | [`claims`] | a task has one live holder, and the head passes only tasks that are done | work queues | races for a task, dead holders |
+//! | [`requests`] | a request is withdrawn or taken, and never both | services | the race, with a death on either side |
 //! | `mpmc_log` | each sequence number is given once, and taken once | Python's `Queue` | order, hazard pointers, a death at each step |
 //! | [`barrier`] | no buffer is read and written in the same step | a group's collectives | step, pair and zero-copy buffers |
 //! | [`consensus`] | an epoch has one decision | regrouping | deaths before, during and after |
@@ -27,4 +28,5 @@ pub(crate) mod consensus;
 pub(crate) mod mpmc_log;
 #[cfg(any(feature = "shard", all(test, loom)))]
 pub(crate) mod redo_log;
+pub(crate) mod requests;
 pub(crate) mod spsc;

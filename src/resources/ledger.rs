@@ -119,7 +119,7 @@ impl Ledger {
             parameters,
             bytes,
             allocated: Vec::new(),
-            durable: false,
+            flags: 0,
             group_access: true,
         };
         let segment = Segment::open(Place::new(folder, NAME)?, Kind::Ledger, Some(&spec), |_| false)?;

@@ -17,6 +17,11 @@ pub(crate) fn default_folder() -> PathBuf {
         .map_or_else(private_folder, PathBuf::from)
 }
 
+/// Whether new segments let their group read them, as a monitoring account needs.
+pub(super) fn is_group_readable() -> bool {
+    env::var_os("RINGSHARD_GROUP_READ").is_some_and(|value| value == "1")
+}
+
 fn private_folder() -> PathBuf {
     format!("/dev/shm/ringshard-{}", user_id()).into()
 }

@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytesize::ByteSize;
 
+use super::Place;
 use super::layout::{self, Header};
 use super::peer_table::PeerTable;
-use super::{Place, Types};
 use crate::sys::file::Space;
 use crate::sys::lock::LockGuard;
 use crate::sys::{self, Origin, Region};
@@ -22,6 +22,8 @@ pub(crate) struct Segment {
     /// Holds no lock, so that it sees everyone's. All of a process's handles on the segment share it.
     pub(super) file: Arc<File>,
     pub(super) region: Region,
+    /// A second mapping, of a file that has grown.
+    pub(super) grown: Arc<OnceLock<Region>>,
     /// A private copy, checked against the file's length.
     pub(super) header: Header,
     pub peers: PeerTable,
@@ -46,13 +48,45 @@ impl Segment {
         self.origin
     }
 
-    /// The whole file. On tmpfs even a read allocates, so touch only what has been allocated.
+    /// The whole file, as it was made. On tmpfs even a read allocates, so touch only what has been allocated.
     pub fn region(&self) -> &Region {
         &self.region
     }
 
-    pub fn types(&self) -> Types {
-        Types::new(&self.region, &self.place)
+    /// The first `bytes` of a file that [grows](Header::GROWS), as it is first asked for. The caller has seen to its length.
+    pub fn grown(&self, bytes: usize) -> Result<&Region> {
+        if self.grown.get().is_none() {
+            let failed = |cause| self.place.io("map", cause);
+            let found = self.file.metadata().map_err(failed)?.len();
+            if found < bytes as u64 {
+                return Err(self.corrupt(layout::Fault::Length { expected: bytes as u64, found }));
+            }
+            let _ = self.grown.set(Region::shared(&self.file, bytes).map_err(failed)?);
+        }
+        self.grown.get().filter(|region| region.len() == bytes).ok_or_else(|| self.misfit())
+    }
+
+    /// Maps these bytes again, if they are of this segment.
+    #[cfg(feature = "binding")]
+    pub fn window(&self, bytes: *const [u8], is_shared: bool) -> Option<io::Result<sys::pages::Window>> {
+        let offset_in = |region: &Region| {
+            bytes
+                .addr()
+                .checked_sub(region.address(0).addr())
+                .filter(|offset| offset + bytes.len() <= region.len())
+        };
+        let offset = offset_in(&self.region).or_else(|| offset_in(self.grown.get()?))?;
+        Some(sys::pages::Window::new(&self.file, offset..offset + bytes.len(), is_shared))
+    }
+
+    /// Fails in a segment of version 1, whose peers may not know the `option`.
+    pub fn require_version_2(&self, option: &str) -> Result<()> {
+        if self.header.version >= 2 {
+            return Ok(());
+        }
+        Err(self
+            .place
+            .mismatch(format_args!("was made by an older ringshard, in version 1, which lacks {option}")))
     }
 
     /// A waiter that hears of this segment's deaths.

@@ -8,6 +8,7 @@
 //!   4,096  128 type descriptions of 256 bytes
 //!  36,864  the peer table: 128 bytes for each slot
 //!          the body, at the next multiple of 4,096
+//!          in a channel of version 2, the [`Appendix`]
 //! ```
 //!
 //! Every open handle holds a shared lock on byte 0 of the file, and the peer in slot `n` an
@@ -18,6 +19,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::message::layout::MAX_TEXT_BYTES;
 
 pub(crate) const MAGIC: [u8; 8] = *b"RINGSHRD";
 pub(crate) const VERSION: u32 = 2;
@@ -65,7 +68,7 @@ pub(crate) struct Header {
     pub magic: [u8; 8],
     pub version: u32,
     pub kind: u32,
-    /// The file's length, which never changes.
+    /// The file's length when it was made.
     pub bytes: u64,
     /// Random: it tells this segment from an earlier one of the same name.
     pub id: u64,
@@ -79,6 +82,8 @@ pub(crate) struct Header {
 impl Header {
     /// The segment may hold data that must outlive its peers.
     pub const DURABLE: u32 = 1;
+    /// The file grows past `bytes`, once its body says by how much.
+    pub const GROWS: u32 = 2;
 
     /// Reads and checks the start of a file.
     pub fn read(file: &File) -> io::Result<Result<Self, Fault>> {
@@ -96,10 +101,10 @@ impl Header {
         if !(1..=VERSION).contains(&header.version) {
             return Err(Fault::Version(header.version));
         }
-        if header.bytes != file_bytes {
+        if header.bytes != file_bytes && !(header.grows() && header.bytes < file_bytes) {
             return Err(truncated(header.bytes));
         }
-        if header.slots() > MAX_SLOTS || body_offset(header.slots()) as u64 > file_bytes {
+        if header.slots() > MAX_SLOTS || header.least_bytes() as u64 > header.bytes {
             return Err(Fault::Slots(header.slots));
         }
         Ok(header)
@@ -117,6 +122,58 @@ impl Header {
 
     pub fn slots(&self) -> usize {
         self.slots as usize
+    }
+
+    pub fn grows(&self) -> bool {
+        self.has_appendix() && self.flags & Self::GROWS != 0
+    }
+
+    fn has_appendix(&self) -> bool {
+        let channels = [Kind::Queue, Kind::Broadcast, Kind::WorkQueue, Kind::Service];
+        self.version >= 2 && channels.iter().any(|kind| *kind as u32 == self.kind)
+    }
+
+    fn least_bytes(&self) -> usize {
+        body_offset(self.slots()) + if self.has_appendix() { Appendix::bytes(self.slots()) } else { 0 }
+    }
+
+    pub fn appendix(&self) -> Option<Appendix> {
+        self.has_appendix().then(|| Appendix((self.bytes as usize - Appendix::bytes(self.slots())) & !7))
+    }
+}
+
+/// Where the last part of a channel starts. It has more about its types, each by its index among the keys.
+///
+/// ```text
+///  | 128 present layouts: 8 each | for each slot, the 128 keys that it uses: 8 each | 128 whole texts |
+/// ```
+#[derive(Clone, Copy)]
+pub(crate) struct Appendix(usize);
+
+impl Appendix {
+    pub const ROW_BYTES: usize = 8 * MAX_TYPES;
+    /// For a layout and a name.
+    pub const TEXT_BYTES: usize = MAX_TEXT_BYTES + 256;
+
+    pub const fn bytes(slots: usize) -> usize {
+        ((1 + slots) * Self::ROW_BYTES + MAX_TYPES * Self::TEXT_BYTES).next_multiple_of(PAGE_BYTES)
+    }
+
+    pub fn layouts(self) -> usize {
+        self.0
+    }
+
+    pub fn row(self, slot: usize) -> usize {
+        self.0 + (1 + slot) * Self::ROW_BYTES
+    }
+
+    pub fn text(self, slots: usize, index: usize) -> usize {
+        self.row(slots) + index * Self::TEXT_BYTES
+    }
+
+    /// The key of a type now. Its `layout` is zero, or has the fingerprint in the low half and a count in the high.
+    pub fn present_key(first_key: u64, layout: u64) -> u64 {
+        if layout == 0 { first_key } else { first_key >> 32 << 32 | u64::from(layout as u32) }
     }
 }
 
@@ -211,13 +268,15 @@ pub(crate) mod slot {
     pub const DEATHS_REPORTED: usize = 8;
     /// A bit for each wake-up FIFO that the peer listens to.
     pub const WAKE_FIFOS: usize = 16;
-    /// The bit of what the peer is asleep for, or zero. Only inspectors read it.
+    /// The bit of what the peer is asleep for, with [flags](crate::wait::report::flag), or zero. Only inspectors read it.
     pub const AWAITED: usize = 24;
     /// From version 2, in the low half: a robust futex that a thread of the peer's process owns, or zero.
     pub const LIFE: usize = 32;
     /// From version 2, a word for each of the first two wake-up FIFOs: in the low half the token to write to it, and in
     /// the high half how often the FIFO has been replaced.
     pub const WAKE_ROUTES: usize = 40;
+    /// From version 2: the nanoseconds for which its peers have waited. Only inspectors read it.
+    pub const BLOCKED_NS: usize = 56;
     /// The [`Identity`](super::Identity) of the present or last peer.
     pub const IDENTITY: usize = 64;
     /// That of the last one that died, once a successor has come.

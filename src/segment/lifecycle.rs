@@ -11,6 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use zerocopy::IntoBytes;
 
+use super::folder::is_group_readable;
 use super::handle::allocate;
 use super::layout::{
     Fault, Header, MAGIC, MEMBERSHIP, PRESENCE_LOCK, Parameters, SLOT_BYTES, SLOTS, VERSION, body_offset,
@@ -35,7 +36,8 @@ pub(crate) struct Spec {
     pub bytes: usize,
     /// The parts of the body, as (offset, bytes), that are allocated before anyone sees the file.
     pub allocated: Vec<(usize, usize)>,
-    pub durable: bool,
+    /// Those of the header.
+    pub flags: u32,
     pub group_access: bool,
 }
 
@@ -120,7 +122,7 @@ impl Segment {
             id: RandomState::new().hash_one((std::process::id(), Instant::now())),
             created_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
             slots: spec.slots as u32,
-            flags: if spec.durable { Header::DURABLE } else { 0 },
+            flags: spec.flags,
             parameters: spec.parameters,
         };
         let ranges = [&[(0, body_offset(spec.slots))], &spec.allocated[..]].concat();
@@ -145,8 +147,14 @@ impl Segment {
         initialise: Option<Initialise<'_>>,
     ) -> Result<Option<Self>> {
         let failed = |cause| place.io("create", cause);
-        let file = sys::file::create_unnamed(place.folder(), if spec.group_access { 0o660 } else { 0o600 })
-            .map_err(failed)?;
+        let group = if spec.group_access {
+            0o060
+        } else if is_group_readable() {
+            0o040
+        } else {
+            0
+        };
+        let file = sys::file::create_unnamed(place.folder(), 0o600 | group).map_err(failed)?;
         let mut segment = Self::build(place, file, kind, spec, worth_keeping, initialise)?;
         let locker = Locker::new(&segment.file).map_err(failed)?;
         locker.try_lock(PRESENCE_LOCK, Mode::Shared).map_err(failed)?;
@@ -206,6 +214,7 @@ impl Segment {
             ),
             liveness: Default::default(),
             region,
+            grown: Default::default(),
             header,
             origin: Origin::here()?,
             presence: None,

@@ -6,6 +6,7 @@
 #[cfg(feature = "shard")]
 mod cells;
 
+pub(crate) mod descriptions;
 mod folder;
 mod handle;
 pub(crate) mod layout;
@@ -15,7 +16,9 @@ mod peer;
 mod peer_table;
 pub(crate) mod sidecar;
 mod token;
+mod type_users;
 mod types;
+mod vacancy;
 mod wake_fifo;
 mod watch;
 
@@ -27,6 +30,8 @@ pub(crate) use layout::{Kind, Role};
 #[cfg(feature = "shard")]
 pub(crate) use lifecycle::Initialise;
 pub(crate) use lifecycle::Spec;
+#[cfg(feature = "inspect")]
+pub(crate) use monitor::MONITOR_THREAD;
 #[cfg(feature = "binding")]
 pub use monitor::pause_monitors;
 pub(crate) use peer::Peer;

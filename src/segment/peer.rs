@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use super::layout::{self, Identity, PID_LOCK, State, Status, slot, slot_lock, slot_offset};
 use super::monitor::{self, Registration};
-use super::{Kind, Role, Segment, SlotToken};
+use super::vacancy::UNLOCK_TIMEOUT;
+use super::{Awaited, Kind, Role, Segment, SlotToken};
 use crate::sys::lock::{self, Locker, Mode};
 use crate::sys::{Word, clock, process};
+use crate::wait::report::Report;
 use crate::wait::{Deadline, retry};
 use crate::{Error, PeerInfo, PeerState, Result};
-
-/// A peer says that it has closed a moment before it unlocks. Whoever needs that very slot waits this long for it.
-const UNLOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// This process's slot in a segment.
 pub(crate) struct Peer {
@@ -32,6 +31,47 @@ impl Peer {
         slots: Range<usize>,
         prepare: impl FnOnce(&SlotToken) -> Result<T>,
     ) -> Result<(Self, T)> {
+        let mut prepare = Some(prepare);
+        let attempt = || {
+            let is_closing = slots.len() == 1 && segment.state(slots.start).status() == Status::Closed;
+            match Self::try_join(segment, role, slots.clone(), &mut prepare)? {
+                None if is_closing
+                    || slots.len() == 1 && segment.state(slots.start).status() == Status::Closed =>
+                {
+                    Ok(None)
+                }
+                joined => Ok(Some(joined)),
+            }
+        };
+        retry(Deadline::After(UNLOCK_TIMEOUT), attempt)?
+            .flatten()
+            .ok_or_else(|| segment.no_place(role, &slots, None))
+    }
+
+    /// As [`join`](Self::join), for a peer that may be a replacement: it [waits for a place](Segment::await_place). It tries
+    /// the slots in the given `order`.
+    pub fn replace<T>(
+        segment: &Arc<Segment>,
+        role: Role,
+        slots: Range<usize>,
+        order: impl Iterator<Item = usize> + Clone,
+        timeout: Option<Duration>,
+        prepare: impl FnOnce(&SlotToken) -> Result<T>,
+    ) -> Result<(Self, T)> {
+        let mut prepare = Some(prepare);
+        let attempt = || Self::try_join(segment, role, order.clone(), &mut prepare);
+        segment
+            .await_place(&slots, timeout.unwrap_or_default(), attempt)?
+            .ok_or_else(|| segment.no_place(role, &slots, timeout))
+    }
+
+    /// Returns nothing, and leaves `prepare` there, if no slot is free.
+    fn try_join<T>(
+        segment: &Arc<Segment>,
+        role: Role,
+        slots: impl Iterator<Item = usize>,
+        prepare: &mut Option<impl FnOnce(&SlotToken) -> Result<T>>,
+    ) -> Result<Option<(Self, T)>> {
         if !segment.origin.is_here() {
             return Err(Error::Forked);
         }
@@ -44,45 +84,26 @@ impl Peer {
                 return Err(Error::busy(format!("{} is locked", segment.place)));
             }
         }
-        for slot in slots.clone() {
-            let status = || segment.state(slot).status();
-            let try_lock = || locker.try_lock(slot_lock(slot), Mode::Exclusive).map_err(failed);
-            if status() == Status::External {
-                continue;
-            }
-            let mut is_locked = try_lock()?;
-            if !is_locked && slots.len() == 1 && status() == Status::Closed {
-                let attempt = || {
-                    is_locked = try_lock()?;
-                    Ok((is_locked || status() != Status::Closed).then_some(()))
-                };
-                retry(Deadline::After(UNLOCK_TIMEOUT), attempt)?;
-            }
+        for slot in slots {
+            let is_external = || segment.state(slot).status() == Status::External;
             // The status is read again under the lock, which an external peer's maker also holds.
-            if is_locked && status() != Status::External {
-                let token =
-                    SlotToken::new(slot, locker.hold().map_err(failed)?, &segment.region, segment.origin);
+            if !is_external()
+                && locker.try_lock(slot_lock(slot), Mode::Exclusive).map_err(failed)?
+                && !is_external()
+            {
+                let token = SlotToken::new(slot, locker.hold().map_err(failed)?, segment);
                 segment.peers.replace_dead(slot);
-                let prepared = prepare(&token)?;
+                let prepared = prepare.take().expect("only one slot is taken")(&token)?;
                 // Nobody sleeps on a ledger.
                 let is_monitored =
                     segment.header.has_life_words() && segment.header.kind != Kind::Ledger as u32;
                 let registration = is_monitored.then(|| Registration::new(segment, slot)).flatten();
                 let state = segment.peers.attach(slot, &Identity::own(role));
-                return Ok((
-                    Self { _registration: registration, token, segment: segment.clone(), state },
-                    prepared,
-                ));
+                let peer = Self { _registration: registration, token, segment: segment.clone(), state };
+                return Ok(Some((peer, prepared)));
             }
         }
-        let place = &segment.place;
-        Err(Error::busy(match slots.len() {
-            1 => format!(
-                "{place} already has its one {}\n  end that process first",
-                segment.describe(slots.start)
-            ),
-            most => format!("{place} already has {most} {role}s, the most that it was created for"),
-        }))
+        Ok(None)
     }
 
     pub fn slot(&self) -> usize {
@@ -100,6 +121,13 @@ impl Peer {
     /// Where this peer shows what it is blocked on.
     pub fn blocked_on(&self) -> Word {
         self.segment.region.word(slot_offset(self.slot()) + slot::AWAITED)
+    }
+
+    /// Where its waits for `awaited` show.
+    pub fn report(&self, awaited: Awaited) -> Report {
+        let blocked_ns = self.segment.region.word(slot_offset(self.slot()) + slot::BLOCKED_NS);
+        let blocked_ns = (self.segment.header.version >= 2).then_some(blocked_ns);
+        Report { awaited: self.blocked_on(), code: awaited as u64, blocked_ns }
     }
 
     /// Tells the others that this peer has left. Dropping it does too.
@@ -131,6 +159,18 @@ impl Drop for Peer {
 }
 
 impl Segment {
+    fn no_place(&self, role: Role, slots: &Range<usize>, timeout: Option<Duration>) -> Error {
+        let holder = (slots.len() == 1).then(|| self.describe(slots.start));
+        let cause = match &holder {
+            Some(holder) => format!("already has its one {holder}\n  end that process first"),
+            None => format!("already has {} {role}s, the most that it was created for", slots.len()),
+        };
+        match timeout {
+            Some(timeout) => Error::waited(timeout, "a place", &self.place, &format!("it {cause}"), holder),
+            None => Error::busy(format!("{} {cause}", self.place)),
+        }
+    }
+
     #[inline]
     pub fn state(&self, slot: usize) -> State {
         self.peers.state(slot)
@@ -195,6 +235,15 @@ impl Identity {
             pid_namespace: process::pid_namespace(),
             name: process::own_name(),
         }
+    }
+
+    pub fn is_this_process(&self) -> bool {
+        (self.pid_namespace, self.pid) == (process::pid_namespace(), std::process::id())
+    }
+
+    /// Whether the process can be seen to be there.
+    pub fn exists(&self) -> bool {
+        self.pid_namespace == process::pid_namespace() && process::exists(self.pid)
     }
 
     /// What the process is doing, given that it holds its lock.

@@ -45,9 +45,10 @@ pub(super) fn set_mode(path: &Path, made: io::Result<()>, mode: u32) -> io::Resu
 }
 
 impl Segment {
-    /// Whoever may use the segment may use what is in its sidecar folder.
+    /// Whoever may write the segment may use what is in its sidecar folder. A reader of a FIFO would take wake-ups away.
     pub(super) fn sidecar_mode(&self) -> io::Result<u32> {
-        Ok(self.file.metadata()?.mode() & 0o660)
+        let mode = self.file.metadata()?.mode();
+        Ok(mode & if mode & 0o020 == 0 { 0o600 } else { 0o660 })
     }
 
     pub(super) fn make_sidecar(&self) -> io::Result<PathBuf> {

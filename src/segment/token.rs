@@ -6,8 +6,9 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use super::Segment;
 use crate::sys::lock::LockGuard;
 use crate::sys::{Origin, Region};
 
@@ -19,6 +20,8 @@ pub(crate) struct SlotToken {
     lock: Option<Arc<LockGuard>>,
     /// The memory that the slot is of. A model's parts are mapped one by one, so there it has none.
     memory: Option<Region>,
+    /// More of it, once the segment has grown.
+    grown: Arc<OnceLock<Region>>,
     /// The parts that have been handed out, by address.
     owned: Mutex<HashMap<usize, Weak<Option<Arc<LockGuard>>>>>,
 }
@@ -29,12 +32,13 @@ pub(crate) struct Ownership {
 }
 
 impl SlotToken {
-    pub(super) fn new(slot: usize, lock: LockGuard, memory: &Region, origin: Origin) -> Self {
+    pub(super) fn new(slot: usize, lock: LockGuard, segment: &Segment) -> Self {
         Self {
             slot,
-            origin,
+            origin: segment.origin,
             lock: Some(Arc::new(lock)),
-            memory: Some(memory.clone()),
+            memory: Some(segment.region.clone()),
+            grown: segment.grown.clone(),
             owned: Mutex::default(),
         }
     }
@@ -44,14 +48,28 @@ impl SlotToken {
         let memory = Region::anonymous(bytes)?;
         let origin = Origin::here()?;
         Ok((
-            Self { slot: 0, origin, lock: None, memory: Some(memory.clone()), owned: Mutex::default() },
+            Self {
+                slot: 0,
+                origin,
+                lock: None,
+                memory: Some(memory.clone()),
+                grown: Arc::default(),
+                owned: Mutex::default(),
+            },
             memory,
         ))
     }
 
     #[cfg(all(test, loom))]
     pub fn for_model(slot: usize) -> Self {
-        Self { slot, origin: Origin::here().unwrap(), lock: None, memory: None, owned: Mutex::default() }
+        Self {
+            slot,
+            origin: Origin::here().unwrap(),
+            lock: None,
+            memory: None,
+            grown: Arc::default(),
+            owned: Mutex::default(),
+        }
     }
 
     pub fn slot(&self) -> usize {
@@ -69,7 +87,8 @@ impl SlotToken {
     /// If that is another slot or another segment, or the part is still owned.
     pub fn own(&self, owner: usize, region: &Region, offset: usize) -> Ownership {
         assert_eq!(owner, self.slot, "this part belongs to another slot");
-        let is_ours = self.memory.as_ref().is_none_or(|memory| memory.shares_mapping_with(region));
+        let has_it = |memory: &Region| memory.shares_mapping_with(region);
+        let is_ours = self.memory.as_ref().is_none_or(has_it) || self.grown.get().is_some_and(has_it);
         assert!(is_ours, "this part belongs to another segment");
         let lock = Arc::new(self.lock.clone());
         let mut owned = self.owned.lock().unwrap_or_else(std::sync::PoisonError::into_inner);

@@ -1,22 +1,39 @@
-//! The table of message types that have been used on a segment. Whoever uses an id first fixes its
-//! layout.
+//! The table of message types that have been used on a segment. Whoever uses an id first fixes its layout: for good or, in
+//! a channel of version 2, [while it is in use](super::type_users).
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-use zerocopy::{FromZeros, IntoBytes};
-
-use super::Place;
-use super::layout::{self, MAX_TYPES, SLOTS, TYPE_KEYS, TypeDescription, description_offset};
+use super::layout::{Appendix, MAX_TYPES, Status, TYPE_KEYS};
+use super::type_users::TypeUsers;
+use super::{Segment, SlotToken, descriptions};
 use crate::message::MessageType;
+use crate::message::description::Description;
 use crate::sys::Region;
+use crate::wait::{Deadline, retry};
 use crate::{Error, Message, Result, Untyped};
 
-// Every access is relaxed: a key is the whole fact, and a description only words an error.
+/// A receiver that is attaching seems for a moment to have a message unread, and a text is written a moment after its key.
+const SETTLING: Deadline = Deadline::After(Duration::from_millis(10));
+
+/// Returns whether no message of this type is unread, or can be received any more.
+pub(crate) type Retire = fn(&Segment, i32) -> Result<bool>;
+
+/// One peer's view of the table. A key is the whole fact, so every access to one is relaxed.
 #[derive(Clone)]
 pub(crate) struct Types {
-    /// The first `SLOTS` bytes of the segment.
-    region: Region,
-    place: Place,
+    /// The keys that need no further check, by index: this peer's row if it has one, and otherwise the segment's.
+    used: Region,
+    segment: Arc<Segment>,
+    user: Option<Arc<User>>,
+}
+
+struct User {
+    users: TypeUsers,
+    retire: Retire,
+    /// A peer's messages may be on several threads.
+    adopting: Mutex<()>,
 }
 
 /// Where the search for an id starts. It goes on through the following entries, and wraps.
@@ -30,17 +47,43 @@ fn search(id: i32) -> impl Iterator<Item = usize> {
 }
 
 impl Types {
-    pub(super) fn new(segment: &Region, place: &Place) -> Self {
-        Self { region: segment.part(0, SLOTS), place: place.clone() }
+    /// For a segment whose layouts are fixed for good.
+    pub fn fixed(segment: &Arc<Segment>) -> Self {
+        Self { used: segment.region.part(TYPE_KEYS, 8 * MAX_TYPES), segment: segment.clone(), user: None }
+    }
+
+    /// For a channel's peer, before it is attached.
+    pub fn of_peer(segment: &Arc<Segment>, token: &SlotToken, retire: Retire) -> Result<Self> {
+        let Some(appendix) = segment.header.appendix() else { return Ok(Self::fixed(segment)) };
+        let (row_bytes, row) = (Appendix::ROW_BYTES, appendix.row(token.slot()));
+        segment.allocate(appendix.layouts(), row + row_bytes - appendix.layouts())?;
+        let users = TypeUsers {
+            layouts: segment.region.part(appendix.layouts(), row_bytes),
+            rows: segment.region.part(appendix.row(0), segment.header.slots() * row_bytes),
+            row: segment.region.part(row, row_bytes),
+        };
+        users.clear();
+        users.layouts.prefault();
+        let used = users.row.clone();
+        Ok(Self {
+            used,
+            segment: segment.clone(),
+            user: Some(Arc::new(User { users, retire, adopting: Mutex::new(()) })),
+        })
+    }
+
+    #[cfg(feature = "binding")]
+    pub fn segment(&self) -> &Segment {
+        &self.segment
     }
 
     /// Records the type, or checks it against what is recorded for its id. Nearly always this is one
     /// load and a comparison with a constant.
     #[inline(always)]
     pub fn check(&self, message: &MessageType) -> Result<()> {
-        // SAFETY: `home` is below `MAX_TYPES`, and the keys lie within the region.
-        let found = unsafe { self.region.atomic_unchecked(TYPE_KEYS + 8 * home(message.id)) }.load(Relaxed);
-        if found == message.key() { Ok(()) } else { self.register(message) }
+        // SAFETY: `home` is below `MAX_TYPES`, and the region has as many words.
+        let found = unsafe { self.used.atomic_unchecked(8 * home(message.id)) }.load(Relaxed);
+        if found == message.key() { Ok(()) } else { self.register_type(message) }
     }
 
     /// A payload of type `id` as a `T`, if it is one.
@@ -54,63 +97,122 @@ impl Types {
     }
 
     #[cold]
-    fn register(&self, message: &MessageType) -> Result<()> {
-        for index in search(message.id) {
-            let entry = self.region.atomic(TYPE_KEYS + 8 * index);
-            let mut found = entry.load(Relaxed);
-            if found == 0 {
-                let Err(winner) = entry.compare_exchange(0, message.key(), Relaxed, Relaxed) else {
-                    self.write_description(index, message);
-                    return Ok(());
-                };
-                found = winner;
-            }
-            if found == message.key() {
-                return Ok(());
-            }
-            if found >> 32 == message.id as u64 {
-                let (id, theirs) = (message.id, self.description(index));
-                let (text, align) = (layout::text(&theirs.text), theirs.align);
-                return Err(self.place.mismatch(format_args!(
-                    "knows type {id} as {} (aligned to {align}), and this program has {message} (aligned to {})",
-                    text.escape_debug(),
-                    message.align,
-                )));
-            }
+    fn register_type(&self, message: &MessageType) -> Result<()> {
+        match self.index_of(message.id) {
+            Some(index) if self.used.atomic(8 * index).load(Relaxed) == message.key() => Ok(()),
+            _ => self.register(&message.into()),
         }
-        Err(Error::Invalid(format!("{} already has {MAX_TYPES} message types, the most it can", self.place)))
     }
 
-    fn write_description(&self, index: usize, message: &MessageType) {
-        let mut description =
-            TypeDescription { size: message.size() as u32, align: message.align as u32, text: [0; _] };
-        description.text.iter_mut().zip(message.to_string().bytes()).for_each(|(into, byte)| *into = byte);
-        self.region.store(description_offset(index), description.as_bytes());
+    fn first_key(&self, index: usize) -> u64 {
+        self.segment.region.atomic(TYPE_KEYS + 8 * index).load(Relaxed)
     }
 
-    fn description(&self, index: usize) -> TypeDescription {
-        let mut description = TypeDescription::new_zeroed();
-        self.region.load(description_offset(index), description.as_mut_bytes());
-        description
+    fn index_of(&self, id: i32) -> Option<usize> {
+        let keys = search(id).map(|index| (index, self.first_key(index)));
+        keys.take_while(|(_, key)| *key != 0).find(|(_, key)| key >> 32 == id as u64).map(|(index, _)| index)
     }
 
-    /// The description of the type with this id, if `is_wanted` accepts its key.
-    fn find(&self, id: i32, is_wanted: impl Fn(u64) -> bool) -> Option<String> {
-        let index =
-            search(id).find(|index| is_wanted(self.region.atomic(TYPE_KEYS + 8 * index).load(Relaxed)));
-        index.map(|index| layout::text(&self.description(index).text))
+    /// As [`check`](Self::check), and slower.
+    pub fn register(&self, wanted: &Description) -> Result<()> {
+        let Segment { region, place, file, header, origin, .. } = &*self.segment;
+        let is_entry = |index: &usize| {
+            let taken =
+                region.atomic(TYPE_KEYS + 8 * index).compare_exchange(0, wanted.key, Relaxed, Relaxed);
+            taken.err().is_none_or(|key| key >> 32 == wanted.key >> 32)
+        };
+        let full =
+            || Error::Invalid(format!("{place} already has {MAX_TYPES} message types, the most it can"));
+        let index = search(wanted.id()).find(is_entry).ok_or_else(full)?;
+        match &self.user {
+            None if self.first_key(index) == wanted.key => {}
+            None => return Err(self.mismatch(index, wanted, "")),
+            Some(_) if !origin.is_here() => return Err(Error::Forked),
+            Some(user) => self.adopt(user, index, wanted)?,
+        }
+        // Without the text, only programs that know the type can use it.
+        let _ = descriptions::write(file, header, index, wanted);
+        Ok(())
+    }
+
+    fn adopt(&self, user: &User, index: usize, wanted: &Description) -> Result<()> {
+        let (segment, slots) = (&self.segment, 0..self.segment.header.slots());
+        let _adopting = user.adopting.lock().unwrap_or_else(PoisonError::into_inner);
+        match self.used.atomic(8 * index).load(Relaxed) {
+            0 => {}
+            key if key == wanted.key => return Ok(()),
+            _ => return Err(self.mismatch(index, wanted, "; this handle has used the former")),
+        }
+        user.users.adopt(index, self.first_key(index), wanted.key, |old| {
+            segment.probe(&slots)?;
+            // Nothing is known of an external peer's types.
+            let uses = |&slot: &usize| match segment.state(slot).status() {
+                Status::Attached => user.users.is_used_by(slot, index, old),
+                status => status == Status::External,
+            };
+            if let Some(slot) = segment.used(&slots).find(uses) {
+                return Err(self.mismatch(
+                    index,
+                    wanted,
+                    &format!("; {} uses the former", segment.describe(slot)),
+                ));
+            }
+            let retired = retry(SETTLING, || Ok((user.retire)(segment, wanted.id())?.then_some(())))?;
+            retired.ok_or_else(|| self.mismatch(index, wanted, "; a message of the former is unread"))
+        })
+    }
+
+    /// Stops using the type with this id, until it is next checked.
+    pub fn give_up(&self, id: i32) {
+        if let Some((user, index)) = self.user.as_ref().zip(self.index_of(id))
+            && self.segment.origin.is_here()
+        {
+            user.users.give_up(index);
+        }
+    }
+
+    fn mismatch(&self, index: usize, ours: &Description, why: &str) -> Error {
+        let (text, align) = self.read(index).map_or((String::new(), 0), |theirs| (theirs.text, theirs.align));
+        self.segment.place.mismatch(format_args!(
+            "knows type {} as {} (aligned to {align}), and this program has {} (aligned to {}){why}",
+            ours.id(),
+            text.escape_debug(),
+            ours.text.escape_debug(),
+            ours.align,
+        ))
+    }
+
+    fn read(&self, index: usize) -> Option<Description> {
+        descriptions::read(&self.segment.file, &self.segment.header, index).ok()
+    }
+
+    /// The key that the unread messages with this id have, unless an external peer sent them.
+    pub fn key_of(&self, id: i32) -> Option<u64> {
+        let index = self.index_of(id)?;
+        let first_key = self.first_key(index);
+        Some(self.user.as_ref().map_or(first_key, |user| user.users.present_key(index, first_key)))
+    }
+
+    /// Their type. In version 1 a long text is cut short.
+    pub fn describe(&self, id: i32) -> Option<Description> {
+        let index = self.index_of(id)?;
+        let whole = retry(SETTLING, || Ok(self.read(index).filter(Description::is_whole)));
+        whole.ok().flatten().or_else(|| self.read(index))
     }
 
     /// The type with this key, for an error.
     pub fn text(&self, key: u64) -> String {
         let id = (key >> 32) as i32;
-        let unknown = || format!("type {id} with other fields (fingerprint {:08x})", key as u32);
-        self.find(id, |found| found == key).unwrap_or_else(unknown)
+        let found = self.index_of(id).and_then(|index| self.read(index)).filter(|found| found.key == key);
+        found.map_or_else(
+            || format!("type {id} with other fields (fingerprint {:08x})", key as u32),
+            |found| found.text,
+        )
     }
 
     /// The type that has this id, for an error.
     pub fn text_of_id(&self, id: i32) -> String {
-        self.find(id, |found| found >> 32 == id as u64).unwrap_or("unregistered".into())
+        self.index_of(id).and_then(|index| self.read(index)).map_or("unregistered".into(), |found| found.text)
     }
 
     /// The error for a message of type `id` and this size, where `wanted` was asked for.
@@ -121,7 +223,7 @@ impl Types {
         Error::wrong_type(format!(
             "a message on {:?} has type {id} ({}) and {bytes} bytes: {cause} the {wanted} (type {}) that was asked for\n  \
              receive it as its own type, or as `Untyped`",
-            self.place.name(),
+            self.segment.place.name(),
             found.escape_debug(),
             wanted.id,
         ))

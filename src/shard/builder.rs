@@ -236,7 +236,7 @@ impl TableBuilder {
             parameters: shape.parameters(),
             bytes: shape.bytes(),
             allocated: vec![(0, shape.allocated_bytes())],
-            durable: self.is_persistent,
+            flags: if self.is_persistent { crate::segment::layout::Header::DURABLE } else { 0 },
             group_access: self.group_access,
         };
         let made = Cell::new(None);

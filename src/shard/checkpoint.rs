@@ -101,7 +101,7 @@ impl Table {
         let mut waiter = shared
             .segment
             .waiter(shared.event.clone(), Wait::Adaptive)
-            .reporting(saver.1.blocked_on(), Awaited::Shards as u64);
+            .reporting(saver.1.report(Awaited::Shards));
         let (deadline, workers) = (Deadline::After(TIMEOUT), Vec::from_iter(shared.workers_seen()));
         waiter.admit(deadline)?;
         wait(shared, &mut waiter, deadline, "a push to end", |_| Ok(gate.worker_inside()))?;

@@ -1,6 +1,7 @@
 //! A worker's slot and lanes, and all its waits.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
 
 use super::layout::control;
 use super::shared::SharedState;
@@ -95,6 +96,16 @@ fn check_visible(
 impl Connection {
     /// Returns the clock to start from, too.
     pub fn open(shared: &SharedState) -> Result<(Self, u64)> {
+        let (place, slots) = (shared.segment.place(), shared.layout.worker_slots());
+        shared.segment.await_place(&slots, Duration::ZERO, || Self::try_open(shared))?.ok_or_else(|| {
+            Error::busy(format!(
+                "{place} already has {} workers, the most that it was created for\n  one that has left counts until its pushes are applied",
+                slots.len()
+            ))
+        })
+    }
+
+    fn try_open(shared: &SharedState) -> Result<Option<(Self, u64)>> {
         shared.probe()?;
         let clock = slowest(shared).map_or(0, |worker| worker.1);
         for slot in shared.layout.worker_slots().filter(|slot| !shared.is_present(*slot)) {
@@ -107,9 +118,9 @@ impl Connection {
                     let waiter = shared
                         .segment
                         .waiter(shared.event.clone(), Wait::Adaptive)
-                        .reporting(peer.blocked_on(), Awaited::Shards as u64);
-                    let (shared, types) = (shared.clone(), shared.segment.types());
-                    return Ok((
+                        .reporting(peer.report(Awaited::Shards));
+                    let (shared, types) = (shared.clone(), Types::fixed(&shared.segment));
+                    return Ok(Some((
                         Self {
                             ends: vec![0; writers.len()],
                             peer,
@@ -120,14 +131,11 @@ impl Connection {
                             deadline: Deadline::Never,
                         },
                         clock,
-                    ));
+                    )));
                 }
             }
         }
-        let (place, most) = (shared.segment.place(), shared.layout.worker_slots().len());
-        Err(Error::busy(format!(
-            "{place} already has {most} workers, the most that it was created for\n  one that has left counts until its pushes are applied"
-        )))
+        Ok(None)
     }
 
     pub fn slot(&self) -> usize {

@@ -94,8 +94,10 @@ impl Lanes<'_> {
 impl<'a> Inbox<'a> {
     pub fn new(shared: SharedState, token: &'a SlotToken, waiter: Waiter) -> Result<Self> {
         let shard = token.slot();
-        let (watch, types) =
-            (Watch::new(&shared.segment, shared.layout.worker_slots(), Since::Now)?, shared.segment.types());
+        let (watch, types) = (
+            Watch::new(&shared.segment, shared.layout.worker_slots(), Since::Now)?,
+            Types::fixed(&shared.segment),
+        );
         // A frame that a predecessor began must come first, as the next commit forgets how far it got.
         let turn = shared.shard_state(shard).worker as u32 as usize;
         let mut lanes = Lanes { shared, token, shard, connections: Vec::new(), turn, watch };

@@ -1,5 +1,6 @@
 //! A shard, and its two loops: `serve` for a logged table, and `run` for one that is changed in place.
 
+use std::iter::once;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::inbox::{Delivery, Inbox};
@@ -41,7 +42,8 @@ impl<'a> Shard<'a> {
         if index >= table.shards() {
             return Err(Error::Invalid(format!("there is no shard {index} among {}", table.shards())));
         }
-        let (peer, ()) = Peer::join(&table.segment, Role::Shard, index..index + 1, |_| Ok(()))?;
+        let (peer, ()) =
+            Peer::replace(&table.segment, Role::Shard, index..index + 1, once(index), None, |_| Ok(()))?;
         let (access, event) = match &table.shared {
             Some(shared) => {
                 (Access::Staged(Box::new(Staging::recover(shared, peer.token())?)), shared.shard_event(index))
@@ -52,8 +54,7 @@ impl<'a> Shard<'a> {
                 (Access::Direct(part, Vec::new()), EventCount::new(peer.blocked_on()))
             }
         };
-        let waiter =
-            table.segment.waiter(event, Wait::Adaptive).reporting(peer.blocked_on(), Awaited::Message as u64);
+        let waiter = table.segment.waiter(event, Wait::Adaptive).reporting(peer.report(Awaited::Message));
         Ok(Self { table, rows: Rows(access), waiter, peer })
     }
 

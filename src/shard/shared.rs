@@ -85,7 +85,8 @@ impl SharedState {
     }
 
     pub fn join(&self, role: Role, slot: usize) -> Result<Peer> {
-        Peer::join(&self.segment, role, slot..slot + 1, |_| Ok(())).map(|(peer, ())| peer)
+        let slots = slot..slot + 1;
+        Peer::replace(&self.segment, role, slots.clone(), slots, None, |_| Ok(())).map(|(peer, ())| peer)
     }
 
     /// Asks the kernel about every peer.

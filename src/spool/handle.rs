@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use super::layout::{self, CONTROL, FINISHED, LOGS, MESSAGE_EVENT, PEERS, ROOM_EVENT, SENDER_BYTES};
 use crate::protocol::mpmc_log::layout::control_bytes;
@@ -36,7 +36,7 @@ impl Spool {
             parameters,
             bytes: layout::BYTES,
             allocated: vec![(FINISHED, LOGS + SENDER_BYTES - FINISHED)],
-            durable: false,
+            flags: 0,
             group_access: false,
         };
         Self::attach(dir, name, Some(&spec))
@@ -123,6 +123,13 @@ impl Spool {
             Ok((done >= sent || are_lost()).then(|| sent.saturating_sub(done)))
         };
         Ok(self.waiter(ROOM_EVENT).yield_until(Deadline::Never, poll)?.unwrap_or(0))
+    }
+
+    /// Adds to a count that has one writer, and that only inspectors read.
+    #[inline]
+    pub(super) fn count(&self, offset: usize, bytes: u64) {
+        let total = self.segment.region().atomic(offset);
+        total.store(total.load(Relaxed).wrapping_add(bytes), Relaxed);
     }
 
     pub(super) fn event(&self, offset: usize) -> EventCount {

@@ -29,6 +29,14 @@ pub(crate) const BYTES: usize = buffer(PEERS).0;
 
 const _: () = assert!(2 * PEERS <= 1 << queue::LOG_BITS);
 
+pub(crate) const fn sent_bytes(sender: usize) -> usize {
+    LOGS + sender * SENDER_BYTES + queue::log::SENT_BYTES
+}
+
+pub(crate) const fn taken_bytes(receiver: usize) -> usize {
+    CONTROL + queue::control_bytes(receiver) + queue::consumer::TAKEN_BYTES
+}
+
 /// The offset and size of a sender's buffer.
 pub(crate) const fn buffer(sender: usize) -> (usize, usize) {
     let [large, small] = BUFFER_BYTES;

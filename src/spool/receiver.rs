@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Spool;
 use super::handle::{RECEIVERS, SENDERS};
-use super::layout::{MESSAGE_EVENT, ROOM_EVENT};
+use super::layout::{MESSAGE_EVENT, ROOM_EVENT, taken_bytes};
 use super::spill::Spill;
 use crate::protocol::mpmc_log::layout::RecordHeader;
 use crate::protocol::mpmc_log::{Consumer, Found, LogBuffer, Logs};
@@ -71,9 +71,10 @@ impl Spool {
             let predecessor_died = self.segment.state(token.slot()).status() == Status::Replaced;
             Ok(Consumer::new(&self.queue, token, predecessor_died))
         };
-        let (peer, consumer) = Peer::join(&self.segment, Role::Receiver, RECEIVERS, prepare)?;
+        let (peer, consumer) =
+            Peer::replace(&self.segment, Role::Receiver, RECEIVERS, RECEIVERS, None, prepare)?;
         Ok(SpoolReceiver {
-            waiter: self.waiter(MESSAGE_EVENT).reporting(peer.blocked_on(), Awaited::Message as u64),
+            waiter: self.waiter(MESSAGE_EVENT).reporting(peer.report(Awaited::Message)),
             peer,
             spool: self.clone(),
             consumer,
@@ -92,7 +93,7 @@ impl SpoolReceiver {
     /// Takes the oldest item, or fails with [`Error::Empty`]. From here on nobody else gets it, even if this process
     /// dies.
     pub fn take(&mut self, timeout: Option<Duration>) -> Result<()> {
-        let Self { spool, consumer, store, waiter, room, .. } = self;
+        let Self { spool, consumer, store, waiter, room, peer } = self;
         let deadline = Deadline::from(timeout);
         waiter.admit(deadline)?;
         let mut take = || {
@@ -107,7 +108,7 @@ impl SpoolReceiver {
             None if deadline != Deadline::Now => waiter.until(deadline, |_| take())?,
             found => found,
         };
-        found.ok_or(Error::Empty)?;
+        spool.count(taken_bytes(peer.slot()), found.ok_or(Error::Empty)?.bytes);
         if spool.bound().is_some() {
             room.notify();
         }

@@ -37,7 +37,7 @@ impl Spool {
             let index = token.slot() - SENDERS.start;
             self.segment.allocate(LOGS, (index + 1) * SENDER_BYTES).map(|()| index)
         };
-        let (peer, index) = Peer::join(&self.segment, Role::Sender, SENDERS, prepare)?;
+        let (peer, index) = Peer::replace(&self.segment, Role::Sender, SENDERS, SENDERS, None, prepare)?;
         let producer = Producer::new(&self.queue, peer.token(), |index| self.buffer(index));
         let (tail, (_, file_tail)) = (producer.tail(), producer.file_tail());
         if file_tail >= MAX_POSITION || !(tail | file_tail).is_multiple_of(RecordHeader::ALIGN) {
@@ -49,7 +49,7 @@ impl Spool {
             offset => (offset + 1).next_multiple_of(GROWTH_BYTES[0]),
         };
         Ok(SpoolSender {
-            waiter: self.waiter(ROOM_EVENT).reporting(peer.blocked_on(), Awaited::Room as u64),
+            waiter: self.waiter(ROOM_EVENT).reporting(peer.report(Awaited::Room)),
             _peer: peer,
             spool: self.clone(),
             index,
@@ -79,6 +79,7 @@ impl SpoolSender {
             None => self.send_to_file(parts, bytes, deadline)?,
         }
         self.event.notify();
+        self.spool.count(layout::sent_bytes(self.index), bytes);
         Ok(())
     }
 

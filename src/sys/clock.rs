@@ -1,4 +1,4 @@
-//! A clock cheap enough to read on every empty poll.
+//! Clocks that all processes of a host share, unless they are in different time namespaces.
 
 use std::time::Duration;
 
@@ -7,4 +7,9 @@ use nix::time::ClockId;
 /// Monotonic time as of the last scheduler tick (1 to 10 ms ago). It makes no system call.
 pub(crate) fn coarse() -> Duration {
     ClockId::CLOCK_MONOTONIC_COARSE.now().expect("Linux has had this clock since 2.6.32").into()
+}
+
+/// Monotonic time.
+pub(crate) fn monotonic() -> Duration {
+    ClockId::CLOCK_MONOTONIC.now().expect("Linux has always had this clock").into()
 }

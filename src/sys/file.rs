@@ -100,6 +100,11 @@ pub(crate) fn can_use(path: &Path) -> bool {
     nix::unistd::access(path, nix::unistd::AccessFlags::R_OK | nix::unistd::AccessFlags::W_OK).is_ok()
 }
 
+#[cfg(feature = "inspect")]
+pub(crate) fn can_read(path: &Path) -> bool {
+    nix::unistd::access(path, nix::unistd::AccessFlags::R_OK).is_ok()
+}
+
 /// Fails unless this user may write to an existing file.
 #[cfg(feature = "files")]
 pub(crate) fn check_writable(path: &Path) -> io::Result<()> {

@@ -82,7 +82,37 @@ impl Mapping {
     /// kernel that lacks them is no error.
     pub fn prefault(&self, offset: usize, bytes: usize) {
         let _ = self.advise_by_number(MADV_COLLAPSE, offset, bytes);
+        self.populate(offset, bytes);
+    }
+
+    /// Maps the pages of a range now, as they are.
+    pub fn populate(&self, offset: usize, bytes: usize) {
         let _ = self.raw.advise_range(Advice::PopulateWrite, self.padding + offset, bytes);
+    }
+
+    /// Maps these pages of `file` in place of those at `offset`. If they are not shared, they are copied on writing.
+    ///
+    /// # Safety
+    /// Nothing depends on what those pages were.
+    #[cfg(feature = "binding")]
+    pub unsafe fn overlay(
+        &self,
+        offset: usize,
+        file: &File,
+        pages: &std::ops::Range<usize>,
+        is_shared: bool,
+    ) -> io::Result<()> {
+        assert!(self.padding + offset + pages.len() <= self.raw.len());
+        let Some(length) = NonZeroUsize::new(pages.len()) else { return Ok(()) };
+        let (address, protection) =
+            (self.start().addr().checked_add(offset), ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
+        let sharing =
+            if is_shared { MapFlags::MAP_SHARED } else { MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE };
+        // SAFETY: `MAP_FIXED` replaces only pages of this mapping, and the caller vouches for those.
+        unsafe {
+            mmap(address, length, protection, sharing | MapFlags::MAP_FIXED, file, pages.start as i64)
+        }?;
+        Ok(())
     }
 
     /// Frees the pages of a range, in the file too.

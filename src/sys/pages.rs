@@ -1,4 +1,4 @@
-//! Swapping shared pages for a private copy at the same address.
+//! Swapping shared pages for private ones at the same address.
 
 use std::alloc::{Layout, handle_alloc_error};
 use std::ptr::NonNull;
@@ -47,46 +47,57 @@ impl PrivateCopy {
     }
 }
 
-/// A second mapping of shared memory, whose pages can be replaced without the first one's users noticing.
+/// Some bytes of a file, at addresses of their own.
 #[cfg(feature = "binding")]
-#[derive(Debug)]
-pub struct Alias {
+#[allow(missing_debug_implementations)]
+pub struct Window {
+    /// It keeps the addresses, and unmaps them.
+    reserved: Mapping,
+    file: std::sync::Arc<std::fs::File>,
+    /// The whole pages of the file that are mapped, and how far into `reserved`.
     pages: std::ops::Range<usize>,
-    /// The first page of the original.
-    original: usize,
+    padding: usize,
+    bytes: std::ops::Range<usize>,
 }
 
 #[cfg(feature = "binding")]
-impl Alias {
-    /// Maps the pages that `bytes` touch again. It fails unless they are shared.
-    pub fn of(bytes: *const [u8]) -> std::io::Result<Self> {
-        let into_page = bytes.addr() % page_bytes();
-        let original = bytes.cast::<libc::c_void>().cast_mut().wrapping_byte_sub(into_page);
-        let len = into_page + bytes.len();
-        // SAFETY: with an old size of zero this maps shared pages again at a free address, and changes no mapping.
-        let start = unsafe { libc::mremap(original, 0, len, libc::MREMAP_MAYMOVE) };
-        if start == libc::MAP_FAILED {
-            return Err(std::io::Error::last_os_error());
+impl Window {
+    /// Writes to one that is not shared stay in this process. The pages that it has not written show the file as it changes.
+    pub(crate) fn new(
+        file: &std::sync::Arc<std::fs::File>,
+        bytes: std::ops::Range<usize>,
+        is_shared: bool,
+    ) -> std::io::Result<Self> {
+        // A huge page is mapped in one step, if it is mapped whole and at a multiple of its size.
+        let unit = if bytes.len() >= super::HUGE_PAGE_BYTES { super::HUGE_PAGE_BYTES } else { page_bytes() };
+        let pages = bytes.start - bytes.start % unit..bytes.end.next_multiple_of(unit);
+        let reserved = Mapping::anonymous(pages.len() + unit)?;
+        let padding = reserved.start().addr().get().wrapping_neg() % unit;
+        let window = Self { reserved, file: file.clone(), pages, padding, bytes };
+        // SAFETY: nothing uses the addresses yet.
+        unsafe { window.reserved.overlay(padding, file, &window.pages, is_shared) }?;
+        if is_shared {
+            window.reserved.populate(window.offset(), window.bytes.len());
         }
-        let start = start.expose_provenance();
-        Ok(Self { pages: start..start + len, original: original.addr() })
+        Ok(window)
     }
 
-    /// The same bytes in this mapping. Panics unless they lie within the original.
-    pub fn translate(&self, bytes: *const [u8]) -> *const [u8] {
-        let offset = bytes.addr().wrapping_sub(self.original);
-        assert!(offset <= self.pages.len() && bytes.len() <= self.pages.len() - offset);
+    fn offset(&self) -> usize {
+        self.padding + self.bytes.start - self.pages.start
+    }
+
+    /// They are mapped, and writable, while this lives.
+    pub fn bytes(&self) -> *const [u8] {
         std::ptr::slice_from_raw_parts(
-            std::ptr::with_exposed_provenance(self.pages.start + offset),
-            bytes.len(),
+            self.reserved.start().as_ptr().wrapping_add(self.offset()),
+            self.bytes.len(),
         )
     }
-}
 
-#[cfg(feature = "binding")]
-impl Drop for Alias {
-    fn drop(&mut self) {
-        // SAFETY: this value owns the range, and whoever uses a pointer into it holds the value.
-        unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(self.pages.start), self.pages.len()) };
+    /// From now on, writes stay in this process. It aborts if the kernel cannot do that, as the addresses may then be gone.
+    pub fn unshare(&self) {
+        // SAFETY: the window hands out only raw pointers, and the same bytes stay at the same addresses.
+        unsafe { self.reserved.overlay(self.padding, &self.file, &self.pages, false) }
+            .unwrap_or_else(|_| out_of_memory(self.pages.len()));
     }
 }

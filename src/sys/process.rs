@@ -46,6 +46,34 @@ pub(crate) fn state(pid: u32) -> PeerState {
     }
 }
 
+/// Whether a process of this PID namespace has been killed or has begun to exit, and may not have gone yet.
+pub(crate) fn is_dying(pid: u32) -> bool {
+    const PF_EXITING: u64 = 0x4;
+    const PF_SIGNALED: u64 = 0x400;
+    // The kernel takes the signal off before it sets a flag, so they are read in that order.
+    let status = read_proc(pid, "status");
+    let pending =
+        status.lines().filter_map(|line| line.strip_prefix("SigPnd:").or(line.strip_prefix("ShdPnd:")));
+    let is_killed = pending
+        .filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .any(|mask| mask >> (libc::SIGKILL - 1) & 1 == 1);
+    let stat = read_proc(pid, "stat");
+    let mut fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    // A main thread that has ended by itself is a zombie, while the others may go on.
+    let is_zombie = fields.next() == Some("Z");
+    let flags: u64 = fields.nth(5).and_then(|flags| flags.parse().ok()).unwrap_or(0);
+    is_killed || flags & PF_SIGNALED != 0 || flags & PF_EXITING != 0 && !is_zombie
+}
+
+fn read_proc(pid: u32, file: &str) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
+}
+
+/// Whether a process of this PID namespace is there, and no zombie.
+pub(crate) fn exists(pid: u32) -> bool {
+    state(pid) != PeerState::Alive
+}
+
 /// The name of a signal, such as `SIGKILL`.
 pub(crate) fn signal_name(number: i32) -> String {
     Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.to_string())
@@ -135,13 +163,22 @@ pub(crate) fn only_core(pid: u32) -> Option<usize> {
     cores_of(pid).ok().filter(|cores| cores.len() == 1).map(|cores| cores[0])
 }
 
+#[cfg(feature = "inspect")]
+fn threads(pid: u32) -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten();
+    entries.filter_map(|thread| thread.ok()?.file_name().to_str()?.parse().ok())
+}
+
 /// Whether any of a process's threads is on a core, or ready to be.
 #[cfg(feature = "inspect")]
 pub(crate) fn has_running_thread(pid: u32) -> bool {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten();
-    threads
-        .filter_map(|thread| thread.ok()?.file_name().to_str()?.parse().ok())
-        .any(|thread| state(thread) == PeerState::Running)
+    threads(pid).any(|thread| state(thread) == PeerState::Running)
+}
+
+/// The name of each of a process's threads.
+#[cfg(feature = "inspect")]
+pub(crate) fn thread_names(pid: u32) -> impl Iterator<Item = String> {
+    threads(pid).map(|thread| read_proc(thread, "comm").trim_end().to_owned())
 }
 
 /// Has the kernel kill the child when the calling thread ends.

@@ -1,6 +1,6 @@
 //! When a wait gives up.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Deadline {
@@ -12,6 +12,25 @@ pub(crate) enum Deadline {
 }
 
 impl Deadline {
+    /// What is left for the next of several waits, of which the first sets `started`.
+    #[inline]
+    pub fn left(self, started: &mut Option<Instant>) -> Self {
+        match (self, &started) {
+            (Self::After(timeout), Some(started)) => Self::After(timeout.saturating_sub(started.elapsed())),
+            (Self::After(_), None) => {
+                *started = Some(Instant::now());
+                self
+            }
+            _ => self,
+        }
+    }
+
+    /// Whether a timeout has run out since `started`.
+    #[inline]
+    pub fn has_passed(self, started: Option<Instant>) -> bool {
+        matches!((self, started), (Self::After(timeout), Some(started)) if started.elapsed() >= timeout)
+    }
+
     /// How long the wait may last.
     pub fn timeout(self) -> Duration {
         match self {

@@ -20,6 +20,7 @@ mod loom;
 mod pacing;
 mod poll_set;
 mod polling;
+pub(crate) mod report;
 mod retry;
 mod waiter;
 

@@ -9,9 +9,10 @@ use super::cancel::Flag;
 use super::event_count::WaitKey;
 use super::pacing::{Pacing, Step};
 use super::polling::Polling;
+use super::report::{Report, flag};
 use super::{Canceller, Deadline, Entry, EventCount, Liveness, PollSet, WakeFifo, interrupt, liveness};
 use crate::sys::sync::WokenBy;
-use crate::sys::{Origin, Word, clock};
+use crate::sys::{Origin, clock};
 use crate::{Error, Result};
 
 /// Loom needs every run to take the same steps, so there no clock decides anything.
@@ -79,8 +80,9 @@ pub(crate) struct Waiter {
     waits: u8,
     /// A channel's handle has this, and so can wait in epoll.
     polling: Option<Box<Polling>>,
-    /// The word in which an inspector sees that this peer is blocked, and the code to store there.
-    blocked_on: Option<(Word, u64)>,
+    report: Option<Report>,
+    /// For the report: whether what it waits for has been asked for.
+    pub is_owed: bool,
     /// An error that was found by a call that could not return it.
     deferred: Option<Box<Error>>,
 }
@@ -100,7 +102,8 @@ impl Waiter {
             next_probe: clock::coarse() + TICK,
             waits: 0,
             polling: None,
-            blocked_on: None,
+            report: None,
+            is_owed: false,
             deferred: None,
         }
     }
@@ -113,9 +116,9 @@ impl Waiter {
         Self { liveness: Some(liveness.clone()), ..self }
     }
 
-    /// Makes long waits store `code` in `word` while they last.
-    pub fn reporting(self, word: Word, code: u64) -> Self {
-        Self { blocked_on: Some((word, code)), ..self }
+    /// Shows its long waits to inspectors.
+    pub fn reporting(self, report: Report) -> Self {
+        Self { report: Some(report), ..self }
     }
 
     /// Lets it join poll sets.
@@ -123,10 +126,12 @@ impl Waiter {
         Self { polling: Some(Box::new(Polling::new(wake_fifo))), ..self }
     }
 
-    fn show(&self, is_blocked: bool) {
-        if let Some((word, code)) = self.blocked_on.as_ref().filter(|_| self.origin.is_here()) {
-            word.store(if is_blocked { *code } else { 0 }, Relaxed);
-        }
+    fn report(&self) -> Option<&Report> {
+        self.report.as_ref().filter(|_| self.origin.is_here())
+    }
+
+    fn show_blocked(&self, flags: u64) {
+        self.report().inspect(|report| report.begin(flags | if self.is_owed { flag::OWED } else { 0 }));
     }
 
     pub fn canceller(&self) -> Canceller {
@@ -257,7 +262,7 @@ impl Waiter {
         if deadline == Deadline::Now {
             return self.poll_once(poll);
         }
-        self.show(true);
+        self.show_blocked(if deadline == Deadline::Never { 0 } else { flag::TIMED });
         let mut wait = Waiting::new(deadline, may_spin);
         let found = loop {
             match poll(self.next_poll()) {
@@ -294,6 +299,7 @@ impl Waiter {
     /// What to do after a poll that found nothing. Returns nothing once the deadline has passed.
     fn next_step(&mut self, wait: &mut Waiting) -> Result<Option<Step>> {
         let now = Instant::now();
+        self.report().inspect(|report| report.add(now - wait.started - wait.waited));
         wait.waited = now - wait.started;
         if TIMED && (wait.is_signalled || wait.waited >= wait.next_tick) {
             wait.is_signalled = false;
@@ -332,7 +338,12 @@ impl Waiter {
 
     fn finish(&mut self, wait: &Waiting, error: Option<&Error>) {
         let has_slept = wait.last_key.is_some();
-        self.show(false);
+        if let Some(report) = self.report() {
+            report.end();
+            if has_slept {
+                report.add(wait.started.elapsed() - wait.waited);
+            }
+        }
         self.pacing.finish(wait.started, has_slept);
         if has_slept && error.is_some_and(|error| !matches!(error, Error::Cancelled)) {
             self.event.pass_on();
@@ -344,6 +355,10 @@ impl Waiter {
         let found = poll(self.next_poll());
         match &mut self.polling {
             Some(polling) if polling.is_in_any_set() && !matches!(found, Ok(Some(_))) => polling.silence(),
+            Some(polling) if polling.is_in_any_set() => {
+                self.report().inspect(|report| report.end());
+                return found;
+            }
             _ => return found,
         }
         let key = self.event.prepare_poll();
@@ -356,6 +371,9 @@ impl Waiter {
     fn arm(&mut self, key: WaitKey, is_idle: bool, has_failed: bool) {
         // After an error there may be more to report, and its caller need not try again at once.
         let needs_timer = !self.will_be_woken() || has_failed;
+        if is_idle {
+            self.show_blocked(flag::POLLING);
+        }
         let Some(polling) = &mut self.polling else { return };
         if polling.remember(key) && key.may_be_missed() {
             polling.schedule(FIRST_SLEEP, true);

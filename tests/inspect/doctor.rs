@@ -88,15 +88,28 @@ fn one_receiver_holds_back_a_broadcast() {
 }
 
 #[test]
-fn two_processes_wait_for_each_others_message() {
+fn two_processes_that_each_have_a_thread_reading_from_the_other_are_idle() {
     let stage = Stage::new();
-    let pair = ["sender a, receiver b, drain", "sender b, receiver a, drain"].map(|steps| stage.actor(steps));
+    let _pair =
+        ["sender a, receiver b, drain", "sender b, receiver a, drain"].map(|steps| stage.actor(steps));
+    ["a", "b"].into_iter().for_each(|name| stage.await_waiters(name, 1));
+    assert_eq!(stage.findings(""), [] as [Value; 0]);
+}
+
+#[test]
+fn two_processes_call_each_other() {
+    let stage = Stage::new();
+    let pair = ["server a", "server b"].map(|steps| stage.actor(steps));
+    direct(&pair[0], "client b, call");
+    direct(&pair[1], "client a, call");
     ["a", "b"].into_iter().for_each(|name| stage.await_waiters(name, 1));
     stage.assert_finding("a", "deadlock", &[&pid(&pair[0]), &pid(&pair[1]), "waits for a message"]);
 
-    // With other work in hand, one of them may yet send.
+    // With other work in hand, one of them may yet answer.
     direct(&pair[0], "broadcaster c, flood");
-    wait_until("there is no finding", || stage.findings("").is_empty());
+    wait_until("there is no deadlock", || {
+        stage.findings("").iter().all(|found| found["code"] == "server-silent")
+    });
 }
 
 #[test]

@@ -1,16 +1,17 @@
 //! The lossy end of a broadcast ring. The sender may overwrite a message at any moment, so each is
 //! copied to a private lane, and counts only if the tail intent then shows that it was whole.
 
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::BroadcastRing;
+use super::layout::Latest;
+use super::{BroadcastRing, Joined};
 use crate::message::record::{HEADER_BYTES, MAX_ALIGN};
 use crate::protocol::spsc::cursor::{Cursor, ReadPosition};
+use crate::protocol::spsc::layout::cursor::{MISSED, UNREAD_FROM};
 use crate::protocol::spsc::layout::lane::TRAILER_BYTES;
 use crate::protocol::spsc::{Damage, Lane, LaneFlow, Reader, Record, Writer};
 use crate::segment::{Ownership, SlotToken};
 use crate::sys::Region;
-use crate::sys::sync::fence;
 
 /// How much is copied at a time, beyond one message.
 const BATCH_BYTES: u64 = 4096;
@@ -19,12 +20,12 @@ const MAX_JUMPS: u32 = 4;
 
 pub(crate) struct CopyingReceiver {
     ring: BroadcastRing,
-    /// Only inspectors read it.
+    /// It holds nobody back.
     cursor: Cursor,
     _ownership: Ownership,
     next: ReadPosition,
-    /// Whether the message at `next` was sent before this copying receiver came, and is unwanted.
-    skips: bool,
+    /// Messages that start before this were sent before it came, and are unwanted.
+    skip_until: u64,
     missed: u64,
     copies: Writer<LaneFlow>,
 }
@@ -35,30 +36,50 @@ impl CopyingReceiver {
         capacity + TRAILER_BYTES
     }
 
-    /// A receiver, and the reader of its copies. It starts with the next message sent or, if `from_latest`,
-    /// the last one. `private` comes from [`SlotToken::private`].
+    /// A receiver, and the reader of its copies. `private` comes from [`SlotToken::private`].
     pub fn new(
         ring: BroadcastRing,
-        token: &SlotToken,
-        from_latest: bool,
+        joined: Joined,
         private: (SlotToken, Region),
     ) -> Result<(Self, Reader), Damage> {
-        // A dead predecessor may still hold the sender back.
-        ring.leave(token);
-        let (cursor, ownership) = ring.own_cursor(token);
         let (private_token, memory) = private;
         let lane = Lane::new(&memory, private_token.slot(), private_token.slot());
-        let latest = ring.latest()?;
-        let receiver = Self {
+        let mut receiver = Self {
             ring,
-            cursor,
-            _ownership: ownership,
-            next: ReadPosition { position: latest.position, messages: latest.sequence },
-            skips: latest.is_message && !from_latest,
+            cursor: joined.cursor,
+            _ownership: joined.ownership,
+            next: joined.start,
+            skip_until: joined.skip_until,
             missed: 0,
             copies: lane.writer(&private_token, lane.room_event())?,
         };
+        receiver.copy(0)?;
         Ok((receiver, lane.reader(&private_token)?))
+    }
+
+    fn skips(&self) -> bool {
+        self.next.position < self.skip_until
+    }
+
+    /// Goes on from the latest counter. Returns how many wanted messages that leaves out.
+    fn jump(&mut self, latest: Latest) -> u64 {
+        let unwanted = u64::from(self.skips());
+        let next = ReadPosition { position: latest.position, messages: latest.sequence };
+        next.messages.wrapping_sub(std::mem::replace(&mut self.next, next).messages).saturating_sub(unwanted)
+    }
+
+    /// Drops all that is unread but the newest message. Returns how many that was.
+    pub fn skip_to_latest(&mut self, reader: &mut Reader) -> Result<u64, Damage> {
+        let latest = self.ring.control.latest()?;
+        if latest.position + u64::from(latest.is_message) <= self.next.position {
+            return reader.skip_all_but(1);
+        }
+        Ok(reader.skip_all_but(0)?.wrapping_add(self.jump(latest)))
+    }
+
+    fn publish_unread(&self) {
+        // Release: pairs with `Control::oldest_unread`.
+        self.cursor.word::<UNREAD_FROM>().store(self.next.position + 1, Release);
     }
 
     /// How many messages were overwritten before they could be copied.
@@ -91,27 +112,28 @@ impl CopyingReceiver {
         let start = self.copies.position();
         let mut jumps = 0;
         let mut steps = 0;
-        while self.copies.position() - start < batch_bytes && steps < BATCH_BYTES {
+        while (self.copies.position() - start < batch_bytes || self.skips()) && steps < BATCH_BYTES {
+            if self.copies.position() == start {
+                self.publish_unread();
+            }
             let record = self.ring.data.record(self.next.position);
             let is_whole = match record {
-                Ok(Some(record)) if !record.is_padding() && !self.skips => match self.copy_one(record)? {
+                Ok(Some(record)) if !record.is_padding() && !self.skips() => match self.copy_one(record)? {
                     Some(is_whole) => is_whole,
                     None => break,
                 },
-                _ => !is_lapped(&self.ring, self.next.position),
+                _ => !self.ring.is_lapped(self.next.position),
             };
             if is_whole {
                 let Some(record) = record? else { break };
                 let messages = self.next.messages.wrapping_add(u64::from(!record.is_padding()));
                 self.next = ReadPosition { position: record.end(), messages };
-                self.skips &= record.is_padding();
+
                 steps += 1;
             } else if self.copies.position() == start && jumps < MAX_JUMPS {
-                let latest = self.ring.latest()?;
-                let lost = latest.sequence.wrapping_sub(self.next.messages);
-                self.missed = self.missed.wrapping_add(lost.saturating_sub(self.skips.into()));
-                self.next = ReadPosition { position: latest.position, messages: latest.sequence };
-                self.skips = false;
+                let lost = self.jump(self.ring.control.latest()?);
+                self.missed = self.missed.wrapping_add(lost);
+                self.cursor.word::<MISSED>().fetch_add(lost, Relaxed);
                 jumps += 1;
             } else {
                 break;
@@ -119,6 +141,9 @@ impl CopyingReceiver {
         }
         if steps > 0 {
             self.cursor.publish(self.next);
+            if self.copies.position() == start {
+                self.publish_unread();
+            }
         }
         Ok(())
     }
@@ -127,7 +152,7 @@ impl CopyingReceiver {
     fn copy_one(&mut self, record: Record) -> Result<Option<bool>, Damage> {
         let (offset, bytes) = (self.ring.data.offset(record.position) + HEADER_BYTES, record.payload_bytes());
         let align = 1 << (offset | MAX_ALIGN).trailing_zeros();
-        if is_lapped(&self.ring, record.position) {
+        if self.ring.is_lapped(record.position) {
             return Ok(Some(false));
         }
         let too_large = |_| Damage::Record { position: record.position, header: record.header };
@@ -138,17 +163,10 @@ impl CopyingReceiver {
             return Ok(None);
         };
         self.ring.data.region().load(offset, &mut copy);
-        let is_whole = !is_lapped(&self.ring, record.position);
+        let is_whole = !self.ring.is_lapped(record.position);
         if is_whole {
             copy.commit(bytes);
         }
         Ok(Some(is_whole))
     }
-}
-
-/// Whether what has just been read at `position` may have been overwritten.
-fn is_lapped(ring: &BroadcastRing, position: u64) -> bool {
-    // Pairs with the release fence in `BroadcastFlow::free_until`.
-    fence(Acquire);
-    ring.tail_intent() > position + ring.data.capacity()
 }

@@ -23,7 +23,7 @@ impl BroadcastFlow {
     #[inline(always)]
     fn set_latest(&mut self, position: u64, is_message: bool) {
         self.latest_position = position;
-        // Release: pairs with `BroadcastRing::latest`, so the header there is visible.
+        // Release: pairs with `Control::latest`, so the header there is visible.
         self.latest_word.store(Latest { position, sequence: self.sent, is_message }.pack(), Release);
     }
 }
@@ -38,7 +38,7 @@ unsafe impl FlowControl for BroadcastFlow {
     }
 
     fn slowest(&self) -> Option<(usize, u64)> {
-        // Acquire: pairs with `BroadcastRing::reader` and `leave`.
+        // Acquire: pairs with `Control::join` and `leave`.
         let lossless = self
             .cursors
             .iter()
@@ -55,7 +55,7 @@ unsafe impl FlowControl for BroadcastFlow {
         if end > self.latest_position + capacity {
             self.set_latest(tail, false);
         }
-        // Pairs with the fence in `BroadcastRing::reader`.
+        // Pairs with the fence in `Control::join`.
         fence(SeqCst);
         let oldest = self.slowest().map_or(self.latest_position, |(_, head)| head.min(self.latest_position));
         // Lossy receivers lose what lies a lap behind the tail intent, so it moves in small steps.
@@ -64,7 +64,7 @@ unsafe impl FlowControl for BroadcastFlow {
             self.tail_intent = free_until;
             self.control.atomic(SENT).store(self.sent, Relaxed);
             self.control.atomic(TAIL_INTENT).store(free_until, Relaxed);
-            // Pairs with the acquire in `BroadcastRing::latest`, and the fence in `is_lapped`: whoever sees a later
+            // Pairs with the acquire in `Control::latest`, and the fence in `is_lapped`: whoever sees a later
             // latest counter, or an overwritten byte, also sees this tail intent.
             fence(Release);
         }

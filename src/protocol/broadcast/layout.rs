@@ -12,8 +12,19 @@ pub(crate) const LATEST: usize = 0;
 pub(crate) const TAIL_INTENT: usize = 128;
 /// How many messages had been sent when the tail intent was last raised.
 pub(crate) const SENT: usize = 136;
+/// From version 2: a newcomer gets no message before this position, since its type may have another layout by now.
+pub(crate) const RETIRED: usize = 144;
+/// From version 2: zero until the first end is made, and then for good what it [`Admits`].
+pub(crate) const ADMITS: usize = 152;
 pub(crate) const ROOM: usize = 256;
 pub(crate) const CURSORS: usize = 384;
+
+/// Which receivers a ring can have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Admits {
+    Any = 1,
+    LossyOnly = 2,
+}
 
 pub(crate) const fn control_bytes(receivers: usize) -> usize {
     CURSORS + receivers * BLOCK_BYTES

@@ -3,9 +3,9 @@
 use loom::thread;
 
 use super::layout::control_bytes;
-use super::{AnyFlow, BroadcastRing, CopyingReceiver};
+use super::{AnyFlow, BroadcastRing, Control, CopyingReceiver};
 use crate::protocol::spsc::Reader;
-use crate::protocol::spsc::model_ends::{CAPACITY, Receiver, Sender, new_event};
+use crate::protocol::spsc::model_ends::{CAPACITY, Receiver, Sender, TYPE_ID, new_event};
 use crate::segment::SlotToken;
 use crate::sys::model::{check, check_without_fences, region};
 use crate::wait::{Deadline, EventCount};
@@ -17,11 +17,17 @@ fn token(index: usize) -> SlotToken {
 
 fn lossy(ring: BroadcastRing, from_latest: bool) -> (CopyingReceiver, Reader) {
     let private = SlotToken::private(CopyingReceiver::private_bytes(CAPACITY)).unwrap();
-    CopyingReceiver::new(ring, &token(0), from_latest, private).unwrap()
+    let joined = ring.control.join(&token(0), false, from_latest).unwrap();
+    CopyingReceiver::new(ring, joined, private).unwrap()
+}
+
+fn lossless(ring: &BroadcastRing, index: usize, from_latest: bool) -> Reader {
+    ring.reader(ring.control.join(&token(index), true, from_latest).unwrap()).unwrap().unwrap()
 }
 
 fn broadcast(receivers: usize) -> (Sender<AnyFlow>, BroadcastRing, EventCount) {
-    let (ring, event) = (BroadcastRing::new(region(CAPACITY), region(control_bytes(receivers))), new_event());
+    let (ring, event) =
+        (BroadcastRing::new(region(CAPACITY), Control::new(region(control_bytes(receivers)))), new_event());
     (Sender::new(ring.writer(&SlotToken::for_model(0), event.clone()).unwrap()), ring, event)
 }
 
@@ -29,7 +35,7 @@ fn broadcast(receivers: usize) -> (Sender<AnyFlow>, BroadcastRing, EventCount) {
 fn a_broadcast_waits_for_both_receivers() {
     check(1, || {
         let (mut sender, ring, event) = broadcast(2);
-        let receivers = [0, 1].map(|index| Receiver::new(ring.reader(&token(index), false).unwrap(), &event));
+        let receivers = [0, 1].map(|index| Receiver::new(lossless(&ring, index, false), &event));
         sender.send(1, 128);
         let receiving = receivers.map(|mut receiver| {
             thread::spawn(move || {
@@ -46,7 +52,7 @@ fn a_broadcast_waits_for_both_receivers() {
 fn a_broadcast_wakes_both_receivers() {
     check(1, || {
         let (mut sender, ring, event) = broadcast(2);
-        let receivers = [0, 1].map(|index| Receiver::new(ring.reader(&token(index), false).unwrap(), &event));
+        let receivers = [0, 1].map(|index| Receiver::new(lossless(&ring, index, false), &event));
         let receiving = receivers.map(|mut receiver| thread::spawn(move || receiver.expect(1, 8)));
         sender.send(1, 8);
         receiving.into_iter().for_each(|thread| thread.join().unwrap());
@@ -59,9 +65,9 @@ fn a_receiver_that_joins_a_running_broadcast_misses_nothing_after_its_first() {
         let (mut sender, ring, event) = broadcast(1);
         sender.send(1, 128);
         let receiving = thread::spawn(move || {
-            let mut receiver = Receiver::new(ring.reader(&token(0), true).unwrap(), &event);
+            let mut receiver = Receiver::new(lossless(&ring, 0, true), &event);
             // As a channel does once a receiver has attached.
-            ring.room_event().wake_all();
+            ring.control.room_event().wake_all();
             let first = receiver.recv();
             if first != [2; 112] {
                 assert_eq!(first, [1; 128]);
@@ -149,7 +155,7 @@ fn a_newcomer_finds_the_message_that_the_latest_counter_names() {
         let (mut sender, ring, _) = broadcast(1);
         let sending = thread::spawn(move || sender.send(1, 8));
         let joining = thread::spawn(move || {
-            let latest = ring.latest().unwrap();
+            let latest = ring.control.latest().unwrap();
             assert!(!latest.is_message || ring.data.record(latest.position).unwrap().is_some());
         });
         [sending, joining].into_iter().for_each(|thread| thread.join().unwrap());
@@ -166,7 +172,7 @@ fn a_newcomer_and_the_sender_never_both_miss_each_other() {
             assert!(!has_room || sender.writer.write(1, &[2; 112], 8));
         });
         let joining = thread::spawn(move || {
-            let mut reader = ring.reader(&token(0), true).unwrap();
+            let mut reader = lossless(&ring, 0, true);
             if let Some(record) = reader.seek().unwrap() {
                 let message = reader.view::<[u8]>(record).unwrap();
                 assert!(message == [1; 128] || message == [2; 112]);
@@ -180,13 +186,13 @@ fn a_newcomer_and_the_sender_never_both_miss_each_other() {
 fn a_receiver_that_leaves_has_finished_reading() {
     check_without_fences(2, || {
         let (mut sender, ring, _) = broadcast(1);
-        let mut reader = ring.reader(&token(0), false).unwrap();
+        let mut reader = lossless(&ring, 0, false);
         sender.send(1, 128);
         let leaving = thread::spawn(move || {
             let record = reader.seek().unwrap().unwrap();
             assert_eq!(reader.view::<[u8]>(record).unwrap(), [1; 128]);
             drop(reader);
-            ring.leave(&token(0));
+            ring.control.leave(&token(0));
         });
         let sending = thread::spawn(move || {
             let has_room = sender.writer.make_room(112, 8).unwrap();
@@ -201,7 +207,7 @@ fn a_receiver_that_leaves_has_finished_reading() {
 fn a_sender_that_sees_a_receiver_gone_may_overwrite_at_once() {
     check_without_fences(2, || {
         let (mut sender, ring, _) = broadcast(1);
-        let mut reader = ring.reader(&token(0), false).unwrap();
+        let mut reader = lossless(&ring, 0, false);
         sender.send(1, 72);
         reader.skip_all().unwrap();
         (2..=4).for_each(|number| sender.send(number, 56));
@@ -209,11 +215,23 @@ fn a_sender_that_sees_a_receiver_gone_may_overwrite_at_once() {
             let record = reader.seek().unwrap().unwrap();
             assert_eq!(reader.view::<[u8]>(record).unwrap(), [2; 56]);
             drop(reader);
-            ring.leave(&token(0));
+            ring.control.leave(&token(0));
         });
         let sending = thread::spawn(move || {
             assert!(!sender.writer.make_room(56, 8).unwrap() || sender.writer.write(1, &[5; 56], 8));
         });
         [leaving, sending].into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[test]
+fn a_newcomer_gets_no_message_of_a_type_that_has_been_retired() {
+    check(2, || {
+        let (mut sender, ring, _) = broadcast(1);
+        sender.send(1, 8);
+        let theirs = ring.clone();
+        let newcomer = thread::spawn(move || lossless(&theirs, 0, true));
+        let is_retired = ring.retire(TYPE_ID, |_| true).unwrap();
+        assert!(!is_retired || newcomer.join().unwrap().seek().unwrap().is_none());
     });
 }

@@ -11,6 +11,8 @@
 //! | the tail intent | the sender | raised before it writes there, so all a lap behind may be torn |
 //! | a cursor's head | its receiver | |
 //! | a cursor's lossless bit | its receiver; the sender clears a dead one's by compare-and-swap | whether the head gates the sender |
+//! | what the ring admits | whoever first makes an end, by compare-and-swap | if only lossy receivers, no reader is made and no head gates |
+//! | the retired position | whoever replaces a type's layout, by one maximum | a newcomer skips what lies before it |
 //!
 //! **Invariant.** The sender overwrites nothing from the latest counter on, nor from any lossless head on, nor anything
 //! within a lap of the tail intent that it has published.
@@ -25,8 +27,8 @@
 //!
 //! | release | acquire | makes visible |
 //! |---|---|---|
-//! | the latest counter, in `set_latest` | `BroadcastRing::latest` | the header there |
-//! | the lossless bit, in `reader` and `leave` | `slowest` | the first head; that the last reads are over |
+//! | the latest counter, in `set_latest` | `Control::latest` | the header there |
+//! | the lossless bit, in `join` and `leave` | `slowest` | the first head; that the last reads are over |
 //! | the full fence in `free_until` | `tail_intent` | a latest counter that is no older |
 //! | the fence after the tail intent | the fence in `is_lapped`; `latest` | that intent, to whoever sees an overwritten byte |
 //!
@@ -36,6 +38,7 @@
 //! | a lossless receiver | its bit, which the sender clears once the slot's lock is free; a count of joins in the same word keeps it from clearing a successor's |
 //! | a lossy receiver | nothing |
 
+mod control;
 mod copying;
 mod flow;
 pub(crate) mod layout;
@@ -43,6 +46,7 @@ pub(crate) mod layout;
 mod loom;
 mod ring;
 
+pub(crate) use control::{Control, Joined};
 pub(crate) use copying::CopyingReceiver;
 pub(crate) use flow::AnyFlow;
 pub(crate) use ring::BroadcastRing;

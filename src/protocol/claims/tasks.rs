@@ -195,6 +195,11 @@ impl TaskReader {
         }
     }
 
+    /// Leaves the message to other receivers, until the next [`rewind`](Self::rewind).
+    pub fn leave(&mut self, candidate: Candidate) {
+        self.next = candidate.record.end();
+    }
+
     /// Takes the message, unless another receiver was quicker.
     pub fn take(&mut self, candidate: Candidate) -> Option<TaskGuard<[u8]>> {
         let (lane, Candidate { record, state, deliveries }) = (&self.lane, candidate);

@@ -27,6 +27,8 @@ pub(crate) mod consumer {
     pub const HAZARD: usize = 0;
     /// How many of the records that it took have not been declared done.
     pub const UNFINISHED: usize = 8;
+    /// From version 2 of a segment: the bytes that it has taken. Only inspectors read it.
+    pub const TAKEN_BYTES: usize = 16;
 }
 
 /// Offsets in a log's control.
@@ -40,6 +42,8 @@ pub(crate) mod log {
     /// Where the record with the sequence number `SETTLED` ends.
     pub const TAIL: usize = 264;
     pub const SETTLED: usize = 272;
+    /// From version 2 of a segment, in the first of a producer's logs: the bytes that it has sent. Only inspectors read it.
+    pub const SENT_BYTES: usize = 280;
     pub const BYTES: usize = 384;
 }
 

@@ -110,7 +110,26 @@ impl Data {
         }
     }
 
-    /// Visits the committed records from `start`, and returns where they end. Nobody may be writing.
+    /// Whether a record from `oldest()` on has this type, and where the records end. The ring may be in use, if nothing
+    /// from that position on is overwritten.
+    pub fn find_type(&self, type_id: i32, oldest: impl Fn() -> u64) -> Result<(bool, u64), Damage> {
+        let start = check_position(oldest())?;
+        let (mut position, mut is_found) = (start, false);
+        while position - start < self.capacity() {
+            let record = self.record(position);
+            match check_position(oldest())? {
+                later if later > position => position = later,
+                _ => {
+                    let Some(record) = record? else { break };
+                    is_found |= record.type_id() == type_id;
+                    position = record.end();
+                }
+            }
+        }
+        Ok((is_found, position))
+    }
+
+    /// Visits the committed records from `start`, and returns where they end. None may be overwritten meanwhile.
     pub fn walk(&self, start: u64, mut visit: impl FnMut(Record)) -> Result<u64, Damage> {
         let mut position = check_position(start)?;
         while let Some(record) = self.record(position)? {

@@ -77,6 +77,12 @@ impl Lane {
             .map(Reader::evicting)
     }
 
+    /// Whether a message of this type is unread. A damaged lane counts as having one.
+    pub fn has_unread_of(&self, type_id: i32) -> bool {
+        let cursor = self.cursor();
+        !matches!(self.data.find_type(type_id, || cursor.head()), Ok((false, _)))
+    }
+
     /// Whether any message is unread. Nobody may be writing. A damaged lane counts as unread.
     pub fn has_unread(&self) -> bool {
         let mut position = self.cursor().head();

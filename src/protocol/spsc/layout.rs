@@ -44,6 +44,10 @@ pub(crate) mod cursor {
     pub const KEPT: usize = 16;
     /// In a broadcast ring: bit 0 is set while it holds the sender back, and the rest counts joins.
     pub const LOSSLESS: usize = 24;
+    /// There too, from version 2: how many messages this slot's lossy receivers have missed. Only inspectors read it.
+    pub const MISSED: usize = 32;
+    /// And one more than the position from which a lossy receiver may have messages or their copies unread, or zero.
+    pub const UNREAD_FROM: usize = 40;
 }
 
 /// Offsets in the block where a sender waits for room.

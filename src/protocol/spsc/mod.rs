@@ -19,6 +19,7 @@
 //! position, reads the payload in place, and stores the head. Messages that it keeps, or has yet to release by hand, hold
 //! the head back (`pins`). A claim is the same send in two calls, and the writer does nothing else in between (`claim`).
 //! Between far cores either end may change how the lines move (`bypass`, `eviction`), which no peer can tell.
+//! A number may follow a message (`footer`).
 //!
 //! **Invariant.** The committed records from the head on are the reader's, and all other bytes are the writer's. The
 //! header after the last committed record is never ready, so the reader cannot take stale bytes for a record.
@@ -46,6 +47,7 @@ mod claim;
 pub(super) mod cursor;
 pub(super) mod data;
 mod eviction;
+mod footer;
 mod lane;
 pub(crate) mod layout;
 #[cfg(all(test, loom))]
@@ -59,6 +61,7 @@ mod writer;
 
 pub(crate) use claim::{Detached, Reserved};
 pub(crate) use data::{Damage, Record};
+pub(crate) use footer::with_footer;
 pub(crate) use lane::{Lane, LaneFlow};
 pub(crate) use pins::Pinned;
 pub(crate) use reader::{Reader, Taken};

@@ -254,16 +254,33 @@ impl Reader {
         self.next = ReadPosition { position: record.end(), messages: self.next.messages.wrapping_add(1) };
     }
 
-    /// Releases every message that is ready, unread.
-    pub fn skip_all(&mut self) -> Result<(), Damage> {
-        let end = self.next.position + self.data.capacity();
-        while self.next.position < end
+    /// Releases the messages that are ready, unread, except for the last `spared`. Returns how many that was.
+    pub fn skip_all_but(&mut self, spared: u64) -> Result<u64, Damage> {
+        let mut ready = 0_u64;
+        self.data.walk(self.next.position, |record| ready += u64::from(!record.is_padding()))?;
+        let mut skipped = 0;
+        while skipped + spared < ready
             && let Some(record) = self.seek()?
         {
             self.pass(record);
+            skipped += 1;
         }
+        // Padding goes too.
+        self.seek()?;
         self.release();
-        Ok(())
+        Ok(skipped)
+    }
+
+    /// The footer of the next record.
+    #[inline]
+    pub fn footer(&self, record: Record) -> Option<u64> {
+        self.data.footer(record)
+    }
+
+    /// Whether the next record has been turned into padding since it was found.
+    #[inline]
+    pub(in crate::protocol) fn is_erased(&self, record: Record) -> bool {
+        self.data.header(record.position) != record.header
     }
 
     /// Gives back all that has been passed and is not kept. In a forked child it does nothing.

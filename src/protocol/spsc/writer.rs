@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::bypass::{self, Bypass};
 use super::cursor::Room;
-use super::data::Data;
+use super::data::{Data, Record};
 use super::layout::OVERHEAD_BYTES;
 use crate::message::record::{HEADER_BYTES, Header, PADDING, stride};
 use crate::segment::Ownership;
@@ -283,6 +283,31 @@ impl<F: FlowControl> Writer<F> {
         self.flow.committed(start, end);
         self.event.notify();
         prefetch_for_writing(ahead);
+    }
+
+    /// Tells the receivers of what has been committed up to `end`.
+    pub(super) fn advance(&mut self, end: u64) {
+        self.flow.committed(std::mem::replace(&mut self.tail, end), end);
+        self.event.notify();
+    }
+
+    /// The last record, given its type and size.
+    #[inline]
+    pub fn last_record(&self, type_id: i32, bytes: usize) -> Record {
+        Record { position: self.tail - stride(bytes) as u64, header: Header::committed(type_id, bytes) }
+    }
+
+    /// Turns a message of this writer's into padding, unless it has been released. A reader that has it already keeps it.
+    pub(in crate::protocol) fn erase(&mut self, record: Record) {
+        if self.origin.is_here()
+            && record.position >= self.head()
+            && self.data.header(record.position) == record.header
+        {
+            // Release: pairs with `Data::header`, as the commit that it replaces did.
+            self.data
+                .header_word(record.position)
+                .store(Header::committed(PADDING, record.payload_bytes()).0, Release);
+        }
     }
 
     /// Sends a copy of `payload`, if it [fits](Self::fits).

@@ -27,6 +27,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 
+#[cfg(feature = "inspect")]
+pub(crate) use self::thread::MONITOR_THREAD;
 use self::thread::Monitor;
 use super::Segment;
 use crate::sys::{Origin, PerProcess};

@@ -17,6 +17,8 @@ use crate::sys::robust::{self, RobustList};
 use crate::sys::sync::{AtomicU64, futex_wake};
 use crate::sys::thread::{self, Futex, MAX_FUTEXES};
 
+pub(crate) const MONITOR_THREAD: &str = "ringshard-watch";
+
 /// Each segment needs a futex for its count of changes, and two or more for life words. One is the monitor's own.
 const MAX_SEGMENTS: usize = (MAX_FUTEXES - 1) / 3;
 /// The most processes that one watches in a segment.
@@ -118,7 +120,7 @@ impl Monitor {
                 monitor.run(value);
             }
         };
-        let Ok(thread) = thread::spawn_without_signals("ringshard-watch", main) else { return };
+        let Ok(thread) = thread::spawn_without_signals(MONITOR_THREAD, main) else { return };
         let Ok((list, proc_path)) = reported.recv() else { return };
         let running = state.running.insert(Running { list, thread, proc_path });
         for watched in &state.segments {

@@ -37,11 +37,12 @@ impl Ls {
                         age,
                         live.to_string(),
                         dead.to_string(),
-                        text::size(backlog),
+                        text::backlog(&segment),
                     ]);
                     json!({
                         "kind": segment.kind, "bytes": segment.bytes, "age_s": segment.age_s,
                         "live_peers": live, "dead_peers": dead, "backlog_bytes": backlog,
+                        "backlog_items": segment.spool.as_ref().map(|spool| spool.waiting),
                     })
                 }
                 Err(error) => {

@@ -10,17 +10,23 @@ use ringshard::inspect::Folder;
 use crate::command::output::printable;
 
 /// Those that end in `_total` are counters, and the rest gauges.
-const FAMILIES: [(&str, &str); 18] = [
+const FAMILIES: [(&str, &str); 24] = [
     ("unreadable_files", "Files in the folder that are foreign, corrupt or of a newer format."),
     ("segment_bytes", "Memory that the segment takes."),
     ("segment_age_seconds", "Time since the segment was created."),
     ("peers", "Peers by role and state."),
+    ("deaths_total", "Peers that have ended without closing."),
+    ("peer_blocked_seconds_total", "Time that the slot's peers have waited in blocking calls."),
+    ("queue_items_total", "Items that have been put on a Python Queue."),
+    ("queue_backlog_items", "Items of a Python Queue that nobody has got yet."),
+    ("queue_backlog_bytes", "The bytes of those."),
     ("ring_capacity_bytes", "Size of the ring."),
     ("ring_written_bytes_total", "Bytes written to the ring, with headers and padding."),
     ("ring_messages_total", "Messages sent on a broadcast, and otherwise released."),
     ("ring_backlog_bytes", "Bytes that the writer cannot reuse yet."),
     ("reader_lag_bytes", "Bytes that the reader has yet to release."),
     ("reader_kept_messages", "Messages that the reader keeps."),
+    ("reader_missed_messages_total", "Messages that the slot's lossy receivers have missed."),
     ("rank_collectives_total", "Collectives that a group's member has completed."),
     ("table_learning_rate", "The learning rate that is in force."),
     ("shard_up", "One if the shard is attached, and neither dead nor stopped."),
@@ -60,6 +66,14 @@ impl Metrics {
             add("segment_age_seconds", &labels, segment.age_s);
             for peer in &segment.peers {
                 add("peers", &format!("{labels},role=\"{}\",state=\"{}\"", peer.role, peer.state), 1.0);
+                let labels = format!("{labels},role=\"{}\",slot=\"{}\"", peer.role, peer.slot);
+                add("peer_blocked_seconds_total", &labels, peer.blocked_s);
+            }
+            add("deaths_total", &labels, segment.deaths as f64);
+            if let Some(spool) = &segment.spool {
+                add("queue_items_total", &labels, spool.sent as f64);
+                add("queue_backlog_items", &labels, spool.waiting as f64);
+                add("queue_backlog_bytes", &labels, spool.waiting_bytes as f64);
             }
             for rank in &segment.ranks {
                 add(
@@ -98,6 +112,7 @@ impl Metrics {
                     let labels = format!("{labels},slot=\"{}\"", cursor.readers.start);
                     add("reader_lag_bytes", &labels, cursor.lag_bytes as f64);
                     add("reader_kept_messages", &labels, cursor.kept as f64);
+                    add("reader_missed_messages_total", &labels, cursor.missed as f64);
                 }
             }
         }

@@ -78,3 +78,11 @@ pub fn table<const N: usize>(
         writeln!(out, "{}", line.trim_end())
     })
 }
+
+/// What is unread: bytes, or a Python `Queue`'s items.
+pub fn backlog(segment: &Snapshot) -> String {
+    segment
+        .spool
+        .as_ref()
+        .map_or_else(|| size(segment.backlog_bytes()), |spool| format!("{} items", spool.waiting))
+}

@@ -55,9 +55,11 @@ impl Watched {
             };
             (watched.rates, watched.bytes_per_s) = (rates, rate(|ring| ring.tail));
             watched.shard_rates = text::update_rates(&then, now, seconds);
-            watched.rates.push_back(
-                watched.shard_rates.iter().copied().fold(rate(|ring| ring.messages), u64::saturating_add),
-            );
+            let got =
+                |segment: &Snapshot| segment.spool.as_ref().map_or(0, |spool| spool.sent - spool.waiting);
+            let items_per_s = (got(now).saturating_sub(got(&then)) as f64 / seconds).round() as u64;
+            let rates = watched.shard_rates.iter().copied().chain([items_per_s]);
+            watched.rates.push_back(rates.fold(rate(|ring| ring.messages), u64::saturating_add));
             watched.rates.drain(..watched.rates.len().saturating_sub(HISTORY));
         }
         watched
@@ -83,12 +85,14 @@ impl Watched {
         let bar = |rate: u64| {
             [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][(8.0 * rate as f64 / peak).ceil() as usize]
         };
-        let fill = segment.rings.iter().map(text::fill).fold(0.0, f64::max);
+        let items =
+            segment.spool.iter().filter_map(|spool| Some(spool.waiting as f64 / spool.max_items? as f64));
+        let fill = segment.rings.iter().map(text::fill).chain(items).fold(0.0, f64::max);
         let figures = [
             count(self.rates.back().map_or(0, |&rate| rate)),
             text::size(self.bytes_per_s),
             format!("{:.0}%", 100.0 * fill),
-            text::size(segment.backlog_bytes()),
+            text::backlog(segment),
         ];
         let figures = match (figures, &segment.table) {
             (figures, None) => figures,

@@ -1,19 +1,18 @@
-//! Arrays that outlive their claim.
+//! Large arrays that outlive their claim.
 //!
-//! A claimed array lies in a second mapping of the ring. Before the ring reuses its record, its pages in that
-//! mapping are replaced by a private copy, if it is still alive. So it never changes, and cannot change a message.
+//! A claimed array lies in a window on the ring, which becomes private at the commit, so that no later write can change the
+//! message. Before the ring reuses its record, its pages are replaced by a copy, if it is still alive. So it never changes.
 
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-
 use std::sync::{Arc, Weak};
 
 use pyo3::prelude::*;
 use ringshard::Sender;
-use ringshard::binding::Alias;
+use ringshard::binding::Window;
 
-use crate::memory::{self, Array, Dtype};
+use crate::memory::{self, Array};
 use crate::pages::RingView;
 
 /// A record takes less than this beyond its payload.
@@ -22,7 +21,6 @@ const RECORD_BYTES: usize = 128;
 /// The arrays that one sender has handed out.
 #[derive(Default)]
 pub struct Claimed {
-    alias: Option<Arc<Alias>>,
     /// Oldest first, each with the position of its record.
     views: VecDeque<(Weak<RingView>, u64)>,
 }
@@ -46,29 +44,24 @@ impl Claimed {
     /// Cuts every array that is still alive loose from the ring.
     pub fn evict(&mut self) {
         for view in self.views.drain(..).filter_map(|(view, _)| view.upgrade()) {
-            // SAFETY: it is alive, and later claims get another alias.
+            // SAFETY: it is alive, and its window is its own.
             unsafe { view.copy().install() };
-            self.alias = None;
         }
     }
 
-    /// A writable array of bytes over the sender's open `claim`.
+    /// A writable array of bytes over the sender's open `claim`, and the window that it lies in.
     pub fn array<'py>(
         &mut self,
-        dtype: &Dtype<'py>,
+        py: Python<'py>,
         sender: &Sender,
         claim: *const [u8],
-    ) -> PyResult<Array<'py>> {
-        let alias = match &mut self.alias {
-            Some(alias) => alias,
-            none => none.insert(Arc::new(Alias::of(sender.memory())?)),
-        };
-        let bytes = alias.translate(claim);
-        // SAFETY: `translate` checked that they lie in the alias. Rust has no reference to the claim until it is committed.
+    ) -> PyResult<(Array<'py>, Arc<Window>)> {
+        let window = Arc::new(sender.window(claim)?);
+        // SAFETY: the window keeps them mapped. Rust has no reference to the claim until it is committed.
         unsafe {
-            let view = RingView::new(bytes, alias.clone());
+            let view = RingView::new(window.bytes(), window.clone());
             self.views.push_back((Arc::downgrade(&view), sender.position()));
-            memory::view(dtype, &[claim.len()], bytes, true, view)
+            Ok((memory::view(&numpy::dtype::<u8>(py), &[claim.len()], window.bytes(), true, view)?, window))
         }
     }
 }
