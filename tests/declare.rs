@@ -37,6 +37,23 @@ struct Scan {
 }
 ringshard::message!(Scan { time_ns, ..ranges: [f32] }, type_id = 3);
 
+/// It compiles beside names that hide those of the prelude.
+#[allow(unused)]
+mod shadowed {
+    macro_rules! assert {
+        () => {};
+    }
+    struct Sized;
+
+    #[derive(super::FromBytes, super::IntoBytes, super::KnownLayout, super::Immutable)]
+    #[repr(C)]
+    struct Copy {
+        r#type: u8,
+        check: u8,
+    }
+    ringshard::message!(Copy { r#type, check }, type_id = 4);
+}
+
 #[test]
 fn a_bad_value_is_an_error() {
     assert_eq!(Order::TYPE.to_string(), "Order{price:i64,symbol:[char;6],side:i8,is_last:bool}");

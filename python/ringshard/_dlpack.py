@@ -19,6 +19,8 @@ class _Memory:
         address, (code, bits), shape, strides = _native.read_dlpack(capsule)
         if (code, bits) != _BFLOAT16 and (code not in _KINDS or bits % 8):
             raise TypeError(f"NumPy has no dtype for DLPack's type {code} of {bits} bits")
+        if not address and all(shape):
+            raise Invalid("this tensor has a shape and no memory")
         self.capsule, self.is_bfloat16 = capsule, (code, bits) == _BFLOAT16
         self.__array_interface__ = {
             "version": 3,

@@ -172,9 +172,9 @@ def message_type(type_id: int, given: DTypeLike | Headed, align: int) -> _native
     return _message_type(type_id, np.dtype(given), None, "", align)
 
 
-_WORDS: dict[str, Any] = {"bool": "?", "bf16": bfloat16, "usize": "u8", "isize": "i8"} | {
-    f"{kind}{8 * size}": f"{kind}{size}" for kind in "uif" for size in (1, 2, 4, 8)
-}
+_NUMBERS = [np.dtype(name) for name in "u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8".split()]  # noqa: SIM905
+_WORDS: dict[str, Dtype] = {_layout(dtype)[0]: dtype for dtype in [*_NUMBERS, np.dtype("?"), bfloat16]}
+_WORDS |= {"usize": _WORDS["u64"], "isize": _WORDS["i64"]}
 
 
 def _parse(tokens: list[str]) -> Dtype:
@@ -188,7 +188,7 @@ def _parse(tokens: list[str]) -> Dtype:
         _, length, _ = (tokens.pop() for _ in range(3))
         return np.dtype((element.base, (int(length), *element.shape)))
     if token != "{":
-        return np.dtype(_WORDS[token])
+        return _WORDS[token]
     fields = []
     while (name := tokens.pop()) != "}":
         if name != ",":

@@ -178,14 +178,19 @@ class Client(_native.Client, _Inbound):
         self, request: _Message, *, copy: bool = True, expires_in: float | None = None
     ) -> Any:
         """As `call`, under asyncio. Cancelling withdraws it. Tasks that share a client take turns."""
-        self._calling, sent = self._calling or asyncio.Lock(), None
+        self._calling, may_be_served = self._calling or asyncio.Lock(), False
         try:
             async with _expiring(expires_in) as left, self._calling:
-                sent = await self._send_async(lambda: self._begin_call(request, left()))
-                while (reply := await self.recv_async(copy=copy))[0] != sent.id:
-                    pass
+                is_answered = False
+                try:
+                    wanted = await self._send_async(lambda: self._begin_call(request, left()))
+                    while not is_answered:
+                        reply = await self.recv_async(copy=copy)
+                        is_answered = reply[0] == wanted
+                finally:
+                    may_be_served = self._end_call(is_answered)
         except BaseException as error:
-            _native.set_outcome(error, sent is not None and not self._withdraw(sent))
+            _native.set_outcome(error, may_be_served)
             raise
         return reply[1]
 

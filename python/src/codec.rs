@@ -172,8 +172,16 @@ pub fn encode<'py>(settings: &Settings, message: &Bound<'py, PyAny>) -> PyResult
     if message.is_exact_instance_of::<PyBytes>() {
         return Memory::of_buffer(message).map(bytes);
     } else if let Ok(array) = message.cast_exact::<PyUntypedArray>() {
+        let dtype = array.dtype();
+        if dtype.kind() == b'V'
+            && dtype.itemsize() == 2
+            && !dtype.has_fields()
+            && dtype.getattr("name")?.eq("bfloat16")?
+        {
+            return encode(settings, &helper(message.py(), "as_message")?.call1((message,))?);
+        }
         let values = Memory::of_array(array)?;
-        return Ok((Preamble::of_array(settings, &array.dtype(), array.shape())?, values));
+        return Ok((Preamble::of_array(settings, &dtype, array.shape())?, values));
     } else if let Some((header, items)) =
         message.cast_exact::<PyTuple>().ok().and_then(|pair| pair.extract().ok())
     {

@@ -45,6 +45,17 @@ impl Settings {
             && self.types.iter().all(|given| given.get().rust.id() != id)
     }
 
+    /// As [`skips`](Self::skips), and it fails wherever [`Form::of`] would leave the message on the channel.
+    #[inline]
+    pub fn skips_or_refuses(&self, message: &Opaque<'_>) -> ringshard::Result<bool> {
+        match self.types.iter().map(Py::get).find(|given| given.rust.id() == message.id()) {
+            _ if codec::is_built_in(message.id()) => Ok(false),
+            Some(given) => message.check(&given.rust).map(|()| false),
+            None if self.unknown == Unknown::Raise => Err(refuse(message)),
+            None => Ok(self.unknown == Unknown::Skip),
+        }
+    }
+
     /// The dtypes for the layout that the segment has for a message, if NumPy can hold that.
     fn learn(&self, py: Python<'_>, message: &Opaque<'_>) -> PyResult<Option<Dtypes>> {
         let (Some(key), learned) = (message.key(), self.learned.bind(py)) else { return Ok(None) };
@@ -86,14 +97,7 @@ impl<'py> Form<'py> {
             message.check(&given.rust).or_raise()?;
             Ok(of_dtypes(&given.dtypes))
         } else if unknown == Unknown::Raise {
-            let remedy = format!(
-                "open the channel with types={{{id}: dtype}}, or with unknown=\"learn\", \"bytes\" or \"skip\""
-            );
-            let text = format!(
-                "the next message has the type {id} ({})\n  {remedy}",
-                message.type_name().escape_debug()
-            );
-            Err(raise(py, "WrongType", &text, None))
+            Err(refuse(message)).or_raise()
         } else if unknown == Unknown::Learn
             && let Some(dtypes) = settings.learn(py, message)?
         {
@@ -235,6 +239,13 @@ pub fn copy_array<'py>(dtype: &Dtype<'py>, shape: &[usize], values: &[u8]) -> Py
         dtype.py().detach(copy)
     }
     Ok(array)
+}
+
+fn refuse(message: &Opaque<'_>) -> ringshard::Error {
+    let id = message.id();
+    message.unknown(&format!(
+        "open the channel with types={{{id}: dtype}}, or with unknown=\"learn\", \"bytes\" or \"skip\""
+    ))
 }
 
 fn malformed() -> PyErr {

@@ -82,7 +82,7 @@ mod _native {
         segment_dir,
         selector::Selector,
         sender::{Claim, Sender},
-        service::{Caller, Client, Request, Server, set_outcome},
+        service::{Caller, Client, Server, set_outcome},
         table::{Optimizer, Supervisor, Table},
         words::{Vectors, train},
     };

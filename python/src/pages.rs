@@ -15,7 +15,7 @@ use crate::memory::{self, Array, Dtype};
 use crate::process::{Register, lock};
 
 /// An array of fewer bytes is copied in less time than it takes to map it.
-pub const MAPPED_BYTES: usize = 256 << 10;
+pub const MAPPED_BYTES: usize = 1 << 20;
 const MAX_ALIGN: usize = 64;
 
 static VIEWS: Register<RingView> = Register::new();

@@ -82,7 +82,7 @@ impl Receiver {
     }
 
     /// Waits for a message of records or numbers, and returns one array of it and of those of its type that are ready, from
-    /// `max` messages at most. A type that the channel was not given is learned from the segment, unless it is skipped.
+    /// `max` messages or some 16 MiB. A type that the channel was not given is learned from the segment, unless it is skipped.
     #[pyo3(signature = (max = 65536, timeout = None))]
     fn recv_batch<'py>(&self, py: Python<'py>, max: usize, timeout: Option<f64>) -> PyResult<Array<'py>> {
         if max == 0 {

@@ -1,5 +1,6 @@
 //! The two ends of a service.
 
+use std::ops::{Deref, DerefMut};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +17,40 @@ use crate::receiver::deliver;
 use crate::selector::Selector;
 use crate::wait::{AT_ONCE, LARGE_BYTES, seconds};
 
-impl Shared for ringshard::Client {
+struct End {
+    client: ringshard::Client,
+    /// The request of an asynchronous call that has had no reply.
+    pending: Option<Found>,
+}
+
+impl End {
+    /// Returns whether a server may have taken the pending request.
+    fn withdraw(&mut self) -> bool {
+        self.pending.take().is_some_and(|sent| !self.client.withdraw_found(sent))
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
+
+impl Deref for End {
+    type Target = ringshard::Client;
+
+    fn deref(&self) -> &Self::Target {
+        &self.client
+    }
+}
+
+impl DerefMut for End {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.client
+    }
+}
+
+impl Shared for End {
     fn waker(&self) -> Option<Canceller> {
         Some(self.canceller())
     }
@@ -30,20 +64,8 @@ impl Shared for ringshard::Server {
 
 #[pyclass(frozen, subclass, module = "ringshard._native")]
 pub struct Client {
-    handle: Handle<ringshard::Client>,
+    handle: Handle<End>,
     settings: Arc<Settings>,
-}
-
-/// A request that a call has sent.
-#[pyclass(frozen, module = "ringshard._native")]
-pub struct Request(Found);
-
-#[pymethods]
-impl Request {
-    #[getter]
-    fn id(&self) -> u64 {
-        self.0.id()
-    }
 }
 
 /// The shorter of two timeouts.
@@ -76,7 +98,7 @@ impl Client {
         timeout: Option<Duration>,
         expires_in: Option<Duration>,
         is_call: bool,
-    ) -> PyResult<(Lent<ringshard::Client>, Found)> {
+    ) -> PyResult<(Lent<End>, Found)> {
         let (expiry, mut timeout) = (expires_in.map(expiry), within(timeout, expires_in));
         let (py, (preamble, values)) = (message.py(), codec::encode(&self.settings, message)?);
         if expiry.is_some() && preamble.forwarded.is_some() {
@@ -108,7 +130,9 @@ impl Client {
     fn new(py: Python<'_>, options: &Options) -> PyResult<Self> {
         let settings = options.0.clone();
         Ok(Self {
-            handle: Handle::attach(py, move || settings.service().client())?,
+            handle: Handle::attach(py, move || {
+                Ok(End { client: settings.service().client()?, pending: None })
+            })?,
             settings: options.0.clone(),
         })
     }
@@ -158,13 +182,18 @@ impl Client {
         Ok(self.request(request, seconds(timeout)?, seconds(expires_in)?, false)?.1.id())
     }
 
-    fn _begin_call(&self, request: &Bound<'_, PyAny>, expires_in: Option<f64>) -> PyResult<Request> {
-        Ok(Request(self.request(request, AT_ONCE, seconds(expires_in)?, true)?.1))
+    fn _begin_call(&self, request: &Bound<'_, PyAny>, expires_in: Option<f64>) -> PyResult<u64> {
+        let (mut end, sent) = self.request(request, AT_ONCE, seconds(expires_in)?, true)?;
+        end.pending = Some(sent);
+        Ok(sent.id())
     }
 
-    /// Returns whether the request was not served.
-    fn _withdraw(&self, py: Python<'_>, request: &Request) -> bool {
-        self.handle.take(py).is_ok_and(|mut end| end.withdraw_found(request.0))
+    /// Withdraws its request if need be. Returns whether that may have been served.
+    fn _end_call(&self, py: Python<'_>, is_answered: bool) -> bool {
+        self.handle
+            .take(py)
+            .ok()
+            .is_none_or(|mut end| end.pending.take_if(|_| is_answered).is_some() || end.withdraw())
     }
 
     /// Waits for the next reply, and returns its request's id with it. See `Receiver.recv`.
@@ -193,7 +222,7 @@ impl Client {
     }
 
     fn _watch(&self, py: Python<'_>, selector: &Selector, key: usize) -> PyResult<bool> {
-        selector.watch(key, &mut *self.handle.take(py)?)
+        selector.watch(key, &mut self.handle.take(py)?.client)
     }
 
     fn _watch_room(&self, py: Python<'_>, selector: &Selector, key: usize) -> PyResult<bool> {
@@ -247,7 +276,7 @@ impl Server {
         let mut timeout = seconds(timeout)?;
         let mut end = self.handle.lend(py, &mut timeout, || Error::Empty)?;
         let (found, caller) = end.call_or_wait(py, true, timeout, |end, timeout| {
-            end.find(timeout, |id| self.settings.skips(id))
+            end.find(timeout, |message| self.settings.skips_or_refuses(message))
         })?;
         Ok((Caller(caller), deliver(py, &self.settings, end.take_found(found, caller).or_raise()?, copy)?))
     }

@@ -3,6 +3,7 @@ import os
 import signal
 import time
 
+import numpy as np
 import pytest
 import ringshard
 from conftest import PATIENCE, kill, start, until
@@ -86,3 +87,26 @@ def test_attaching_waits_for_a_place_while_other_threads_run():
             (await attaching).close()
 
         asyncio.run(main())
+
+
+def test_closing_withdraws_an_asynchronous_call():
+    client, server = channel.Service("s").client(), channel.Service("s").server()
+
+    async def main():
+        calling = asyncio.create_task(client.call_async(b"1"))
+        await asyncio.sleep(0.02)
+        client.close()
+        with pytest.raises(ValueError, match="closed"):
+            await calling
+
+    asyncio.run(main())
+    assert waiting(server) == []
+
+
+def test_a_request_of_an_unknown_type_stays_for_an_upgraded_server():
+    service = channel.Service("s", types={1: [("id", "u8")]}, at_most_once=True)
+    client = service.client()
+    client.send(np.ones(1, [("id", "u8")]))
+    with channel.Service("s").server() as server:
+        pytest.raises(ringshard.WrongType, server.recv, 0)
+    assert service.server().recv(0)[1]["id"] == 1

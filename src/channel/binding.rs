@@ -92,8 +92,10 @@ impl<'a> Opaque<'a> {
         self.types.check(of)
     }
 
-    pub fn type_name(&self) -> String {
-        self.types.text_of_id(self.id)
+    /// The error for a type that the receiver does not know.
+    pub fn unknown(&self, remedy: &str) -> Error {
+        let (id, text) = (self.id, self.types.text_of_id(self.id));
+        Error::wrong_type(format!("the next message has the type {id} ({})\n  {remedy}", text.escape_debug()))
     }
 
     pub fn key(&self) -> Option<u64> {
@@ -125,6 +127,8 @@ impl Receiver {
 
     /// Appends the payload of `first`, and of those after it that are ready, have its type and are whole items.
     pub fn read_run(&mut self, first: Found, item_bytes: usize, max: usize, into: &mut Vec<u8>) {
+        /// A sender may refill the ring as fast as it is read.
+        const ENOUGH_BYTES: usize = 16 << 20;
         let (inbox, id) = (&mut self.inbox, first.0.type_id());
         let accept = |header: Header| {
             let bytes = header.payload_bytes();
@@ -138,6 +142,7 @@ impl Receiver {
             left -= count;
             // Once all of a type has been read, it may get another layout. An error comes again with the next call.
             if left == 0
+                || into.len() >= ENOUGH_BYTES
                 || count == 0
                 || !matches!(inbox.next_turn(), Ok(Some(_)))
                 || inbox.member.types.key_of(id) != key
@@ -166,10 +171,12 @@ impl Server {
     pub fn find(
         &mut self,
         timeout: Option<Duration>,
-        is_skipped: impl Fn(i32) -> bool,
+        is_skipped: impl Fn(&Opaque<'_>) -> Result<bool>,
     ) -> Result<(Found, Caller)> {
-        self.next_unless::<Untyped>(timeout.into(), is_skipped)
-            .map(|(request, caller)| (Found(request), caller))
+        self.next_unless::<Untyped>(timeout.into(), |types, id| {
+            is_skipped(&Opaque { types, id, payload: &[] })
+        })
+        .map(|(request, caller)| (Found(request), caller))
     }
 
     #[inline]

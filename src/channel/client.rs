@@ -216,7 +216,10 @@ impl Client {
         deadline: Deadline,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<Record> {
-        self.requests.downstream.member.channel.segment.require_version_2("requests that expire")?;
+        if self.footer.is_empty() {
+            self.requests.downstream.member.channel.segment.require_version_2("requests that expire")?;
+            self.gate.iter().for_each(Gate::announce_footers);
+        }
         self.requests.make_room(of, with_footer(bytes), deadline)?;
         let expiry_ns = u64::try_from(expiry.as_nanos()).unwrap_or(u64::MAX);
         let sent = self.requests.writer.write_with_footer(of.id, (bytes, of.align), expiry_ns, fill);

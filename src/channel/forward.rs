@@ -93,18 +93,16 @@ impl Sender {
         describe: impl FnOnce() -> Option<Description>,
     ) -> Result<usize> {
         let id = (key >> 32) as i32;
-        if let Some(index) = self.forwarded.iter().position(|known| known.0 >> 32 == key >> 32) {
-            if self.forwarded[index].0 == key {
-                return Ok(self.forwarded[index].1);
-            }
-            self.forwarded.swap_remove(index);
-            self.types.give_up(id);
-            self.plain_type = 0;
+        match self.forwarded.iter().find(|known| known.0 == key) {
+            // A server's senders share what they use.
+            Some((_, align)) if self.types.is_using(key) => return Ok(*align),
+            _ => self.forwarded.retain(|known| known.0 >> 32 != key >> 32),
         }
+        self.plain_type = 0;
         let description = describe().filter(|description| description.key == key);
         let description =
             description.ok_or_else(|| Error::corrupt(format!("the layout of type {id} cannot be read")))?;
-        self.types.register(&description)?;
+        self.types.register_forwarded(&description)?;
         self.forwarded.push((key, description.align));
         Ok(description.align)
     }

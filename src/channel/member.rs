@@ -13,11 +13,11 @@ use crate::protocol::claims::layout::Holder;
 use crate::protocol::claims::{Returns, TaskReader, holders};
 use crate::protocol::requests::Gate;
 use crate::protocol::spsc::{Damage, Lane};
-use crate::segment::layout::Header;
+use crate::segment::layout::{Header, Status};
 use crate::segment::{
     Awaited, Kind, Peer, Role, Segment, Since, SlotToken, Spec, Types, Watch, wake_fifo, wake_pollers,
 };
-use crate::sys::{Word, clock};
+use crate::sys::{Word, clock, process};
 use crate::wait::{EventCount, Waiter, WakePollers};
 use crate::{Error, Result};
 
@@ -198,12 +198,20 @@ impl Channel {
 
     /// The senders' slots, in the order in which a newcomer tries them. To send behind its own unread messages, it prefers a
     /// lane that this process left them in, and then one whose process has ended, as it may be that one's successor.
-    fn sender_slots_by_preference(&self) -> Vec<usize> {
+    fn sender_slots_by_preference(&self) -> Result<Vec<usize>> {
         let (segment, rings) = (&self.segment, self.rings());
         let mut slots = Vec::from_iter(self.geometry.sender_slots());
         let seen = Vec::from_iter(senders_seen(segment, &self.geometry).filter(|_| slots.len() > 1));
-        // If the kernel cannot be asked, the table's last word stands.
-        let _ = segment.probe(&self.geometry.sender_slots());
+        let own_name = process::own_name();
+        for &slot in seen.iter().filter(|&&slot| rings.lane(slot).has_unread()) {
+            // A predecessor that has just been killed still has its lane.
+            let last = segment.peers.identity(slot);
+            if last.name == own_name && !last.is_this_process() {
+                segment.await_if_dying(slot)?;
+            } else {
+                segment.probe(&(slot..slot + 1))?;
+            }
+        }
         slots.sort_by_cached_key(|&slot| {
             if seen.binary_search(&slot).is_err()
                 || segment.state(slot).is_present()
@@ -212,16 +220,17 @@ impl Channel {
                 return (2, Reverse(0));
             }
             let last = segment.peers.identity(slot);
+            let lives_on = segment.state(slot).status() == Status::Closed && last.exists();
             let rank = if last.is_this_process() {
                 0
-            } else if last.exists() {
+            } else if lives_on {
                 3
             } else {
                 1
             };
             (rank, Reverse(rings.word(slot, ATTACHED_NS).load(Relaxed)))
         });
-        slots
+        Ok(slots)
     }
 
     /// Takes a sender's slot. `prepare` runs before anyone is told.
@@ -230,7 +239,7 @@ impl Channel {
         prepare: impl FnOnce(&Self, &SlotToken) -> Result<T>,
     ) -> Result<(Arc<Member>, T)> {
         let (role, slots, order) =
-            (self.geometry.roles().0, self.geometry.sender_slots(), self.sender_slots_by_preference());
+            (self.geometry.roles().0, self.geometry.sender_slots(), self.sender_slots_by_preference()?);
         self.join(role, slots, order.iter().copied(), |channel, token| {
             channel.prepare_rings(token.slot())?;
             if channel.geometry.has_appendix {

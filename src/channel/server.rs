@@ -12,7 +12,7 @@ use super::select::{Parts, Selectable, sealed::Source};
 use super::{Received, Receiver, Sender};
 use crate::protocol::requests::Gate;
 use crate::protocol::spsc::Record;
-use crate::segment::{Since, Watch};
+use crate::segment::{Since, Types, Watch};
 use crate::sys::{Word, clock};
 use crate::wait::{Canceller, Deadline};
 use crate::{Error, Message, PeerInfo, Result, Untyped};
@@ -131,15 +131,15 @@ impl Server {
     /// Wins the next request from its client.
     #[inline]
     pub(super) fn next<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<(Record, Caller)> {
-        self.next_unless::<T>(deadline, |_| false)
+        self.next_unless::<T>(deadline, |_, _| Ok(false))
     }
 
-    /// The requests of a type that `is_skipped` are dropped, and count as not served.
+    /// The requests of a type that `is_skipped` are dropped, and count as not served. If it fails, the request stays.
     #[inline]
     pub(super) fn next_unless<T: Message + ?Sized>(
         &mut self,
         deadline: Deadline,
-        is_skipped: impl Fn(i32) -> bool,
+        is_skipped: impl Fn(&Types, i32) -> Result<bool>,
     ) -> Result<(Record, Caller)> {
         let Self { requests, replies, gates, at_most_once } = self;
         if T::TYPE.id != Untyped::ID {
@@ -156,9 +156,12 @@ impl Server {
             is_redelivered = request.end() <= *inherited;
             let has_expired = |expiry_ns| clock::monotonic().as_nanos() >= u128::from(expiry_ns);
             if is_redelivered && at_most_once.load(Relaxed) != 0
-                || inbox.reader().footer(request).is_some_and(has_expired)
+                || gate
+                    .as_ref()
+                    .and_then(|gate| gate.footer(inbox.reader(), request))
+                    .is_some_and(has_expired)
                 || skips_other_types && ![Untyped::ID, request.type_id()].contains(&T::TYPE.id)
-                || is_skipped(request.type_id())
+                || is_skipped(&inbox.member.types, request.type_id())?
             {
                 return Ok(false);
             }

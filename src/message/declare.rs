@@ -56,22 +56,22 @@ macro_rules! message {
                 note = "use `Checked<bool>` for a bool, `Checked<E>` for an enum, and `Text<N>` for a string",
                 note = "a struct or a newtype needs a `message!` of its own"
             )]
-            trait IsField<Struct: ?Sized, Name> {}
+            trait IsField<Struct: ?::core::marker::Sized, Name> {}
             #[diagnostic::do_not_recommend]
-            impl<S: ?Sized, N, F: $crate::message::Field + ?Sized> IsField<S, N> for F {}
-            const fn check<S: ?Sized, N, F: IsField<S, N> + ?Sized>(_: N, _: fn(&S) -> &F) where N: Copy {}
+            impl<S: ?::core::marker::Sized, N, F: $crate::message::Field + ?::core::marker::Sized> IsField<S, N> for F {}
+            const fn check<S: ?::core::marker::Sized, N, F: IsField<S, N> + ?::core::marker::Sized>(_: N, _: fn(&S) -> &F) where N: ::core::marker::Copy {}
             mod __name {
                 #[allow(non_camel_case_types)]
-                #[derive(Clone, Copy)]
+                #[derive(::core::clone::Clone, ::core::marker::Copy)]
                 pub struct $field;
             }
             check(__name::$field, |value: &$name| &value.$field);
         })*
         let mut end = 0;
-        $( assert!(
+        $( ::core::assert!(
                 ::core::mem::offset_of!($name, $field) >= end,
-                concat!(
-                    "the field `", stringify!($field), "` of `", stringify!($name),
+                ::core::concat!(
+                    "the field `", ::core::stringify!($field), "` of `", ::core::stringify!($name),
                     "` is out of order: declare the struct #[repr(C)], and list its fields as they are declared"
                 )
             );
@@ -79,10 +79,10 @@ macro_rules! message {
         )*
         end = 0;
         $(
-            assert!(
+            ::core::assert!(
                 ::core::mem::offset_of!($name, $field) == end,
-                concat!(
-                    "there is a gap before the field `", stringify!($field), "` of `", stringify!($name),
+                ::core::concat!(
+                    "there is a gap before the field `", ::core::stringify!($field), "` of `", ::core::stringify!($name),
                     "`: list every field, and fill any padding with one such as `_pad: [u8; 4]`"
                 )
             );
@@ -96,22 +96,22 @@ macro_rules! message {
             let end = $crate::message!(@check $name { $($field)* });
             // The compiler names any field that this leaves out.
             #[allow(unreachable_code, clippy::diverging_sub_expression)]
-            let _ = || $name { $($field: unreachable!()),* };
-            $(assert!(
+            let _ = || $name { $($field: ::core::unreachable!()),* };
+            $(::core::assert!(
                 end == ::core::mem::size_of::<$name>()
                     || end != ::core::mem::offset_of!($name, $field) + $crate::message::Layout::size_of(|value: &$name| &value.$field),
-                concat!(
-                    "there is padding after the field `", stringify!($field), "` of `", stringify!($name),
+                ::core::concat!(
+                    "there is padding after the field `", ::core::stringify!($field), "` of `", ::core::stringify!($name),
                     "`: fill it with a field such as `_pad: [u8; 4]`"
                 )
             );)*
         };
     };
     (@fields $name:ident { $($field:ident)* }) => {
-        $crate::message::Layout::begin()$(.field(stringify!($field), |value: &$name| &value.$field))*
+        $crate::message::Layout::begin()$(.field(::core::stringify!($field), |value: &$name| &value.$field))*
     };
     (@type $name:ident $id:expr, $layout:expr) => {
-        $crate::message::MessageType::new($id, stringify!($name), &$layout)
+        $crate::message::MessageType::new($id, ::core::stringify!($name), &$layout)
     };
     (@message $name:ident $id:expr, $joins:literal) => {
         impl $crate::Message for $name {
@@ -122,9 +122,9 @@ macro_rules! message {
     };
     (enum $name:ident: $repr:ty { $($variant:ident),+ $(,)? }) => {
         const _: () = {$(
-            assert!(
+            ::core::assert!(
                 $name::$variant as $repr as i128 == $name::$variant as i128,
-                concat!("the variant `", stringify!($variant), "` does not fit a ", stringify!($repr))
+                ::core::concat!("the variant `", ::core::stringify!($variant), "` does not fit a ", ::core::stringify!($repr))
             );
         )+};
         impl $crate::message::Enum for $name {
@@ -168,11 +168,11 @@ macro_rules! message {
         #[allow(unused_mut, unused_assignments)]
         const _: () = {
             let _ = $crate::message!(@check $name { $($field)* });
-            $(assert!(
+            $(::core::assert!(
                 $crate::message::Layout::steps_by(|value: &$name| &value.$field, |value: &$name| &value.$tail),
-                concat!(
-                    "the slice `", stringify!($tail), "` of `", stringify!($name), "` would need padding, since `",
-                    stringify!($field), "` is more aligned: take it out of the struct, and write `..", stringify!($tail),
+                ::core::concat!(
+                    "the slice `", ::core::stringify!($tail), "` of `", ::core::stringify!($name), "` would need padding, since `",
+                    ::core::stringify!($field), "` is more aligned: take it out of the struct, and write `..", ::core::stringify!($tail),
                     ": [Item]` here"
                 )
             );)*
@@ -180,21 +180,21 @@ macro_rules! message {
         impl $crate::message::Field for $name {
             const FIELDS: $crate::message::Layout = {
                 let _lists_every_field = |$name { $($field: _,)* $tail: _ }: &$name| ();
-                $crate::message!(@fields $name { $($field)* }).field(stringify!($tail), |value: &$name| &value.$tail).end()
+                $crate::message!(@fields $name { $($field)* }).field(::core::stringify!($tail), |value: &$name| &value.$tail).end()
             };
         }
     };
     ($name:ident { $($field:ident,)* ..$tail:ident: [$item:ty] $(,)? }, type_id = $id:expr $(,)?) => {
         $crate::message!(@sized $name { $($field)* });
-        const _: () = assert!(
+        const _: () = ::core::assert!(
             ::core::mem::size_of::<$name>().is_multiple_of(::core::mem::align_of::<$item>()),
-            concat!("there is a gap before the tail `", stringify!($tail), "`: fill it with a field such as `_pad: [u8; 2]`")
+            ::core::concat!("there is a gap before the tail `", ::core::stringify!($tail), "`: fill it with a field such as `_pad: [u8; 2]`")
         );
         impl $crate::message::Header for $name {
             type Item = $item;
             const TYPE: $crate::message::MessageType = $crate::message!(@type $name $id,
                 $crate::message!(@fields $name { $($field)* })
-                    .field(stringify!($tail), |_: &$name| -> &[$item] { &[] })
+                    .field(::core::stringify!($tail), |_: &$name| -> &[$item] { &[] })
                     .end()
                     .aligned(::core::mem::align_of::<$name>()));
         }

@@ -64,8 +64,15 @@ impl TypeUsers {
             // Acquire: pairs with the swap below, so the rows of all earlier users are visible.
             let seen = layout.load(Acquire);
             let present = Appendix::present_key(first_key, seen);
-            if present != key {
-                check_unused(present).inspect_err(|_| self.give_up(index))?;
+            if present != key
+                && let Err(refusal) = check_unused(present)
+            {
+                // What was in the way may be a message of the very layout that it wants.
+                if self.present_key(index, first_key) != present {
+                    continue;
+                }
+                self.give_up(index);
+                return Err(refusal);
             }
             let count = u64::from(((seen >> 32) as u32).wrapping_add(1).max(1));
             if layout.compare_exchange(seen, count << 32 | u64::from(key as u32), AcqRel, Relaxed).is_ok() {

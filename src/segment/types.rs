@@ -32,8 +32,8 @@ pub(crate) struct Types {
 struct User {
     users: TypeUsers,
     retire: Retire,
-    /// A peer's messages may be on several threads.
-    adopting: Mutex<()>,
+    /// The keys that it has only forwarded. Adopting takes the lock too, since a peer's messages may be on several threads.
+    forwarded: Mutex<Vec<u64>>,
 }
 
 /// Where the search for an id starts. It goes on through the following entries, and wraps.
@@ -68,7 +68,7 @@ impl Types {
         Ok(Self {
             used,
             segment: segment.clone(),
-            user: Some(Arc::new(User { users, retire, adopting: Mutex::new(()) })),
+            user: Some(Arc::new(User { users, retire, forwarded: Mutex::default() })),
         })
     }
 
@@ -98,10 +98,12 @@ impl Types {
 
     #[cold]
     fn register_type(&self, message: &MessageType) -> Result<()> {
-        match self.index_of(message.id) {
-            Some(index) if self.used.atomic(8 * index).load(Relaxed) == message.key() => Ok(()),
-            _ => self.register(&message.into()),
-        }
+        if self.is_using(message.key()) { Ok(()) } else { self.register(&message.into()) }
+    }
+
+    pub fn is_using(&self, key: u64) -> bool {
+        self.index_of((key >> 32) as i32)
+            .is_some_and(|index| self.used.atomic(8 * index).load(Relaxed) == key)
     }
 
     fn first_key(&self, index: usize) -> u64 {
@@ -114,7 +116,7 @@ impl Types {
     }
 
     /// As [`check`](Self::check), and slower.
-    pub fn register(&self, wanted: &Description) -> Result<()> {
+    fn register(&self, wanted: &Description) -> Result<()> {
         let Segment { region, place, file, header, origin, .. } = &*self.segment;
         let is_entry = |index: &usize| {
             let taken =
@@ -137,7 +139,7 @@ impl Types {
 
     fn adopt(&self, user: &User, index: usize, wanted: &Description) -> Result<()> {
         let (segment, slots) = (&self.segment, 0..self.segment.header.slots());
-        let _adopting = user.adopting.lock().unwrap_or_else(PoisonError::into_inner);
+        let _adopting = user.forwarded.lock().unwrap_or_else(PoisonError::into_inner);
         match self.used.atomic(8 * index).load(Relaxed) {
             0 => {}
             key if key == wanted.key => return Ok(()),
@@ -150,25 +152,33 @@ impl Types {
                 Status::Attached => user.users.is_used_by(slot, index, old),
                 status => status == Status::External,
             };
-            if let Some(slot) = segment.used(&slots).find(uses) {
-                return Err(self.mismatch(
-                    index,
-                    wanted,
-                    &format!("; {} uses the former", segment.describe(slot)),
-                ));
+            for slot in segment.used(&slots).filter(uses) {
+                segment.await_if_dying(slot)?;
+                if uses(&slot) {
+                    return Err(self.mismatch(
+                        index,
+                        wanted,
+                        &format!("; {} uses the former", segment.describe(slot)),
+                    ));
+                }
             }
             let retired = retry(SETTLING, || Ok((user.retire)(segment, wanted.id())?.then_some(())))?;
             retired.ok_or_else(|| self.mismatch(index, wanted, "; a message of the former is unread"))
         })
     }
 
-    /// Stops using the type with this id, until it is next checked.
-    pub fn give_up(&self, id: i32) {
-        if let Some((user, index)) = self.user.as_ref().zip(self.index_of(id))
-            && self.segment.origin.is_here()
-        {
-            user.users.give_up(index);
+    /// Records a type that this program does not know, in place of any that this peer has forwarded under its id.
+    pub fn register_forwarded(&self, wanted: &Description) -> Result<()> {
+        let Some(user) =
+            self.user.as_ref().filter(|_| self.segment.origin.is_here() && !self.is_using(wanted.key))
+        else {
+            return self.register(wanted);
+        };
+        let forwarded = || user.forwarded.lock().unwrap_or_else(PoisonError::into_inner);
+        if forwarded().extract_if(.., |key| *key >> 32 == wanted.key >> 32).count() > 0 {
+            self.index_of(wanted.id()).into_iter().for_each(|index| user.users.give_up(index));
         }
+        self.register(wanted).map(|()| forwarded().push(wanted.key))
     }
 
     fn mismatch(&self, index: usize, ours: &Description, why: &str) -> Error {

@@ -9,7 +9,7 @@ use super::layout::Status;
 use crate::Result;
 use crate::sys::process;
 use crate::sys::robust::Owner;
-use crate::wait::{Deadline, retry_every};
+use crate::wait::{Deadline, retry, retry_every};
 
 /// A peer says that it has closed a moment before it unlocks.
 pub(super) const UNLOCK_TIMEOUT: Duration = Duration::from_millis(100);
@@ -39,6 +39,16 @@ impl Segment {
             Ok(attempt()?.map(Some).or(is_last.then_some(None)))
         })?;
         Ok(found.flatten())
+    }
+
+    /// If the peer in `slot` is dying, waits for it to go, and marks it.
+    pub fn await_if_dying(&self, slot: usize) -> Result<()> {
+        if self.time_to_leave(slot) == EXIT_TIMEOUT {
+            let state = self.state(slot);
+            let has_gone = || Ok((self.state(slot) != state || !self.is_locked(slot)?).then_some(()));
+            retry(Deadline::After(EXIT_TIMEOUT), has_gone)?;
+        }
+        self.probe(&(slot..slot + 1))
     }
 
     fn time_to_leave(&self, slot: usize) -> Duration {

@@ -69,7 +69,7 @@ impl Window {
         is_shared: bool,
     ) -> std::io::Result<Self> {
         // A huge page is mapped in one step, if it is mapped whole and at a multiple of its size.
-        let unit = if bytes.len() >= super::HUGE_PAGE_BYTES { super::HUGE_PAGE_BYTES } else { page_bytes() };
+        let unit = super::HUGE_PAGE_BYTES;
         let pages = bytes.start - bytes.start % unit..bytes.end.next_multiple_of(unit);
         let reserved = Mapping::anonymous(pages.len() + unit)?;
         let padding = reserved.start().addr().get().wrapping_neg() % unit;

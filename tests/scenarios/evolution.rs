@@ -133,3 +133,21 @@ fn a_task_of_another_type_is_left_to_others() {
     assert_fails!(receiver.try_recv::<Old>(), Error::Empty);
     assert_eq!(receiver.try_recv::<u8>().unwrap().deliveries(), 1);
 }
+
+#[test]
+fn a_server_that_forwards_replies_has_one_layout_for_all_its_clients() {
+    let (channel, folder) = (Channel::new(Kind::Service), crate::common::folder());
+    let [old, new] = ["old", "new"].map(|name| Queue::named(name).dir(folder.path()));
+    attach(|| old.sender()?.send(&OLD).and_then(|()| new.sender()?.send(&NEW))).unwrap();
+    let [mut old, mut new] = [old, new].map(|queue| attach(|| queue.receiver()).unwrap());
+    let [old, new] = [old.try_recv::<Untyped>().unwrap(), new.try_recv().unwrap()];
+    let mut server = attach(|| channel.service().server()).unwrap();
+    let mut clients = [(); 2].map(|()| attach(|| channel.service().client()).unwrap());
+    let mut answer = |client: &mut ringshard::Client, reply| {
+        client.send(&0_u8).and_then(|_| server.try_recv::<u8>()?.1.send_with(|sender| sender.forward(reply)))
+    };
+    answer(&mut clients[0], &old).unwrap();
+    drop(clients[0].try_recv::<Untyped>().unwrap());
+    answer(&mut clients[1], &new).unwrap();
+    assert_fails!(answer(&mut clients[0], &old), Error::Mismatch { .. }, "is unread");
+}

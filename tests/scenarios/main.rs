@@ -33,6 +33,7 @@ common::roles!(
     requests::order_for_ever,
     requests::serve_for_ever,
     restarts::hold_a_place_and_much_memory,
+    restarts::send_and_hold_much_memory,
     service::obey_as_client,
     service::obey_as_server,
     waiting::wait_with_handlers,

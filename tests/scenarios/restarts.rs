@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use ringshard::{Error, Queue};
 
 use crate::common::{DEADLINE, attach, hear, say};
-use crate::fixture::{Channel, Kind};
+use crate::fixture::{Channel, Kind, expect, send};
 
 /// The last place of its role.
 fn take_place(channel: &Channel) -> ringshard::Result<Box<dyn std::any::Any>> {
@@ -55,4 +55,24 @@ fn attaching_can_wait_for_a_place() {
     assert!(!waiting.is_finished());
     holder.finish();
     waiting.join().unwrap().unwrap();
+}
+
+pub fn send_and_hold_much_memory(args: &[String]) {
+    let mut sender = Channel::of(args).sender().unwrap();
+    send(&mut sender, 0..10).unwrap();
+    let _held = std::hint::black_box(vec![1_u8; 300 << 20]);
+    say("ready");
+    hear();
+}
+
+#[test]
+fn the_successor_of_a_dying_sender_does_not_overtake_it() {
+    let channel = Channel::new(Kind::Queue);
+    let (mut receiver, other) = (channel.receiver().unwrap(), channel.sender().unwrap());
+    let predecessor = channel.spawn(send_and_hold_much_memory);
+    predecessor.expect("ready");
+    drop(other);
+    predecessor.signal(Signal::SIGKILL);
+    send(&mut channel.sender().unwrap(), 10..20).unwrap();
+    expect(&mut receiver, 0..20);
 }

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Builds the Python package, and compares it with iceoryx2's binding, multiprocessing.Queue and Gloo. With `cpython`, it
 # runs CPython's own queue tests against ringshard.Queue instead. PYTHON names an interpreter that has PyTorch, or those tests.
-# With `waiting`, it measures crowds of ranks, getters and channels.
+# With `waiting`, it measures crowds of ranks, getters and channels; with `arrays`, batches and arrays in place.
 #
-# usage: [PYTHON=FILE] tools/peers/python.sh [--only NAME,...] [--passes N] [--busy] | waiting | cpython
+# usage: [PYTHON=FILE] tools/peers/python.sh [--only NAME,...] [--passes N] [--busy] | waiting | arrays | cpython
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../.." && pwd)
@@ -15,10 +15,10 @@ if [[ ${1:-} == cpython ]]; then
     venv=$root/target/peers/cpython
     "$root/tools/venv.sh" "$venv" "$root"
     "$venv/bin/python" "$root/tools/peers/cpython_queue.py"
-elif [[ ${1:-} == waiting ]]; then
-    venv=$root/target/peers/waiting
+elif [[ ${1:-} == waiting || ${1:-} == arrays ]]; then
+    venv=$root/target/peers/alone
     "$root/tools/venv.sh" "$venv" "$root"
-    "$venv/bin/python" "$root/tools/peers/python_waiting.py"
+    "$venv/bin/python" "$root/tools/peers/python_$1.py"
 else
     venv=$root/target/peers/python
     PYTHON=${PYTHON:-$("$root/tools/torch.sh")} "$root/tools/venv.sh" "$venv" 'iceoryx2==0.10.*' "$root"

@@ -86,11 +86,13 @@ fn a_client_that_dies_while_it_withdraws_leaves_the_lane_whole() {
 #[test]
 fn a_request_is_never_seen_without_its_footer() {
     check(3, || {
-        let (lane, _, mut client) = service();
+        let (lane, gate, mut client) = service();
+        let (ours, theirs) = (Gate(gate.clone()), Gate(gate));
         let server = thread::spawn(move || {
             let mut reader = lane.reader(&SlotToken::for_model(1)).unwrap();
-            reader.seek().unwrap().inspect(|request| assert_eq!(reader.footer(*request), Some(77)));
+            reader.seek().unwrap().inspect(|request| assert_eq!(theirs.footer(&reader, *request), Some(77)));
         });
+        ours.announce_footers();
         client.await_room(with_footer(3), 8).unwrap();
         client.writer.write_with_footer(TYPE_ID, (3, 8), 77, |payload| payload.fill(1)).unwrap();
         server.join().unwrap();

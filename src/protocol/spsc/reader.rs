@@ -273,7 +273,7 @@ impl Reader {
 
     /// The footer of the next record.
     #[inline]
-    pub fn footer(&self, record: Record) -> Option<u64> {
+    pub(in crate::protocol) fn footer(&self, record: Record) -> Option<u64> {
         self.data.footer(record)
     }
 
