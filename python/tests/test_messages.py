@@ -173,8 +173,9 @@ def test_a_channel_takes_tensors():
     for array in [np.arange(9)[::-2], np.broadcast_to(1.5, (2, 2))]:
         sender.send(Exporter(array))
         assert same(receiver.recv(), array)
-    square.untyped_storage().resize_(0)
-    pytest.raises((ValueError, RuntimeError), sender.send, square)
+    freed = torch.ones(3)
+    freed.untyped_storage().resize_(0)
+    pytest.raises((ValueError, RuntimeError), sender.send, freed)
     pytest.raises(TypeError, sender.send, torch.zeros(2, dtype=torch.float8_e4m3fn))
 
 

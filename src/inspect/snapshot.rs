@@ -73,6 +73,7 @@ pub struct Spool {
     /// How many of those nobody has got yet.
     pub waiting: u64,
     /// The bytes of those. A kill may leave it off by one item, and in version 1 it is zero.
+    #[serde(skip)]
     pub waiting_bytes: u64,
     /// Its `maxsize`, if it has one.
     pub max_items: Option<u64>,

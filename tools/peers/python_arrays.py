@@ -1,4 +1,4 @@
-"""Receiving in Python: records in batches, and a camera's frames in place against copies. Every value is checked."""
+"""Receiving in Python: records in batches, and a camera's frames in place against copies."""
 
 import multiprocessing
 import statistics
@@ -72,8 +72,6 @@ def frames(size: int) -> None:
 
 if __name__ == "__main__":
     rates = sorted(records_per_s() / 1e6 for _ in range(PASSES))
-    print(
-        f"32-byte records in batches: {statistics.median(rates):.0f} M/s, from {rates[0]:.0f} to {rates[-1]:.0f}"
-    )
+    print(f"32-byte records: {statistics.median(rates):.0f} M/s, from {rates[0]:.0f} to {rates[-1]:.0f}")
     for size in (200_000, 1_000_000, 1_100_000, 6_000_000):
         frames(size)

@@ -209,7 +209,7 @@ fn a_sender_that_sees_a_receiver_gone_may_overwrite_at_once() {
         let (mut sender, ring, _) = broadcast(1);
         let mut reader = lossless(&ring, 0, false);
         sender.send(1, 72);
-        reader.skip_all().unwrap();
+        reader.skip_all_but(0).unwrap();
         (2..=4).for_each(|number| sender.send(number, 56));
         let leaving = thread::spawn(move || {
             let record = reader.seek().unwrap().unwrap();

@@ -177,7 +177,7 @@ fn an_inspector_that_sees_an_overwritten_byte_sees_the_head_that_allowed_it() {
         let (memory, lane, mut sender) = bare_lane();
         let mut reader = lane.reader(&SlotToken::for_model(1)).unwrap();
         sender.send(1, 128);
-        reader.skip_all().unwrap();
+        reader.skip_all_but(0).unwrap();
         let sending = thread::spawn(move || {
             assert!(!sender.writer.make_room(128, 8).unwrap());
         });
