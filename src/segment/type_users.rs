@@ -13,7 +13,7 @@
 //! **Invariant.** All present peers whose rows have a type without the pending bit have its present key, and so does every
 //! unread message of the type. A killed peer's row does not count, and its successor clears it.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{Appendix, MAX_TYPES};
 use crate::sys::Region;
@@ -75,7 +75,7 @@ impl TypeUsers {
                 return Err(refusal);
             }
             let count = u64::from(((seen >> 32) as u32).wrapping_add(1).max(1));
-            if layout.compare_exchange(seen, count << 32 | u64::from(key as u32), AcqRel, Relaxed).is_ok() {
+            if layout.compare_exchange(seen, count << 32 | u64::from(key as u32), Release, Relaxed).is_ok() {
                 own.store(key, Relaxed);
                 return Ok(());
             }

@@ -98,3 +98,19 @@ fn a_request_is_never_seen_without_its_footer() {
         server.join().unwrap();
     });
 }
+
+#[test]
+fn a_server_that_first_sees_a_request_erased_takes_no_stale_bytes_for_the_next() {
+    check(3, || {
+        let (lane, gate, mut client) = service();
+        // A lap later, this payload lies where the header after the request does.
+        client.send(1, 96);
+        client.send(1, 128);
+        assert_eq!(serve(&lane, &gate, false).len(), 2);
+        client.await_room(8, 8).unwrap();
+        let (their_lane, their_gate) = (lane.clone(), gate.clone());
+        let server = thread::spawn(move || serve(&their_lane, &their_gate, false));
+        let request = ask(&mut client, 2);
+        assert_eq!(Gate(gate).withdraw(&mut client.writer, request), server.join().unwrap().is_empty());
+    });
+}
