@@ -41,6 +41,7 @@ __all__ = [
     "Group",
     "Invalid",
     "JoinableQueue",
+    "Mailbox",
     "Mismatch",
     "Optimizer",
     "Peer",
@@ -68,6 +69,7 @@ _native.set_program(sys.executable, ["-I", "-S", os.path.join(os.path.dirname(__
 # These are loaded on first use, so that the command starts without NumPy.
 _HOMES = {
     "Group": "_group",
+    "Mailbox": "_group",
     "Regrouped": "_group",
     "Queue": "_queue",
     "JoinableQueue": "_queue",
@@ -79,7 +81,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from . import channel, word2vec
     from ._dlpack import bfloat16
-    from ._group import Group, Regrouped
+    from ._group import Group, Mailbox, Regrouped
     from ._queue import JoinableQueue, Queue
     from ._table import Supervisor, Table
 else:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -21,6 +21,7 @@ Op = Literal["sum", "mean", "min", "max", "product"]
 Wait = Literal["adaptive", "spin"]
 # An array, or an object with `__dlpack__`.
 _InPlace = Any
+_T = TypeVar("_T")
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -64,15 +65,16 @@ def _output(array: _InPlace) -> Array:
     return as_array(array, in_place=True)
 
 
-def _in_place(given: _InPlace, call: Callable[[Array], None]) -> None:
+def _in_place(given: _InPlace, call: Callable[[Array], _T]) -> _T:
     array = given if type(given) is np.ndarray and given.dtype.kind != "V" else _output(given)
     if array.flags.carray:
         return call(array)
     if not array.flags.writeable:
         raise Invalid("this collective changes its array in place, and the array is read-only")
     copy = array.copy()
-    call(copy)
+    result = call(copy)
     array[...] = copy
+    return result
 
 
 def _even(total: int, parts: int) -> list[int]:
@@ -112,6 +114,39 @@ class Regrouped:
     """How many of the engine's collectives all have completed. A call here may be several."""
 
 
+class Mailbox:
+    """A member's tagged messages, from `Group.mailbox`. A send never waits for its receive.
+
+    Messages are received by tag in any order. Those of one sender with one tag keep theirs. Its ranks stay as
+    they joined, even after a regroup. Threads may share it.
+    """
+
+    def __init__(self, native: _native.Mailbox) -> None:
+        self._native = native
+
+    def send(self, array: ArrayLike, to: int, tag: int = 0) -> None:
+        """Sends a copy. What the pair's lane cannot hold waits in a file in `$TMPDIR`."""
+        array = _input(array)
+        self._native.send(to, tag, array, _element(array.dtype))
+
+    def probe(
+        self, source: int | None = None, tag: int = 0, *, timeout: float | None = None
+    ) -> tuple[int, int]:
+        """Waits for a message from one rank or from any, and returns its sender and its size in bytes.
+
+        Raises `TimedOut` after `timeout` seconds, or `Empty` if that is 0.
+        """
+        return self._native.probe(source, tag, timeout)
+
+    def recv(
+        self, array: _InPlace, source: int | None = None, tag: int = 0, *, timeout: float | None = None
+    ) -> tuple[int, int]:
+        """As `probe`, and copies the message to the start of the array, which must have its dtype."""
+        return _in_place(
+            array, lambda flat: self._native.recv(source, tag, flat, _element(flat.dtype), timeout)
+        )
+
+
 class Group:
     """This process's membership of a group of `size` ranks on one host. It returns when all have joined.
 
@@ -128,6 +163,7 @@ class Group:
     """The number of ranks."""
     ids: list[str]
     """Every rank's id, by rank."""
+    _mailbox: Mailbox | None = None
 
     def __init__(
         self,
@@ -147,7 +183,10 @@ class Group:
     def from_env(
         cls, *, id: str | None = None, timeout: float | None = None, wait: Wait = "adaptive"
     ) -> Self:
-        """Joins the group `$RINGSHARD_GROUP` as rank `$RANK` of `$WORLD_SIZE`, which `ringshard run` sets."""
+        """Joins the group `$RINGSHARD_GROUP` as rank `$RANK` of `$WORLD_SIZE`, as `ringshard run` sets them.
+
+        Under `torchrun`, the job gives the name.
+        """
         group = cls.__new__(cls)
         group._native = _native.Group(None, None, id, None, timeout, wait)
         group._call_roll()
@@ -281,6 +320,12 @@ class Group:
             raise TypeError(f"both arrays need one dtype, and these have {sent.dtype} and {into.dtype}")
         _in_place(into, lambda flat: self._native.send_recv(to, sent, source, flat, _element(sent.dtype)))
 
+    def mailbox(self) -> Mailbox:
+        """This member's tagged messages, which are apart from those of `send`."""
+        if self._mailbox is None:
+            self._mailbox = Mailbox(self._native.mailbox())
+        return self._mailbox
+
     def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
         """Gives every rank an array of zeros in the group's memory. This is a collective.
 
@@ -300,6 +345,8 @@ class Group:
 
     def close(self) -> None:
         """Leaves the group."""
+        if self._mailbox is not None:
+            self._mailbox._native.close()
         self._native.close()
 
     def __enter__(self) -> Self:
@@ -312,4 +359,4 @@ class Group:
         return f"<rank {self.rank} of a Group of {self.size}>"
 
 
-Group.__module__ = Regrouped.__module__ = "ringshard"
+Group.__module__ = Mailbox.__module__ = Regrouped.__module__ = "ringshard"

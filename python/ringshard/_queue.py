@@ -4,7 +4,6 @@ import operator
 import os
 import warnings
 from contextlib import suppress
-from functools import cache
 from multiprocessing import context, reduction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -13,11 +12,6 @@ from . import _exit, _native, _pickling  # noqa: F401
 
 T = TypeVar("T")
 _PREFIX = "python-queue."
-
-
-@cache
-def _sweep_once(folder: Path) -> None:
-    _native.sweep_queues(folder, _PREFIX)
 
 
 def _reopen(cls: type["Queue[T]"], folder: Path, name: str, pin: Any) -> "Queue[T]":
@@ -40,7 +34,6 @@ class Queue(_native.Queue, Generic[T]):
 
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         folder = _native.segment_dir(None)
-        _sweep_once(folder)
         self._open(folder, f"{_PREFIX}{os.getpid()}.{os.urandom(6).hex()}", max(0, operator.index(maxsize)))
 
     def __getstate__(self) -> Any:

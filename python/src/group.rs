@@ -5,14 +5,14 @@ use std::path::PathBuf;
 
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
-use ringshard::group::{Deal, GroupBuilder, Number, Reduction, bf16, f16};
-use ringshard::{Error, Result, Wait};
+use ringshard::group::{Arrival, Deal, GroupBuilder, Number, Reduction, bf16, f16};
+use ringshard::{Canceller, Error, Result, Wait};
 
 use crate::codec;
 use crate::error::{Raise, choose, invalid};
 use crate::handle::{Handle, Shared};
 use crate::memory::{self, Array, Memory};
-use crate::wait::{blocking, seconds};
+use crate::wait::{LARGE_BYTES, blocking, seconds};
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -45,6 +45,12 @@ fn reduction(op: &str) -> PyResult<Reduction> {
 
 impl Shared for ringshard::group::Group {}
 impl Shared for ringshard::binding::LivenessProbe {}
+
+impl Shared for ringshard::group::Mailbox {
+    fn waker(&self) -> Option<Canceller> {
+        Some(self.canceller())
+    }
+}
 
 fn forked<T>() -> Result<T> {
     Err(Error::Invalid("a rank cannot be shared with a forked child".into()))
@@ -123,6 +129,20 @@ impl Group {
 
     fn liveness_probe(&self, py: Python<'_>) -> PyResult<LivenessProbe> {
         Ok(LivenessProbe(Handle::with(self.0.take(py)?.liveness_probe(), forked)))
+    }
+
+    fn mailbox(&self, py: Python<'_>) -> PyResult<Mailbox> {
+        Ok(Mailbox(Handle::with(self.0.take(py)?.mailbox().or_raise()?, forked)))
+    }
+
+    /// The next collective raises `Empty` if the others have not begun it after `grace` seconds. Call it again later.
+    fn set_grace(&self, py: Python<'_>, grace: Option<f64>) -> PyResult<()> {
+        self.0.take(py)?.set_grace(seconds(grace)?);
+        Ok(())
+    }
+
+    fn one_step_bytes(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(self.0.take(py)?.one_step_bytes())
     }
 
     fn set_timeout(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
@@ -234,6 +254,73 @@ impl Group {
 
     fn close(&self, py: Python<'_>) {
         self.0.close(py);
+    }
+}
+
+#[pyclass(frozen, module = "ringshard._native")]
+pub struct Mailbox(Handle<ringshard::group::Mailbox>);
+
+/// `probe` and `recv` return the sender and the size in bytes. While they wait, other threads may send.
+#[pymethods]
+impl Mailbox {
+    fn send(&self, to: usize, tag: u64, data: Any, element: &str) -> PyResult<()> {
+        let memory = flat(data)?;
+        typed!(element, |T| {
+            let values = memory.values::<T>()?;
+            self.0.call(data.py(), |mailbox| mailbox.send(to, tag, values))
+        })
+    }
+
+    fn probe(
+        &self,
+        py: Python<'_>,
+        source: Option<usize>,
+        tag: u64,
+        timeout: Option<f64>,
+    ) -> PyResult<(usize, usize)> {
+        self.wait(py, true, timeout, |mailbox| mailbox.probe(source, tag))
+    }
+
+    fn recv(
+        &self,
+        source: Option<usize>,
+        tag: u64,
+        data: Any,
+        element: &str,
+        timeout: Option<f64>,
+    ) -> PyResult<(usize, usize)> {
+        let mut memory = flat(data)?;
+        let is_quick = memory.bytes().len() < LARGE_BYTES;
+        typed!(element, |T| {
+            let values = memory.values_mut::<T>()?;
+            self.wait(data.py(), is_quick, timeout, |mailbox| mailbox.recv(source, tag, values))
+        })
+    }
+
+    fn close(&self, py: Python<'_>) {
+        self.0.close(py);
+    }
+}
+
+impl Mailbox {
+    fn wait(
+        &self,
+        py: Python<'_>,
+        is_quick: bool,
+        timeout: Option<f64>,
+        mut call: impl FnMut(&mut ringshard::group::Mailbox) -> Result<Arrival> + Send,
+    ) -> PyResult<(usize, usize)> {
+        let mut timeout = seconds(timeout)?;
+        let arrival = self.0.lend(py, &mut timeout, || Error::Empty)?.call_or_wait(
+            py,
+            is_quick,
+            timeout,
+            |mailbox, timeout| {
+                mailbox.set_timeout(timeout);
+                call(mailbox)
+            },
+        )?;
+        Ok((arrival.from, arrival.bytes))
     }
 }
 

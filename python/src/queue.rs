@@ -232,9 +232,3 @@ impl Queue {
         self.0.get().into_iter().for_each(|shared| shared.close(py));
     }
 }
-
-/// Removes the queues that killed processes have left.
-#[pyfunction]
-pub fn sweep_queues(dir: PathBuf, prefix: &str) {
-    Spool::sweep(&dir, prefix);
-}

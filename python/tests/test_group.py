@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -145,3 +146,15 @@ def test_from_env_under_the_command(segments):
     run("-m", "ringshard", "run", "-n", 3, "--", sys.executable, "-c", program)
     assert os.listdir(segments) == []
     pytest.raises(ValueError, Group.from_env).match("RINGSHARD_GROUP")
+
+
+def test_tagged_messages_come_in_any_order_and_a_waiting_thread_lets_others_send():
+    with ringshard.Group("tags", 1) as group, ThreadPoolExecutor() as threads:
+        mailbox, got, large = group.mailbox(), np.zeros((2, 2)).T, np.arange(1e6)
+        waiting = threads.submit(mailbox.recv, got, tag=2, timeout=60)
+        mailbox.send(large, 0, tag=1)
+        mailbox.send([1.0, 2.0, 3.0], 0, tag=2)
+        assert (waiting.result(), got.tolist()) == ((0, 24), [[1, 2], [3, 0]])
+        pytest.raises(ringshard.Empty, mailbox.probe, tag=2, timeout=0)
+        pytest.raises(ringshard.WrongType, mailbox.recv, got, tag=1)
+        assert mailbox.recv(copy := np.zeros_like(large), 0, 1) == (0, large.nbytes) and (copy == large).all()

@@ -59,7 +59,7 @@ impl Channel {
             flags: durable | if made.grows { Header::GROWS } else { 0 },
             group_access: options.group_access,
         };
-        let segment = Segment::open(options.place()?, kind, Some(&spec), rings::has_unread)?;
+        let segment = Segment::open(options.place()?, kind, Some(&spec), rings::is_worth_keeping)?;
         let geometry = Geometry::of(segment.header()).ok_or_else(|| segment.misfit())?;
         let (offset, bytes) = control(&geometry);
         segment.allocate(offset, bytes)?;

@@ -41,6 +41,7 @@ pub use queue::Queue;
 pub use received::{Kept, Received};
 pub use receiver::Receiver;
 pub use request::{CallError, RequestId};
+pub(crate) use rings::is_worth_keeping;
 pub use select::{Selectable, select};
 pub use selector::Selector;
 pub use sender::Sender;

@@ -108,8 +108,12 @@ pub(super) fn senders_seen<'a>(
     segment.used(&geometry.sender_slots()).filter(|&slot| segment.state(slot).status() != Status::Unused)
 }
 
-/// Whether a message is unread, or a Java or C program may be attached.
-pub(super) fn has_unread(segment: &Segment) -> bool {
+/// The [`WorthKeeping`](crate::segment::WorthKeeping) of channels: a message is unread, or a Java or C program may be
+/// attached. Every kind of segment opens with it, so that each sweeps away empty queues.
+pub(crate) fn is_worth_keeping(segment: &Segment) -> bool {
+    if ![Kind::Queue as u32, Kind::WorkQueue as u32].contains(&segment.header().kind) {
+        return true;
+    }
     match Rings::of(segment) {
         Ok(None) => false,
         Ok(Some(rings)) => {

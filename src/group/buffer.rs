@@ -8,6 +8,7 @@ use zerocopy::FromBytes;
 use super::Group;
 use super::handle::Senders;
 use super::layout::Operation;
+use crate::channel::is_worth_keeping;
 use crate::protocol::barrier::layout::{BODY, part_offset};
 use crate::protocol::barrier::{OwnPart, ZeroCopyBuffer};
 use crate::segment::layout::{Parameters, body_offset};
@@ -113,7 +114,7 @@ impl Group {
             flags: 0,
             group_access: self.zero_copy_buffers.group_access,
         };
-        let segment = Segment::open(place.clone(), Kind::Buffer, Some(&spec), |_| false)?;
+        let segment = Segment::open(place.clone(), Kind::Buffer, Some(&spec), is_worth_keeping)?;
         if (segment.header().parameters, segment.header().bytes) != (parameters, end as u64) {
             return Err(segment.misfit());
         }

@@ -63,6 +63,11 @@ pub struct Group {
     pub(super) zero_copy_buffers: ZeroCopyBuffers,
     pub(super) lanes: Lanes,
     pub(super) bypass: Bypass,
+    pub(super) has_given_mailbox: bool,
+    /// How long the next first step may wait before its collective is postponed. Nothing means that it never is.
+    grace: Option<Duration>,
+    /// Whether this rank has arrived at a collective's first step, and has yet to see the others there.
+    is_postponed: bool,
     // These three are kept between calls, so that a call allocates nothing.
     /// The bytes of the source that go to each rank.
     pub(super) cuts: Vec<Range<usize>>,
@@ -120,8 +125,11 @@ impl Group {
             failure: None,
             neighbours: Vec::with_capacity(members.slots.len()),
             zero_copy_buffers: ZeroCopyBuffers::default(),
-            lanes: Lanes::new(members.slots.len()),
+            lanes: Lanes::new(members.slots.len(), 0),
             bypass: Bypass::new(),
+            has_given_mailbox: false,
+            grace: None,
+            is_postponed: false,
             cuts: Vec::new(),
             pieces: Vec::new(),
             share: Vec::new(),
@@ -167,6 +175,14 @@ impl Group {
         self.waiter.canceller()
     }
 
+    /// Lets the next collective fail with [`Error::Empty`] if the other ranks have not begun it after `grace`. This rank's
+    /// part of the first step is then done, and its next call must be the same one, which goes on from there.
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn set_grace(&mut self, grace: Option<Duration>) {
+        self.grace = grace;
+    }
+
     /// Returns when every rank has called it.
     pub fn barrier(&mut self) -> Result<()> {
         self.begin(StepHeader { operation: Operation::Barrier as u8, ..StepHeader::default() })?;
@@ -198,15 +214,6 @@ impl Group {
         }
     }
 
-    #[inline]
-    pub(super) fn check_rank(&self, rank: usize) -> Result<()> {
-        if rank < self.size() {
-            Ok(())
-        } else {
-            Err(Error::Invalid(format!("there is no rank {rank} among {}", self.size())))
-        }
-    }
-
     /// The key of `T`. The segment gets its description, for other ranks' errors.
     #[inline]
     pub(super) fn key<T: Message>(&self) -> u64 {
@@ -224,7 +231,7 @@ impl Group {
         root: usize,
         count: usize,
     ) -> Result<()> {
-        self.check_rank(root)?;
+        self.members.check_rank(root)?;
         let (root, element, count) = (root as u16, self.key::<T>(), count as u64);
         self.begin(StepHeader { operation: operation as u8, root, element, count, ..StepHeader::default() })
     }
@@ -248,8 +255,15 @@ impl Group {
         if senders.include(self.rank()) {
             self.header.zero_copy = self.zero_copy_buffers.number_of(source);
         }
-        pack(self, self.header.zero_copy != 0);
-        if let Err(error) = self.synchronise() {
+        if !std::mem::take(&mut self.is_postponed) {
+            pack(self, self.header.zero_copy != 0);
+            self.steps.arrive(transmute!(self.header));
+        }
+        // A rank that lends its buffer must keep it borrowed until the others have read it.
+        if let Some(grace) = self.grace.take().filter(|_| self.header.zero_copy == 0) {
+            self.postpone_after(grace)?;
+        }
+        if let Err(error) = self.await_others() {
             // Some rank will never arrive, so nobody gets as far as the zero-copy buffer.
             if self.failure.as_ref().is_some_and(|blamed| !blamed.is_empty()) {
                 self.header.zero_copy = 0;
@@ -320,8 +334,28 @@ impl Group {
     /// Arrives at the next step with what has been written, and waits until every rank has.
     #[inline]
     pub(super) fn synchronise(&mut self) -> Result<()> {
+        self.steps.arrive(transmute!(self.header));
+        self.await_others()
+    }
+
+    /// Fails with [`Error::Empty`] unless all ranks arrive within `grace`. Even one of zero spins for a moment, so of two
+    /// ranks that arrive together, one sees the other and wakes the sleepers.
+    #[inline(never)]
+    fn postpone_after(&mut self, grace: Duration) -> Result<()> {
+        let steps = &mut self.steps;
+        match self.waiter.until(Deadline::After(grace), |_| Ok(steps.all_arrived().then_some(()))) {
+            Ok(Some(())) => Ok(()),
+            Ok(None) => {
+                self.is_postponed = true;
+                Err(Error::Empty)
+            }
+            Err(error) => Err(self.step_failed(Some(error), Vec::new())),
+        }
+    }
+
+    #[inline]
+    fn await_others(&mut self) -> Result<()> {
         let Self { members, steps, waiter, .. } = self;
-        steps.arrive(transmute!(self.header));
         // A rank that waits for this very core cannot arrive while this one spins.
         let may_spin = self.neighbours.iter().all(|&rank| steps.has_arrived(rank));
         let mut out = Vec::new();
@@ -388,6 +422,12 @@ impl Group {
         self.members.show(control::LEFT_AT, self.steps.step());
         self.bypass.pause();
         outcome
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.members.leave();
     }
 }
 

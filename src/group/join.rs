@@ -14,9 +14,11 @@ use super::Group;
 use super::handle::Senders;
 use super::layout::{Geometry, MAX_CAPACITY, MAX_ID_BYTES, MAX_RANKS, Operation, StepHeader, control};
 use super::membership::Membership;
+use crate::channel::is_worth_keeping;
 use crate::kernel::Kernels;
 use crate::segment::layout::Status;
 use crate::segment::{Kind, Peer, Place, Role, Segment, SlotToken, Spec};
+use crate::sys::process::network_namespace;
 use crate::wait::{Deadline, retry};
 use crate::{Error, Result, Wait};
 
@@ -63,18 +65,27 @@ impl Group {
         }
     }
 
-    /// Joins the group `$RINGSHARD_GROUP` as rank `$RANK` of `$WORLD_SIZE`.
+    /// Joins the group `$RINGSHARD_GROUP` as rank `$RANK` of `$WORLD_SIZE`. Under `torchrun`, the job gives the name.
     pub fn from_env() -> Result<Self> {
         let (builder, size) = GroupBuilder::from_env()?;
         builder.join(size)
     }
 }
 
+/// A name that the ranks of one attempt of one `torchrun` job share. Two jobs may have the same run id, but not also
+/// the same port in the same network namespace.
+fn torchrun_name() -> Option<String> {
+    let [run, attempt, port] = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"]
+        .map(|name| std::env::var(name).ok());
+    let run: String = run?.chars().filter(char::is_ascii_alphanumeric).take(64).collect();
+    Some(format!("torchrun.{run}.{:x}.{}.{}", network_namespace(), port?, attempt?))
+}
+
 impl GroupBuilder {
     /// The builder and the size that [`Group::from_env`] uses, for those who want to add options.
     pub fn from_env() -> Result<(Self, usize)> {
         let text = |name: &str| {
-            let remedy = "use `ringshard run`, or give each process RINGSHARD_GROUP, RANK and WORLD_SIZE";
+            let remedy = "use `ringshard run` or `torchrun`, or give each process RINGSHARD_GROUP, RANK and WORLD_SIZE";
             std::env::var(name)
                 .map_err(|cause| Error::Invalid(format!("cannot read {name}: {cause}\n  {remedy}")))
         };
@@ -84,7 +95,8 @@ impl GroupBuilder {
                 .parse::<usize>()
                 .map_err(|_| Error::Invalid(format!("{name} must be a whole number, not {text:?}")))
         };
-        let (name, rank, size) = (text("RINGSHARD_GROUP")?, number("RANK")?, number("WORLD_SIZE")?);
+        let name = text("RINGSHARD_GROUP").or_else(|error| torchrun_name().ok_or(error))?;
+        let (rank, size) = (number("RANK")?, number("WORLD_SIZE")?);
         match number("LOCAL_WORLD_SIZE") {
             Ok(here) if here != size => Err(Error::Invalid(format!(
                 "a group lives on one host, but only {here} of these {size} ranks do (LOCAL_WORLD_SIZE, WORLD_SIZE)\n  \
@@ -181,6 +193,7 @@ impl GroupBuilder {
             return Ok(Geometry {
                 size,
                 capacity: capacity.next_power_of_two().max(Geometry::least_capacity(size)),
+                has_mail: true,
             });
         };
         Err(Error::Invalid(fault))
@@ -198,10 +211,10 @@ impl GroupBuilder {
             flags: 0,
             group_access: self.group_access,
         };
-        let segment = Arc::new(Segment::open(place.clone(), Kind::Group, Some(&spec), |_| false)?);
+        let segment = Arc::new(Segment::open(place.clone(), Kind::Group, Some(&spec), is_worth_keeping)?);
         let found = Geometry::of(segment.header()).ok_or_else(|| segment.misfit())?;
         let status = |slot| segment.state(slot).status();
-        let fits = found.size == asked.size && (self.capacity.is_none() || found == asked);
+        let fits = found.size == asked.size && (self.capacity.is_none() || found.capacity == asked.capacity);
         // A member that closes before all have joined has stopped waiting, and the others soon will.
         let is_open = fits && (0..found.size).all(|slot| status(slot) != Status::Closed);
         let wanted = self.rank.map_or(0..found.size, |rank| rank..rank + 1);

@@ -2,10 +2,11 @@
 //! as rank `n` has slot `n` for good; after a regroup its rank may be lower.
 //!
 //! ```text
-//!  | event count: 128 | control blocks: 384 each | consensus | step buffers | pair buffers | lanes
+//!  | event count: 128 | control blocks: 384 each | consensus | step buffers | pair buffers | lanes | mail lanes | mail counts
 //! ```
 //!
-//! The lane from slot `a` to slot `b` has the index `a * size + b`, and is a hole until one of them uses it.
+//! The lane from slot `a` to slot `b` has the index `a * size + b`, and is a hole until one of them uses it. The mail
+//! lanes follow in the same order. Version 1 has no mail.
 //!
 //! A buffer's segment has the parameters ranks and bytes. Its body is a word that counts the dropped parts,
 //! and then each rank's part.
@@ -48,12 +49,17 @@ pub(crate) struct Geometry {
     pub size: usize,
     /// The payload that a step buffer holds. A power of two.
     pub capacity: usize,
+    pub has_mail: bool,
 }
 
 impl Geometry {
     /// The geometry that a header describes, if it is a possible one and fits the file.
     pub fn of(header: &Header) -> Option<Self> {
-        let geometry = Self { size: header.parameters[0] as usize, capacity: header.parameters[1] as usize };
+        let geometry = Self {
+            size: header.parameters[0] as usize,
+            capacity: header.parameters[1] as usize,
+            has_mail: header.version >= 2,
+        };
         let is_valid = (1..=MAX_RANKS).contains(&geometry.size)
             && geometry.capacity.is_power_of_two()
             && (Self::least_capacity(geometry.size)..=MAX_CAPACITY).contains(&geometry.capacity)
@@ -124,7 +130,13 @@ impl Geometry {
     }
 
     pub fn bytes(&self) -> usize {
-        self.lane(self.size * self.size)
+        let (counts, bytes) = self.mail_counts();
+        if self.has_mail { counts + bytes } else { self.lane(self.size * self.size) }
+    }
+
+    /// Their offset and size. Word `b * size + a` counts the parts that slot `a` has sent to the mailbox of slot `b`.
+    pub fn mail_counts(&self) -> (usize, usize) {
+        (self.lane(2 * self.size * self.size), (8 * self.size * self.size).next_multiple_of(PAGE_BYTES))
     }
 }
 
@@ -206,6 +218,19 @@ impl StepHeader {
 #[repr(C)]
 pub(crate) struct Envelope {
     pub epoch: u64,
+    /// The key of the elements' type.
+    pub element: u64,
+    /// Of the whole message.
+    pub bytes: u64,
+}
+
+/// What starts each part of a tagged message, on a mail lane or in a file.
+#[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+pub(crate) struct PartHeader {
+    /// Among all parts between these two slots, from 0.
+    pub number: u64,
+    pub tag: u64,
     /// The key of the elements' type.
     pub element: u64,
     /// Of the whole message.

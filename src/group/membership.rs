@@ -12,8 +12,9 @@ use crate::sys::sync::AtomicU64;
 use crate::wait::{EventCount, Poll};
 use crate::{Error, PeerInfo, PeerState, Result};
 
+#[derive(Clone)]
 pub(super) struct Membership {
-    pub peer: Peer,
+    pub peer: Arc<Peer>,
     pub segment: Arc<Segment>,
     pub geometry: Geometry,
     /// Every wait of every rank sleeps here.
@@ -30,7 +31,7 @@ impl Membership {
     pub fn new(segment: Arc<Segment>, geometry: Geometry, peer: Peer) -> Self {
         let (event, rank) = (EventCount::new(segment.region().word(geometry.event())), peer.slot());
         Self {
-            peer,
+            peer: Arc::new(peer),
             segment,
             geometry,
             event,
@@ -39,6 +40,11 @@ impl Membership {
             rank,
             epoch: 0,
         }
+    }
+
+    /// The same, with the ranks numbered as they joined.
+    pub fn as_joined(&self) -> Self {
+        Self { slots: (0..self.geometry.size).collect(), rank: self.peer.slot(), ..self.clone() }
     }
 
     /// Writes the id in the control block of a slot that is about to be published.
@@ -99,7 +105,7 @@ impl Membership {
         self.segment.state(self.slots[rank]).status()
     }
 
-    fn is_dead(&self, rank: usize) -> bool {
+    pub fn is_dead(&self, rank: usize) -> bool {
         matches!(self.status(rank), Status::Dead | Status::Replaced)
     }
 
@@ -111,6 +117,15 @@ impl Membership {
     /// Whether `rank` will do nothing more in this epoch. What it did before is visible afterwards.
     pub fn is_out(&self, rank: usize) -> bool {
         self.is_gone(self.slots[rank]) || self.has_given_up(rank)
+    }
+
+    #[inline]
+    pub fn check_rank(&self, rank: usize) -> Result<()> {
+        if rank < self.slots.len() {
+            Ok(())
+        } else {
+            Err(Error::Invalid(format!("there is no rank {rank} among {}", self.slots.len())))
+        }
     }
 
     /// Asks the kernel now who is alive.
@@ -174,10 +189,9 @@ impl Membership {
                 .map(Box::new),
         }
     }
-}
 
-impl Drop for Membership {
-    fn drop(&mut self) {
+    /// Tells the others that this member has left.
+    pub fn leave(&self) {
         if self.segment.origin().is_here() {
             self.peer.close();
             self.event.wake_all();

@@ -7,6 +7,7 @@ mod handle;
 mod join;
 mod lanes;
 pub(crate) mod layout;
+mod mail;
 mod membership;
 mod point_to_point;
 #[cfg(feature = "binding")]
@@ -22,6 +23,7 @@ pub use buffer::Buffer;
 pub use half::{bf16, f16};
 pub use handle::Group;
 pub use join::GroupBuilder;
+pub use mail::{Arrival, Mailbox};
 #[cfg(feature = "binding")]
 #[doc(hidden)]
 pub use probe::LivenessProbe;

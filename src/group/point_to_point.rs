@@ -167,7 +167,7 @@ impl Group {
         let (sending, receiving) = (start(send.is_some()), start(receive.is_some()));
         let ((to, data), (from, target)) =
             (send.unwrap_or((rank, &[])), receive.unwrap_or((rank, Target::Slice(&mut []))));
-        self.check_rank(to).and(self.check_rank(from))?;
+        self.members.check_rank(to).and(self.members.check_rank(from))?;
         if self.members.is_out(to) {
             return Err(self.members.blame(&[to]));
         }

@@ -119,6 +119,16 @@ impl Group {
         self.end(input.as_bytes(), done)
     }
 
+    /// An all-reduce, a broadcast, an all-gather or a reduce-scatter whose input has up to this many bytes takes one step.
+    /// A rank that has [postponed](Self::set_grace) it holds nobody up.
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn one_step_bytes(&self) -> usize {
+        // A reduce-scatter's parts go through half a pair buffer each.
+        let shares = self.members.geometry.pair_buffer_bytes() / 2 * self.size();
+        if self.size() <= 2 { shares } else { shares.min(WHOLE_BYTES) }
+    }
+
     /// This rank's input is `own`, or else what `output` holds.
     #[inline]
     fn combine<'a, T: Number + 'a>(

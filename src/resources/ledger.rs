@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::allot::{Grant, Pool};
 use super::{Resources, host};
+use crate::channel::is_worth_keeping;
 use crate::segment::layout::{Parameters, body_offset};
 use crate::segment::{Kind, Peer, Place, Role, Segment, SlotToken, Spec};
 use crate::sys::sync::fence;
@@ -122,7 +123,7 @@ impl Ledger {
             flags: 0,
             group_access: true,
         };
-        let segment = Segment::open(Place::new(folder, NAME)?, Kind::Ledger, Some(&spec), |_| false)?;
+        let segment = Segment::open(Place::new(folder, NAME)?, Kind::Ledger, Some(&spec), is_worth_keeping)?;
         if (segment.header().slots(), segment.header().bytes) != (SLOTS, bytes as u64) {
             return Err(segment.misfit());
         }

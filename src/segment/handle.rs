@@ -1,20 +1,21 @@
 //! An open segment, and the space under it.
 
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
-
-use bytesize::ByteSize;
 
 use super::Place;
 use super::layout::{self, Header};
 use super::peer_table::PeerTable;
-use crate::sys::file::Space;
+use super::space::{Request, allocate};
 use crate::sys::lock::LockGuard;
-use crate::sys::{self, Origin, Region};
+use crate::sys::{Origin, Region};
 use crate::wait::{EventCount, Liveness, Wait, Waiter};
 use crate::{Error, Result};
+
+/// Whether a durable segment that nobody holds has something that must outlive its peers. It is asked of any kind, and
+/// says yes to those that it does not know.
+pub(crate) type WorthKeeping = fn(&Segment) -> bool;
 
 /// One process's hold on a segment.
 pub(crate) struct Segment {
@@ -31,8 +32,9 @@ pub(crate) struct Segment {
     pub(super) origin: Origin,
     /// The shared lock that keeps the name from being removed.
     pub(super) presence: Option<LockGuard>,
-    /// Whether a durable segment holds something that must outlive its peers.
-    pub(super) worth_keeping: fn(&Segment) -> bool,
+    pub(super) worth_keeping: WorthKeeping,
+    /// Frees what can be freed in the folder, and returns the bytes of the abandoned segments that stay.
+    pub(super) sweep: fn(&Place, WorthKeeping) -> u64,
 }
 
 impl Segment {
@@ -68,7 +70,11 @@ impl Segment {
 
     /// Maps these bytes again, if they are of this segment.
     #[cfg(feature = "binding")]
-    pub fn window(&self, bytes: *const [u8], is_shared: bool) -> Option<io::Result<sys::pages::Window>> {
+    pub fn window(
+        &self,
+        bytes: *const [u8],
+        is_shared: bool,
+    ) -> Option<std::io::Result<crate::sys::pages::Window>> {
         let offset_in = |region: &Region| {
             bytes
                 .addr()
@@ -76,7 +82,7 @@ impl Segment {
                 .filter(|offset| offset + bytes.len() <= region.len())
         };
         let offset = offset_in(&self.region).or_else(|| offset_in(self.grown.get()?))?;
-        Some(sys::pages::Window::new(&self.file, offset..offset + bytes.len(), is_shared))
+        Some(crate::sys::pages::Window::new(&self.file, offset..offset + bytes.len(), is_shared))
     }
 
     /// Fails in a segment of version 1, whose peers may not know the `option`.
@@ -101,13 +107,15 @@ impl Segment {
 
     /// Backs a range with real pages.
     pub fn allocate(&self, offset: usize, bytes: usize) -> Result<()> {
-        allocate(&self.file, &self.place, "attach to", &[(offset, bytes)])
+        let request = Request { file: &self.file, place: &self.place, verb: "attach to" };
+        allocate(&request, &[(offset, bytes)], || (self.sweep)(&self.place, self.worth_keeping))
     }
 
     /// Whether the filesystem would still have most of its free space after `bytes` more.
     #[cfg(feature = "binding")]
     pub fn can_spare(&self, bytes: u64) -> bool {
-        sys::file::space(&self.file).is_ok_and(|space| space.free_bytes.is_none_or(|free| bytes <= free / 4))
+        crate::sys::file::space(&self.file)
+            .is_ok_and(|space| space.free_bytes.is_none_or(|free| bytes <= free / 4))
     }
 
     /// An error for bytes that no correct peer would have written.
@@ -128,48 +136,4 @@ impl Segment {
             self.place
         ))
     }
-}
-
-/// Allocates each (offset, bytes), or says how much is needed and how much there is.
-pub(super) fn allocate(file: &File, place: &Place, verb: &str, ranges: &[(usize, usize)]) -> Result<()> {
-    let needed: u64 = ranges.iter().map(|range| range.1 as u64).sum();
-    let Space { free_bytes: free, is_memory, .. } =
-        sys::file::space(file).map_err(|cause| place.io(verb, cause))?;
-    let no_space = || {
-        Error::no_space(format!(
-            "cannot {verb} {:?}: it needs {} and {:?} has {} free\n  \
-             set RINGSHARD_DIR to another filesystem, or start the container with a larger --shm-size",
-            place.name(),
-            ByteSize(needed),
-            place.folder(),
-            ByteSize(free.unwrap_or(0)),
-        ))
-    };
-    // Trying would fill the filesystem for everyone before it failed. What the file has already
-    // may be part of the request.
-    let owned = file.metadata().map_or(0, |metadata| metadata.blocks() * 512);
-    if free.is_some_and(|free| free + owned < needed) {
-        return Err(no_space());
-    }
-    // Past the memory's limit there is no error, and the kernel kills something instead.
-    let is_untouched = |&(offset, bytes): &(usize, usize)| sys::file::is_untouched(file, offset, bytes);
-    if needed > 16 << 20 && is_memory {
-        // What the file has is then another peer's ring.
-        let owned = if ranges.iter().all(is_untouched) { 0 } else { owned };
-        let available = sys::limits::available_memory();
-        if needed.saturating_sub(owned) > available {
-            return Err(Error::no_space(format!(
-                "cannot {verb} {:?}: it needs {} of memory, and the host and this process's cgroup leave {}\n  \
-                 make it smaller, or raise the memory limit",
-                place.name(),
-                ByteSize(needed),
-                ByteSize(available),
-            )));
-        }
-    }
-    let done = ranges.iter().try_for_each(|&(offset, bytes)| sys::file::allocate(file, offset, bytes));
-    done.map_err(|cause| match cause.kind() {
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => no_space(),
-        _ => place.io(verb, cause),
-    })
 }

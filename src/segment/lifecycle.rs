@@ -1,35 +1,41 @@
 //! Creating, opening and removing segments, with no race between any two of them.
 //!
 //! A name is unlinked only under the exclusive presence lock, and whoever gets either presence lock
-//! then checks that the name still means the file that was locked.
+//! then checks that the name still means the file that was locked. Whoever creates a segment also sweeps the folder
+//! of what killed processes have left, so no daemon must.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
+use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
 use super::folder::is_group_readable;
-use super::handle::allocate;
 use super::layout::{
     Fault, Header, MAGIC, MEMBERSHIP, PRESENCE_LOCK, Parameters, SLOT_BYTES, SLOTS, VERSION, body_offset,
 };
 use super::peer_table::PeerTable;
-use super::{Kind, Place, Segment, sidecar};
+use super::space::{Request, allocate};
+use super::{Kind, Place, Segment, WorthKeeping, sidecar};
 use crate::sys::lock::{Locker, Mode};
-use crate::sys::{self, Origin, Region};
+use crate::sys::{self, Origin, PerProcess, Region};
 use crate::wait::{Deadline, retry};
 use crate::{Error, Result};
 
 /// Removal holds the exclusive lock for microseconds, unless that process is stopped.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A process that creates a thousand segments must not look at all of them each time.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
 /// What to create if the name is free.
 pub(crate) struct Spec {
     pub version: u32,
-
     pub slots: usize,
     pub parameters: Parameters,
     /// The file's length.
@@ -50,12 +56,7 @@ pub(crate) type Initialise<'a> = &'a dyn Fn(Segment) -> Result<()>;
 impl Segment {
     /// Opens the segment at `place`, or creates it from `spec`. What dead peers left there is
     /// replaced, unless it is durable and `worth_keeping`.
-    pub fn open(
-        place: Place,
-        kind: Kind,
-        spec: Option<&Spec>,
-        worth_keeping: fn(&Self) -> bool,
-    ) -> Result<Self> {
+    pub fn open(place: Place, kind: Kind, spec: Option<&Spec>, worth_keeping: WorthKeeping) -> Result<Self> {
         Self::open_with(place, kind, spec, worth_keeping, None)
     }
 
@@ -64,7 +65,7 @@ impl Segment {
         place: Place,
         kind: Kind,
         spec: Option<&Spec>,
-        worth_keeping: fn(&Self) -> bool,
+        worth_keeping: WorthKeeping,
         initialise: Option<Initialise<'_>>,
     ) -> Result<Self> {
         place.prepare_folder()?;
@@ -96,10 +97,10 @@ impl Segment {
     ) -> Result<Self> {
         let failed = |cause| place.io("open", cause);
         if let Some(spec) = spec.filter(|_| file.metadata().is_ok_and(|metadata| metadata.len() == 0)) {
-            return Self::build(place, file, kind, spec, |_| false, initialise);
+            return Self::build(place, file, kind, spec, |_| true, initialise);
         }
         match read_header(place, &file)? {
-            header if header.kind == kind as u32 => Self::map(place, file, header, |_| false).map_err(failed),
+            header if header.kind == kind as u32 => Self::map(place, file, header, |_| true).map_err(failed),
             _ => Err(place.mismatch(format_args!("is not a {kind}"))),
         }
     }
@@ -110,7 +111,7 @@ impl Segment {
         file: File,
         kind: Kind,
         spec: &Spec,
-        worth_keeping: fn(&Self) -> bool,
+        worth_keeping: WorthKeeping,
         initialise: Option<Initialise<'_>>,
     ) -> Result<Self> {
         let failed = |cause| place.io("create", cause);
@@ -126,7 +127,7 @@ impl Segment {
             parameters: spec.parameters,
         };
         let ranges = [&[(0, body_offset(spec.slots))], &spec.allocated[..]].concat();
-        allocate(&file, place, "create", &ranges)?;
+        allocate(&Request { file: &file, place, verb: "create" }, &ranges, || sweep(place, worth_keeping))?;
         file.set_len(header.bytes).and_then(|()| file.write_all_at(header.as_bytes(), 0)).map_err(failed)?;
         if let Some(initialise) = initialise {
             initialise(
@@ -143,7 +144,7 @@ impl Segment {
         place: &Place,
         kind: Kind,
         spec: &Spec,
-        worth_keeping: fn(&Self) -> bool,
+        worth_keeping: WorthKeeping,
         initialise: Option<Initialise<'_>>,
     ) -> Result<Option<Self>> {
         let failed = |cause| place.io("create", cause);
@@ -166,32 +167,28 @@ impl Segment {
             return Err(failed(io::Error::new(ErrorKind::Unsupported, why)));
         }
         match sys::file::link(&segment.file, &place.path()) {
-            Ok(()) => Ok(Some(segment)),
+            Ok(()) => {
+                sweep_now_and_then(place, worth_keeping);
+                Ok(Some(segment))
+            }
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(None),
             Err(cause) => Err(failed(cause)),
         }
     }
 
     /// Returns nothing if the file has lost its name, or is about to.
-    fn attach(
-        place: &Place,
-        file: File,
-        kind: Kind,
-        worth_keeping: fn(&Self) -> bool,
-    ) -> Result<Option<Self>> {
+    fn attach(place: &Place, file: File, kind: Kind, worth_keeping: WorthKeeping) -> Result<Option<Self>> {
         let failed = |cause| place.io("open", cause);
         let header = read_header(place, &file)?;
         let mut segment = Self::map(place, file, header, worth_keeping).map_err(failed)?;
         let locker = Locker::new(&segment.file).map_err(failed)?;
-        // Only a segment's own kind can tell whether it is worth keeping.
-        let same_kind = header.kind == kind as u32;
-        if (same_kind || !segment.is_durable()) && segment.remove_if_abandoned(&locker).map_err(failed)? {
+        if segment.remove_if_abandoned(&locker).map_err(failed)? {
             return Ok(None);
         }
         if !locker.try_lock(PRESENCE_LOCK, Mode::Shared).map_err(failed)? || !segment.is_named() {
             return Ok(None);
         }
-        if !same_kind {
+        if header.kind != kind as u32 {
             let found =
                 Kind::from_code(header.kind).map_or(format!("kind {}", header.kind), |kind| kind.to_string());
             return Err(place.mismatch(format_args!("is a {found}, and was opened as a {kind}")));
@@ -202,7 +199,7 @@ impl Segment {
         Ok(Some(segment))
     }
 
-    fn map(place: &Place, file: File, header: Header, worth_keeping: fn(&Self) -> bool) -> io::Result<Self> {
+    fn map(place: &Place, file: File, header: Header, worth_keeping: WorthKeeping) -> io::Result<Self> {
         let file = sys::file::share(file)?;
         let region = Region::shared(&file, header.bytes as usize)?;
         Ok(Self {
@@ -219,6 +216,7 @@ impl Segment {
             origin: Origin::here()?,
             presence: None,
             worth_keeping,
+            sweep,
         })
     }
 
@@ -314,4 +312,40 @@ fn read_header(place: &Place, file: &File) -> Result<Header> {
         Fault::Version(found) => Error::unsupported(place, found, VERSION),
         Fault::Length { .. } | Fault::Slots(_) => place.corrupt(fault),
     })
+}
+
+/// As [`sweep`], unless this process has just swept that folder.
+fn sweep_now_and_then(place: &Place, worth_keeping: WorthKeeping) {
+    static SWEPT: PerProcess<Mutex<HashMap<PathBuf, Instant>>> = PerProcess::new();
+    let is_due = SWEPT.get().is_ok_and(|swept| {
+        let mut swept = swept.lock();
+        swept.retain(|_, when| when.elapsed() < SWEEP_INTERVAL);
+        !swept.contains_key(place.folder()) && swept.insert(place.folder().into(), Instant::now()).is_none()
+    });
+    if is_due {
+        sweep(place, worth_keeping);
+    }
+}
+
+/// Removes each segment beside `place` that no process holds, unless it is durable and `worth_keeping`. Returns the
+/// bytes that those take.
+fn sweep(place: &Place, worth_keeping: WorthKeeping) -> u64 {
+    let places = place.neighbours().filter_map(|name| Place::new(Some(place.folder()), &name).ok());
+    // What cannot be opened is another user's, or has just gone.
+    places.filter_map(|place| collect(&place, worth_keeping).ok()).sum()
+}
+
+fn collect(place: &Place, worth_keeping: WorthKeeping) -> io::Result<u64> {
+    if !place.path().symlink_metadata()?.is_file() {
+        return Ok(0);
+    }
+    let file = sys::file::open(&place.path())?;
+    if sys::lock::is_held(&file, PRESENCE_LOCK)? {
+        return Ok(0);
+    }
+    let Ok(header) = Header::read(&file)? else { return Ok(0) };
+    let bytes = file.metadata()?.blocks() * 512;
+    let segment = Segment::map(place, file, header, worth_keeping)?;
+    let is_removed = segment.remove_if_abandoned(&Locker::new(&segment.file)?)?;
+    Ok(if is_removed { 0 } else { bytes })
 }

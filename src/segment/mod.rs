@@ -15,6 +15,7 @@ mod monitor;
 mod peer;
 mod peer_table;
 pub(crate) mod sidecar;
+mod space;
 mod token;
 mod type_users;
 mod types;
@@ -25,7 +26,7 @@ mod watch;
 #[cfg(feature = "shard")]
 pub(crate) use cells::Cells;
 pub(crate) use folder::Place;
-pub(crate) use handle::Segment;
+pub(crate) use handle::{Segment, WorthKeeping};
 pub(crate) use layout::{Kind, Role};
 #[cfg(feature = "shard")]
 pub(crate) use lifecycle::Initialise;

@@ -1,5 +1,5 @@
-//! The folder `.ID` beside a segment, for what cannot be in its file: wake-up FIFOs, and the link to a spool's
-//! spilled items. It goes with the segment.
+//! The folder `.ID` beside a segment, for what cannot be in its file: wake-up FIFOs, and the link to spilled
+//! items and messages. It goes with the segment.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -57,7 +57,6 @@ impl Segment {
     }
 
     /// The folder for spilled items. The first peer that needs it puts it in its own `$TMPDIR`.
-    #[cfg(feature = "binding")]
     pub fn spill_folder(&self) -> io::Result<PathBuf> {
         use std::os::unix::fs::{DirBuilderExt, symlink};
 

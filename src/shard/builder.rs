@@ -8,6 +8,7 @@ use zerocopy::transmute;
 use super::layout::{Shape, ShardState, Storage};
 use super::source::Source;
 use super::{Init, Split, Table};
+use crate::channel::is_worth_keeping;
 use crate::files::batches;
 use crate::kernel::Optimizer;
 use crate::segment::{Initialise, Kind, Place, Segment, Spec};
@@ -175,7 +176,7 @@ impl TableBuilder {
     fn segment(&self, spec: Option<&Spec>, initialise: Option<Initialise<'_>>) -> Result<Segment> {
         let place = Place::new(self.folder.as_deref(), &self.name)?;
         let Some(path) = &self.file else {
-            return Segment::open_with(place, Kind::Table, spec, |_| true, initialise);
+            return Segment::open_with(place, Kind::Table, spec, is_worth_keeping, initialise);
         };
         if spec.is_some() && Storage::of(self.split) == Storage::Logged {
             return Err(Error::Invalid(

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use super::layout::{self, CONTROL, FINISHED, LOGS, MESSAGE_EVENT, PEERS, ROOM_EVENT, SENDER_BYTES};
+use crate::channel::is_worth_keeping;
 use crate::protocol::mpmc_log::layout::control_bytes;
 use crate::protocol::mpmc_log::{LogBuffer, MpmcLog};
 use crate::segment::layout::{Parameters, Status};
@@ -48,17 +49,11 @@ impl Spool {
     }
 
     fn attach(dir: &Path, name: &str, spec: Option<&Spec>) -> Result<Self> {
-        let segment = Segment::open(Place::new(Some(dir), name)?, Kind::Spool, spec, |_| false)?;
+        let segment = Segment::open(Place::new(Some(dir), name)?, Kind::Spool, spec, is_worth_keeping)?;
         let most = layout::bound(segment.header()).ok_or_else(|| segment.misfit())?;
         let part = |offset, bytes| segment.region().part(offset, bytes);
         let queue = MpmcLog::new(part(CONTROL, control_bytes(PEERS)), part(LOGS, PEERS * SENDER_BYTES));
         Ok(Self { segment: Arc::new(segment), queue, most })
-    }
-
-    /// Removes the segments whose names start with `prefix`, and that no process holds.
-    pub fn sweep(dir: &Path, prefix: &str) {
-        let names = Place::new(Some(dir), prefix).into_iter().flat_map(|place| place.neighbours());
-        names.filter(|name| name.starts_with(prefix)).for_each(|name| Self::remove_if_unused(dir, &name));
     }
 
     /// For the last holder of a pin, who may never have opened the spool.

@@ -34,6 +34,11 @@ pub(crate) fn pid_namespace() -> u64 {
     fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
 }
 
+/// A number that is equal for processes in one network namespace.
+pub(crate) fn network_namespace() -> u64 {
+    fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino())
+}
+
 /// The state of a process of this PID namespace that is known to be alive.
 pub(crate) fn state(pid: u32) -> PeerState {
     let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();

@@ -32,6 +32,18 @@ fn only_the_abandoned_go_and_unread_messages_need_force() {
 }
 
 #[test]
+fn whoever_creates_a_segment_of_any_kind_sweeps_away_what_can_serve_nobody() {
+    for step in ["sender new", "broadcaster new", "table new"] {
+        let stage = Stage::new();
+        let _live = stage.actor("sender live");
+        stage.actor("sender empty, broadcaster news, tick 1, table table, sender unread, tick 1").kill();
+        fs::write(stage.path("text"), "not a segment").unwrap();
+        let _next = stage.actor(step);
+        assert_eq!(stage.names(), ["live", "new", "text", "unread"]);
+    }
+}
+
+#[test]
 fn what_is_not_ours_stays_even_with_force() {
     let (stage, elsewhere) = (Stage::new(), Stage::new());
     elsewhere.actor("sender q").kill();

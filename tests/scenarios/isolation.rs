@@ -40,6 +40,12 @@ pub fn fill_a_small_filesystem(args: &[String]) {
     assert_fails!(too_large, Error::NoSpace { .. }, needs[0], "64.0 MiB free", "--shm-size");
     assert_eq!(files_in(&channel.folder), 0);
 
+    let unread = ringshard::Queue::named("unread").dir(&channel.folder).capacity(32 << 20);
+    unread.sender().unwrap().send(&b"kept"[..]).unwrap();
+    let too_large = channel.with_capacity(128 << 20).sender();
+    assert_fails!(too_large, Error::NoSpace { .. }, "`ringshard gc --force` would free 32.");
+    fs::remove_file(channel.folder.join("unread")).unwrap();
+
     let (mut sender, mut receiver) = (channel.sender().unwrap(), channel.receiver().unwrap());
     fs::write(channel.folder.join("ballast"), vec![1; 64 << 20]).unwrap_err();
     if !channel.kind.is_broadcast() {
