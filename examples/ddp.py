@@ -1,4 +1,4 @@
-"""Data-parallel training. Only the import and the backend's name differ from a program for Gloo.
+"""Data-parallel training. Only the backend's name differs from a program for Gloo.
 
 Run it by itself, or under `torchrun --nproc-per-node 2` or `ringshard run -n 2 -- python`.
 """
@@ -6,7 +6,7 @@ Run it by itself, or under `torchrun --nproc-per-node 2` or `ringshard run -n 2 
 import os
 import tempfile
 
-import ringshard.torch  # noqa: F401
+import ringshard.torch  # noqa: F401 (only PyTorch 2.4 needs this)
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel

@@ -28,6 +28,7 @@ try_python() {
     CARGO_TARGET_DIR=$shared venv/bin/pip install --quiet --disable-pip-version-check "$1"
     example python >example.py
     venv/bin/python example.py
+    venv/bin/python -c 'from importlib.metadata import entry_points as found; found(group="torch.backends")["ringshard"].load()()'
     try_command venv/bin/ringshard
 }
 

@@ -31,7 +31,7 @@ step tools/venv.sh "$venv" 'ruff==0.14.*' 'mypy==1.18.*' 'pytest==9.*' 'numpy==2
 # The package with the extension that was just built. `tools/install-check.sh` tries the real wheel.
 package=$(echo "$venv"/lib/python*/site-packages)/ringshard
 rm -rf -- "$package"
-cp -r python/ringshard "$package"
+cp -r python/ringshard python/_ringshard_plugin "${package%/*}"
 cp "$CARGO_TARGET_DIR/debug/lib_native.so" "$package/_native.abi3.so"
 step "$venv/bin/ruff" check
 step "$venv/bin/ruff" format --check

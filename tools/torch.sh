@@ -1,17 +1,20 @@
 #!/usr/bin/env bash
-# Prints the path of a Python that has PyTorch for the CPU, which it installs in target/torch the first time. It takes
+# Prints the path of a Python that has PyTorch for the CPU, which it installs under target/ the first time. It takes
 # conda-forge's build if there is micromamba, and otherwise PyPI's, which is three times as large.
+#
+# usage: tools/torch.sh [TORCH_VERSION [PYTHON_VERSION]]
 set -euo pipefail
 
-prefix=$(cd "$(dirname "$0")/.." && pwd)/target/torch
+version=${1:-2.13}
+prefix=$(cd "$(dirname "$0")/.." && pwd)/target/torch${1:+-$1}
 
 if [[ ! -e $prefix/complete ]]; then
     rm -rf -- "$prefix"
     if command -v micromamba >/dev/null; then
-        micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge 'pytorch-cpu>=2.13' python=3.11 numpy
+        micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "pytorch-cpu=$version" "python=${2:-3.11}" numpy
     else
         python3 -m venv "$prefix"
-        "$prefix/bin/pip" install --quiet --disable-pip-version-check 'torch>=2.13' numpy
+        "$prefix/bin/pip" install --quiet --disable-pip-version-check "torch==$version.*" numpy
     fi >&2
     touch "$prefix/complete"
 fi

@@ -1,12 +1,13 @@
 import os
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import ringshard
-from conftest import need_torch, run
+from conftest import ROOT, need_torch, run, script
 
 torch = need_torch()
 RANKS = Path(__file__).with_name("torch_ranks.py")
@@ -52,6 +53,27 @@ def test_p8_initialising_twice_under_torchrun():
         RANKS,
         "twice",
     )
+
+
+def test_profiler_modes_hooks_compile_and_a_second_device(tmp_path):
+    on_ranks("frameworks", 2, tmp_path / "store")
+
+
+def test_pytorch_finds_the_backend_and_loads_it_only_for_those_who_use_it(tmp_path):
+    if torch.__version__ < (2, 5):
+        pytest.skip("this version of PyTorch has no entry points")
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    installed = tmp_path / "ringshard-0.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: ringshard\nVersion: 0\n")
+    sections = [f"[{name}]\nringshard = {group['ringshard']}\n" for name, group in groups.items()]
+    (installed / "entry_points.txt").write_text("".join(sections))
+    program = """
+        import sys, torch, torch.distributed as dist
+        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        print(dist.group.WORLD.name(), "ringshard" in sys.modules, dist.new_group(backend="ringshard").name())
+    """
+    assert run(script(tmp_path, program)).stdout.split()[-3:] == ["gloo", "False", "ringshard"]
 
 
 def test_under_the_command():

@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import ringshard
@@ -13,8 +14,16 @@ import ringshard.torch
 import torch
 import torch._dynamo  # Or each forked rank would import it for itself, which takes seconds.
 import torch.distributed as dist
-from torch.distributed.tensor import distribute_tensor
+import torch.distributed._functional_collectives as funcol
+import torch.nn.functional as F
+from torch.distributed._tensor import distribute_tensor
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
+
+if torch.__version__ < (2, 5):
+    from torch.distributed._tensor.debug import CommDebugMode
+else:
+    from torch.distributed.tensor.debug import CommDebugMode
 
 Op = dist.ReduceOp
 FOLDS = {Op.SUM: torch.add, Op.PRODUCT: torch.mul, Op.MIN: torch.minimum, Op.MAX: torch.maximum}
@@ -160,7 +169,7 @@ def subgroups_and_async():
     if rank in (0, size - 1):
         dist.broadcast(second.fill_(rank), size - 1, ends)
         check(second, torch.ones(3) * (size - 1))
-    mesh = dist.init_device_mesh("cpu", (size, 1))
+    mesh = dist.device_mesh.init_device_mesh("cpu", (size, 1))
     check(distribute_tensor(torch.arange(12.0), mesh).full_tensor(), torch.arange(12.0))
 
 
@@ -177,6 +186,131 @@ def callbacks():
         dist.send(torch.tensor([value]), after)
     future.wait()
     assert (first, second) == (3, 4)
+
+
+def short_forms():
+    rank, size, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+    own, ranks = lambda: torch.tensor([rank + 1.0]), [torch.tensor([index + 1.0]) for index in range(size)]
+    blank, patience = lambda: [torch.zeros(1) for _ in ranks], timedelta(seconds=30)
+
+    def result(work):
+        work.wait()
+        check(work.get_future().wait(), work.result())
+        return work.result()
+
+    check(result(group.broadcast(own(), 1)), ranks[1:2])
+    check(result(group.broadcast(tensor=own(), root=1, timeout=patience)), ranks[1:2])
+    check(result(group.broadcast([own()])), ranks[:1])
+    check(result(group.allreduce(own(), op=Op.MAX)), ranks[-1:])
+    check(result(group.allreduce([own()], Op.MIN, patience)), ranks[:1])
+    check(result(group.reduce(own(), 0, Op.MAX)), [ranks[-1] if rank == 0 else own()])
+    check(result(group.allgather(input_tensor=own(), output_tensors=blank())), ranks)
+    check(result(group.gather(blank() if rank == 1 else [], own(), 1)), ranks if rank == 1 else [])
+    check(result(group.scatter(own(), ranks[::-1] if rank == 0 else [], 0)), [ranks[::-1][rank]])
+    check(result(group.reduce_scatter(own(), ranks)), [own() * size])
+    check(result(group.alltoall_base(torch.zeros(size), own().repeat(size), [], [])), [torch.cat(ranks)])
+    group.barrier(timeout=patience).wait()
+    group.send([own()], dstRank=(rank + 1) % size, tag=2).wait()
+    check(result(group.recv([torch.zeros(3)], (rank - 1) % size, 2)), [F.pad(ranks[rank - 1], (0, 2))])
+    half = group.split_group([1, 0])
+    assert half is None if rank > 1 else result(half.broadcast(own(), 0)) == ranks[1:2]
+    if half:
+        half.shutdown()
+
+
+def onlookers():
+    size = dist.get_world_size()
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(4))
+    assert "ringshard:all_reduce" in [event.key for event in profile.key_averages()]
+    total, whole = torch.ones(2), torch.zeros(2 * size)
+    with CommDebugMode() as mode:
+        dist.all_reduce(total)
+        dist.all_gather_into_tensor(whole, total)
+        lazy = funcol.all_reduce(total, "sum", dist.group.WORLD)
+        dist.barrier()
+    counts = mode.get_comm_counts()
+    assert counts[torch.ops.c10d.allreduce_] == counts[torch.ops.c10d._allgather_base_] == 1
+    assert mode.get_total_counts() == 3
+    dist.all_reduce(lazy)
+    check([whole, lazy + 0], [torch.full_like(whole, size), torch.full_like(total, size**3)])
+    torch.ops._c10d_functional.all_gather_into_tensor_out(
+        total * 2, size, dist.group.WORLD.group_name, out=whole
+    )
+    check(funcol.wait_tensor(whole), torch.full_like(whole, 2 * size))
+
+
+def postponed():
+    """Rank 0 starts calls long before the others, and then waits for those elsewhere."""
+    rank, size, store = dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._get_default_store()
+    for round, lengths in enumerate([[4], [100_000], [4, 4, 100_000, 4]]):
+        if rank:
+            store.wait([f"started {round}"])
+        tensors = [torch.full((length,), float(index)) for index, length in enumerate(lengths, 1)]
+        works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+        if rank == 0:
+            assert not works[0].is_completed()
+            pytest.raises(ringshard.TimedOut, works[-1].wait, timedelta(milliseconds=1)) if round else None
+            store.set(f"started {round}", "")
+            store.wait([f"finished {round}"])
+        for work in reversed(works):
+            work.wait()
+        store.set(f"finished {round}", "")
+        check(
+            [tensor[-1].item() for tensor in tensors], [size * (index + 1.0) for index in range(len(lengths))]
+        )
+
+
+def hooks_and_compile():
+    def synchronous(group, bucket):
+        options = dist.AllreduceOptions()
+        if hasattr(options, "asyncOp"):
+            options.asyncOp = False
+        return group.allreduce([bucket.buffer()], options).get_future().then(lambda done: done.value()[0])
+
+    def gradient(group, hook, state=lambda group: group):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(torch.nn.Linear(8, 8), process_group=group)
+        if hook:
+            model.register_comm_hook(state(group), hook)
+        run = model if hook else torch.compile(model, backend="eager")
+        for _ in range(3):
+            run(torch.arange(8.0) * dist.get_rank()).sum().backward()
+        return model.module.weight.grad
+
+    power = lambda group: powerSGD_hook.PowerSGDState(group, start_powerSGD_iter=2)  # noqa: E731
+    groups = dist.group.WORLD, dist.new_group(backend="gloo")
+    for how in [
+        [None],
+        [synchronous],
+        [default_hooks.fp16_compress_hook],
+        [powerSGD_hook.powerSGD_hook, power],
+    ]:
+        torch.testing.assert_close(*(gradient(group, *how) for group in groups), rtol=1e-3, atol=1e-3)
+    twice = torch.compile(
+        lambda x: funcol.all_reduce(x + 1, "sum", groups[0]) * 2, backend="eager", fullgraph=True
+    )
+    check(twice(torch.zeros(1)) + 0, torch.tensor([2.0 * dist.get_world_size()]))
+
+
+def mixed():
+    """Gloo stands in for NCCL, as the other device's backend."""
+    both, cpu, cuda = "cpu:ringshard,cuda:gloo", torch.device("cpu"), torch.device("cuda")
+    if torch.__version__ < (2, 14):
+        return pytest.raises(ValueError, dist.new_group, backend=both).match('new_group.backend="ringshard"')
+    store = dist.distributed_c10d._get_default_store()
+    rank, size, store = dist.get_rank(), dist.get_world_size(), dist.PrefixStore("again", store)
+    dist.destroy_process_group()
+    dist.init_process_group(both, store=store, rank=rank, world_size=size)
+    assert [dist.group.WORLD._get_backend(device).name() for device in (cpu, cuda)] == ["ringshard", "gloo"]
+    pytest.raises(ValueError, dist.recv, torch.ones(1)).match("give recv its src")
+    for part in [copies, messages, subgroups_and_async, postponed, callbacks, ddp, lateness]:
+        part()
+
+
+def from_env():
+    with ringshard.Group.from_env() as group:
+        assert group.all_gather(dist.get_rank()).tolist() == [0, 1]
 
 
 def lateness():
@@ -210,16 +344,58 @@ def ddp():
     torch.testing.assert_close(trained(None, sparse=True), trained(gloo, sparse=False))
 
 
-def everything():
-    for part in [reductions, copies, coalesced, messages, subgroups_and_async, callbacks, ddp]:
+def between_hosts():
+    for part in [
+        reductions,
+        copies,
+        coalesced,
+        messages,
+        subgroups_and_async,
+        callbacks,
+        ddp,
+        short_forms,
+        postponed,
+    ]:
         part()
+
+
+def restart():
+    """For `tools/two-hosts.sh`. The last rank dies in the first attempt, and the other host's ranks name
+    it."""
+    rank, marks = dist.get_rank(), Path(os.environ["MARKS"])
+    assert len(dist.group.WORLD._all.leaders) == 2
+    is_first = not (marks / "died").exists()
+    dist.barrier()
+    if is_first and rank == 3:
+        (marks / "died").touch()
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif is_first:
+        # So that torchrun's request to end comes too late.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        assert pytest.raises(ringshard.PeerDied, dist.all_reduce, torch.ones(1)).value.peer.rank == 3
+        (marks / f"named by {rank}").touch()
+        sys.exit(1)
+    assert len(list(marks.glob("named by *"))) == 3
+    copies()
+
+
+def everything():
+    between_hosts()
     if "TWO_HOSTS" not in os.environ:
         any_source()
-    if torch.__version__ >= (2, 16):
+    if torch.__version__ >= (2, 14):
         lateness()
 
 
+def frameworks():
+    onlookers()
+    hooks_and_compile()
+    mixed()
+
+
 def twice():
+    from_env()
     if dist.get_rank() == 0:
         time.sleep(0.2)
     dist.destroy_process_group()

@@ -20,8 +20,12 @@ import ringshard
 import ringshard.torch
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from busy import busy_loops
 from ringshard import channel
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 PASS_S = 0.4
 PROBE = "bench latency --transport floor --passes 1 --duration 20ms --json"
@@ -138,30 +142,114 @@ def all_reduce(_rank: int, _queues: Any) -> Iterator[Case]:
         yield Case(f"all_reduce, {size:,} B", on(None, size), on(gloo, size))
 
 
-def ddp(_rank: int, _queues: Any) -> Iterator[Case]:
-    """An MLP of 10.5 M parameters, at a batch of 32."""
+def later(_rank: int, _queues: Any) -> Iterator[Case]:
+    """All-reduces that return before they are done."""
 
-    def on(group: Any) -> Work:
-        widths = [1024, 2048, 2048, 2048, 10]
-        layers = [layer for pair in pairwise(widths) for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
-        model = torch.nn.parallel.DistributedDataParallel(
-            torch.nn.Sequential(*layers[:-1]), process_group=group
-        )
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        inputs, labels = torch.randn(32, 1024), torch.randint(10, (32,))
+    def asynchronous(group: Any) -> Work:
+        tensor = torch.zeros(1024)
 
         def work(count: int) -> None:
             for _ in range(count):
-                optimizer.zero_grad()
-                torch.autograd.backward(torch.nn.functional.cross_entropy(model(inputs), labels))
-                optimizer.step()
+                dist.all_reduce(tensor, group=group, async_op=True).wait()
 
         return work
+
+    def functional(group: Any) -> Work:
+        tensor = torch.ones(1024)
+
+        def work(count: int) -> None:
+            for _ in range(count):
+                total = funcol.wait_tensor(funcol.all_reduce(tensor, "sum", group))
+            assert total[-1] == 2
+
+        return work
+
+    groups = dist.group.WORLD, dist.new_group(backend="gloo")
+    yield Case("all_reduce, 4,096 B, async_op", *map(asynchronous, groups))
+    yield Case("all_reduce, 4,096 B, functional", *map(functional, groups))
+
+
+def mlp() -> Any:
+    """10.5 M parameters."""
+    widths = [1024, 2048, 2048, 2048, 10]
+    layers = [layer for pair in pairwise(widths) for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
+    return torch.nn.Sequential(*layers[:-1])
+
+
+def training(model: Any) -> Work:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    inputs, labels = torch.randn(32, 1024), torch.randint(10, (32,))
+
+    def work(count: int) -> None:
+        for _ in range(count):
+            optimizer.zero_grad()
+            torch.autograd.backward(torch.nn.functional.cross_entropy(model(inputs), labels))
+            optimizer.step()
+
+    return work
+
+
+def ddp(_rank: int, _queues: Any) -> Iterator[Case]:
+    def on(group: Any) -> Work:
+        return training(torch.nn.parallel.DistributedDataParallel(mlp(), process_group=group))
 
     yield Case("a DDP step", on(None), on(dist.new_group(backend="gloo")))
 
 
-SUITES = {suite.__name__: suite for suite in [messages, queues, all_reduce, ddp]}
+def meshes() -> list[Any]:
+    """DTensor caches its plans by mesh. Without names the two would be equal, and both would use the first
+    group."""
+    groups = {"ours": dist.group.WORLD, "peer": dist.new_group(backend="gloo")}
+    return [DeviceMesh.from_group(group, "cpu", mesh_dim_names=(name,)) for name, group in groups.items()]
+
+
+def fsdp(_rank: int, _queues: Any) -> Iterator[Case]:
+    def on(mesh: Any) -> Work:
+        model = mlp()
+        for layer in [*model[::2], model]:
+            fully_shard(layer, mesh=mesh)
+        return training(model)
+
+    yield Case("an FSDP2 step", *map(on, meshes()))
+
+
+def decoding(_rank: int, _queues: Any) -> Iterator[Case]:
+    """One token through four transformer blocks of 7.1 M parameters in all, each with 64 cached tokens."""
+    width, head = 384, 64
+
+    def on(mesh: Any) -> Work:
+        shapes = {name: (width, width) for name in ("query", "key", "value", "out")}
+        shapes |= {"up": (width, 4 * width), "down": (4 * width, width)}
+        plan = {name: RowwiseParallel() if name in ("out", "down") else ColwiseParallel() for name in shapes}
+        blocks = [
+            torch.nn.ModuleDict({name: torch.nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
+            for _ in range(4)
+        ]
+        blocks = [parallelize_module(block, mesh, plan) for block in blocks]
+        token, cache = torch.randn(1, width), torch.randn(width // head // 2, 64, head)
+
+        def through(block: Any, state: Any) -> Any:
+            normal = torch.layer_norm(state, [width])
+            query, key, value = (block[name](normal).view(-1, 1, head) for name in ("query", "key", "value"))
+            keys, values = torch.cat([cache, key], 1), torch.cat([cache, value], 1)
+            state = state + block.out(
+                torch.nn.functional.scaled_dot_product_attention(query, keys, values).view(1, -1)
+            )
+            return state + block.down(block.up(torch.layer_norm(state, [width])).relu())
+
+        def work(count: int) -> None:
+            with torch.no_grad():
+                for _ in range(count):
+                    state = token
+                    for block in blocks:
+                        state = through(block, state)
+
+        return work
+
+    yield Case("a tensor-parallel decoding step", *map(on, meshes()))
+
+
+SUITES = {suite.__name__: suite for suite in [messages, queues, all_reduce, later, ddp, fsdp, decoding]}
 
 
 def timed(work: Work, count: int) -> float:

@@ -34,19 +34,44 @@ class Member(NamedTuple):
     host: str
     global_rank: int
     pid: int
-    inbox: str
+    # Random, so that no other job's group has the same name.
+    nonce: str
 
 
-def meet(store: Any, rank: int, size: int, global_rank: int, inbox: str) -> tuple[Any, list[Member]]:
+def _agree_on_name(store: Any, rank: int, size: int, timeout: timedelta) -> str:
+    """A random name for this group, which rank 0 tells the others.
+
+    The store outlives a group that is destroyed, and a job that torchrun restarts. So any key may be stale,
+    and a rank takes only the answer to a random question of its own.
+    """
+    own = os.urandom(8).hex()
+    if rank:
+        store.set(f"question/{rank}", own)
+        return str(store.get(f"answer/{own}").decode())
+    deadline, pause = time.monotonic() + timeout.total_seconds(), 1e-4
+    answered: set[str] = set()
+    late = list(range(1, size))
+    while late := [other for other in late if not store.check([f"{own}/card/{other}"])]:
+        if time.monotonic() > deadline:
+            raise TimedOut(f"timed out after {timeout} waiting for the group's ranks {late} to join")
+        asking = [other for other in late if store.check([f"question/{other}"])]
+        for question in {store.get(f"question/{other}").decode() for other in asking} - answered:
+            store.set(f"answer/{question}", own)
+            answered.add(question)
+            pause = 1e-4
+        time.sleep(pause := min(2 * pause, 0.02))
+    return own
+
+
+def meet(store: Any, rank: int, size: int, global_rank: int, timeout: timedelta) -> tuple[Any, list[Member]]:
     """Returns a store for this group alone, and every rank's card."""
-    # The store outlives a group that is destroyed and made again, and a job that torchrun restarts.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    visit = store.add(f"ringshard/{attempt}/visits/{rank}", 1)
-    store = dist.PrefixStore(f"ringshard/{attempt}/{visit}", store)
+    store = dist.PrefixStore("ringshard", store)
+    store = dist.PrefixStore(_agree_on_name(store, rank, size, timeout), store)
     # Ranks share a host if they share the kernel, the user and the segment folder.
-    folder, boot = _native.segment_dir(None).stat(), Path("/proc/sys/kernel/random/boot_id").read_text()
+    (path := _native.segment_dir(None)).mkdir(0o700, parents=True, exist_ok=True)
+    folder, boot = path.stat(), Path("/proc/sys/kernel/random/boot_id").read_text()
     host = f"{boot.strip()} {os.geteuid()} {folder.st_dev} {folder.st_ino}"
-    store.set(f"card/{rank}", json.dumps(Member(host, global_rank, os.getpid(), inbox)))
+    store.set(f"card/{rank}", json.dumps(Member(host, global_rank, os.getpid(), os.urandom(8).hex())))
     return store, [Member(*json.loads(store.get(f"card/{other}"))) for other in range(size)]
 
 
@@ -56,8 +81,7 @@ class Host:
     def __init__(self, rank: int, members: list[Member], timeout: timedelta) -> None:
         self.ranks = [other for other, member in enumerate(members) if member.host == members[rank].host]
         self.index, self.members = self.ranks.index(rank), members
-        # The first rank's inbox has a random name, so no other job's group has this one.
-        place = f"torch.{members[self.ranks[0]].inbox.partition('.')[2]}", len(self.ranks)
+        place = f"torch.{members[self.ranks[0]].pid}.{members[self.ranks[0]].nonce}", len(self.ranks)
         self.group = _native.Group(
             place, self.index, str(members[rank].global_rank), None, timeout.total_seconds(), "adaptive"
         )
@@ -68,7 +92,11 @@ class Host:
         if not isinstance(error, Error) or error.peer is None or error.peer.rank is None:
             return error
         rank = self.members[self.ranks[error.peer.rank]].global_rank
-        renamed = type(error)(str(error).replace(error.peer.role, f"rank {rank}"))
+        # PyTorch's groups cannot regroup.
+        text = str(error).replace(error.peer.role, f"rank {rank}").removesuffix("\n  regroup to go on")
+        if isinstance(error, TimedOut):
+            text += "\n  if that rank is only slow, give a longer timeout to init_process_group"
+        renamed = type(error)(text)
         renamed.peer = replace(error.peer, role=f"rank {rank}", rank=rank)
         return renamed
 
@@ -186,7 +214,7 @@ class Hosts:
         if self.everyone is not None:
             self.here.set_timeout(timeout)
         for gloo in filter(None, [self.everyone, self.between]):
-            gloo.set_timeout(timeout)
+            (getattr(gloo, "set_timeout", None) or gloo._set_default_timeout)(timeout)
 
     def barrier(self) -> None:
         self.here.barrier()

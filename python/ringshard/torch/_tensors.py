@@ -40,7 +40,7 @@ def flat(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
-def in_place(tensor: Tensor, call: Callable[[Tensor], None]) -> None:
+def in_place(tensor: Tensor, call: Callable[[Tensor], object]) -> None:
     values = flat(tensor)
     call(values)
     if values is not tensor:

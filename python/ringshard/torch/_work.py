@@ -1,8 +1,10 @@
-"""What a call of the backend returns, and the thread that runs asynchronous collectives."""
+"""What a call of the backend returns."""
 
-import queue
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -12,10 +14,12 @@ from torch.futures import Future
 
 from .._errors import TimedOut
 
+_NO_TIME = timedelta(0)
+
 
 def seconds(timeout: timedelta | None) -> float | None:
     """PyTorch gives zero or less for no timeout of its own."""
-    return timeout.total_seconds() if timeout and timeout > timedelta(0) else None
+    return timeout.total_seconds() if timeout and timeout > _NO_TIME else None
 
 
 def _raise_or_return(future: Future[Any]) -> Any:
@@ -28,11 +32,17 @@ def _raise_or_return(future: Future[Any]) -> Any:
 class Done(dist.Work):
     """A call that is over."""
 
+    is_over = True
+    _is_used = False
+
     def __init__(self, result: list[torch.Tensor]) -> None:
-        super().__init__()
+        dist.Work.__init__(self)
         self._result = result
+        if _MUST_KEEP:
+            _keep(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        self._is_used = True
         return True
 
     def is_completed(self) -> bool:
@@ -45,50 +55,82 @@ class Done(dist.Work):
         return self._result
 
     def get_future(self) -> Future[Any]:
+        self._is_used = True
         future: Future[Any] = Future()
         future.set_result(self._result)
         return future
 
 
-# For a call whose result nobody asks for. A new `Work` costs more than a small collective.
-DONE = Done([])
+# Before 2.8, a caller in C++ holds only the C++ half of a `Work`, and would wait for ever once the other half
+# has gone.
+_MUST_KEEP = torch.__version__ < (2, 8)
+_kept: deque[Done] = deque(maxlen=4096)
+_holding_tensors: deque[Done] = deque(maxlen=64)
+
+
+def _keep(work: Done) -> None:
+    """Keeps the latest ones alive. One that has been used, and that Python has let go of, loses its
+    tensors."""
+    for _ in range(min(2, len(_holding_tensors))):
+        old = _holding_tensors.popleft()
+        # The references are `old`, the argument, and the one in `_kept`.
+        if old._is_used and old.is_over and sys.getrefcount(old) <= 3:
+            old._result = []
+        else:
+            _holding_tensors.append(old)
+    _kept.append(work)
+    _holding_tensors.append(work)
 
 
 class Pending(Done):
-    """A call that another thread finishes."""
+    """A call that is finished later: by whoever waits for it, or else by another thread."""
+
+    _error: BaseException | None = None
+    is_over = False
 
     def __init__(self, result: list[torch.Tensor]) -> None:
         super().__init__(result)
-        self._error: BaseException | None = None
-        self._is_over = threading.Event()
-        self._outcome: Future[Any] = Future()
+        self._outcomes: list[Future[Any]] = []
+        # Released when the call is over. An `Event` costs more than a small collective.
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def finish_here(self, timeout: timedelta | None) -> None:
+        """Finishes the call on this thread, or sees to it that another does."""
+
+    def finish_elsewhere(self) -> None:
+        """Sees to it that the call ends with nobody waiting for it."""
+
+    def poll(self) -> None:
+        """Finishes the call if that takes no waiting."""
 
     def mark(self, error: BaseException | None) -> None:
-        self._error = error
-        self._is_over.set()
+        self._error, self.is_over = error, True
+        self._latch.release()
 
     def announce(self) -> None:
-        """Runs the future's callbacks, which may make calls of their own."""
-        self._outcome.set_result(self._error or self._result)
-
-    def attempt(self, call: Callable[[], None]) -> None:
-        try:
-            call()
-        except BaseException as error:
-            self.mark(error)
-        else:
-            self.mark(None)
-        self.announce()
+        """Runs the futures' callbacks, which may make calls of their own."""
+        while self._outcomes:
+            # Another thread may take the last one first.
+            with suppress(IndexError):
+                self._outcomes.pop(0).set_result(self._error or self._result)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._is_over.wait(seconds(timeout)):
-            raise TimedOut(f"timed out after {timeout} waiting for an asynchronous call")
+        self._is_used = True
+        if not self.is_over:
+            self.finish_here(timeout)
+        if not self.is_over:
+            if not self._latch.acquire(timeout=seconds(timeout) or -1):
+                raise TimedOut(f"timed out after {timeout} waiting for an asynchronous call")
+            self._latch.release()
         if self._error:
             raise self._error
         return True
 
     def is_completed(self) -> bool:
-        return self._is_over.is_set()
+        if not self.is_over:
+            self.poll()
+        return self.is_over
 
     def is_success(self) -> bool:
         return self._error is None
@@ -97,62 +139,42 @@ class Pending(Done):
         return self._error
 
     def get_future(self) -> Future[Any]:
+        self._is_used = True
+        outcome: Future[Any] = Future()
         # Only an error that a callback raises reaches C++. DDP crashes on one from `set_exception`.
-        return self._outcome.then(_raise_or_return)
+        future = outcome.then(_raise_or_return)
+        self._outcomes.append(outcome)
+        if self.is_over:
+            self.announce()
+        else:
+            self.finish_elsewhere()
+        return future
 
 
 class Distant(Pending):
     """A message to or from another host. As with Gloo itself, only a wait finds out that it is through."""
 
-    def __init__(self, result: list[torch.Tensor], wait: Callable[[timedelta | None], None]) -> None:
+    def __init__(
+        self, result: list[torch.Tensor], peer: int, wait: Callable[[timedelta | None], None]
+    ) -> None:
         super().__init__(result)
-        self._wait, self._is_awaited = wait, threading.Lock()
+        self._peer, self._wait, self._is_awaited = peer, wait, threading.Lock()
 
-    def _settle(self, timeout: timedelta | None) -> None:
-        if self._is_awaited.acquire(blocking=False):
-            self.attempt(lambda: self._wait(timeout))
+    def finish_here(self, timeout: timedelta | None) -> None:
+        if not self._is_awaited.acquire(blocking=False):
+            return
+        try:
+            self._wait(timeout)
+        except BaseException as error:
+            self.mark(error)
+        else:
+            self.mark(None)
+        self.announce()
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        self._settle(timeout)
-        return super().wait(timeout)
+    def finish_elsewhere(self) -> None:
+        threading.Thread(target=self.finish_here, args=(None,), daemon=True).start()
 
-    def get_future(self) -> Future[Any]:
-        threading.Thread(target=self._settle, args=(None,), daemon=True).start()
-        return super().get_future()
+    def _source_rank(self) -> int:
+        return self._peer
 
-
-class Runner:
-    """Runs a group's collectives in the order of their calls. Its thread starts when one needs it."""
-
-    def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[tuple[Callable[[], None], Pending] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        # Each has one writer. They are equal while the thread has nothing to do.
-        self.begun = self.ended = 0
-
-    def run(self, is_async: bool, result: list[torch.Tensor], call: Callable[[], None]) -> Done:
-        # A callback, as in DDP's hooks, may wait for its own call.
-        if (not is_async and self.begun == self.ended) or threading.current_thread() is self._thread:
-            call()
-            return Done(result)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="ringshard-collectives", daemon=True)
-            self._thread.start()
-        work = Pending(result)
-        self.begun += 1
-        self._calls.put((call, work))
-        if not is_async:
-            work.wait()
-        return work
-
-    def _serve(self) -> None:
-        for call, work in iter(self._calls.get, None):
-            work.attempt(call)
-            self.ended += 1
-            del call, work
-
-    def stop(self) -> None:
-        """Returns when the calls so far are over."""
-        self._calls.put(None)
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join()
+    source_rank = _source_rank
