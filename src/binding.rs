@@ -3,6 +3,8 @@
 
 pub use crate::channel::binding::Found;
 pub use crate::group::LivenessProbe;
+pub use crate::list::List;
+pub use crate::loader::{Arrival, Home, Link};
 pub use crate::message::description::Description;
 pub use crate::segment::pause_monitors;
 pub use crate::spool::{Item, Spool, SpoolReceiver, SpoolSender};
@@ -29,4 +31,9 @@ pub fn retry(timeout: std::time::Duration, mut is_done: impl FnMut() -> bool) ->
 /// When a request that is made now expires.
 pub fn expiry(expires_in: std::time::Duration) -> std::time::Duration {
     crate::sys::clock::monotonic().saturating_add(expires_in)
+}
+
+/// An empty file that lives in memory, in no folder.
+pub fn memory_file(name: &str) -> std::io::Result<std::fs::File> {
+    crate::sys::file::in_memory(name)
 }

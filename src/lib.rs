@@ -9,6 +9,13 @@ compile_error!("ringshard runs on Linux, on x86-64 and little-endian aarch64");
 
 mod channel;
 mod error;
+#[cfg(feature = "binding")]
+#[allow(missing_debug_implementations)]
+mod list;
+#[cfg(any(feature = "binding", feature = "inspect"))]
+#[allow(missing_debug_implementations)]
+mod loader;
+mod pool;
 mod protocol;
 mod segment;
 #[cfg(any(feature = "binding", feature = "inspect"))]
@@ -42,7 +49,8 @@ pub use channel::{
     WorkReceiver, select,
 };
 pub use error::{Error, PeerInfo, Result};
-pub use message::{Frame, Framer, Message, Untyped};
+pub use message::{BufferHandle, Frame, Framer, Message, Untyped};
+pub use pool::{Pool, PoolBuffer, PoolBuilder};
 pub use sys::PeerState;
 pub use wait::{Canceller, Wait};
 /// The version whose traits a [`Message`] needs. To derive them, depend on `zerocopy@0.8` with its feature `derive`.

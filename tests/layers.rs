@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const LAYERS: [&str; 17] = [
+const LAYERS: [&str; 20] = [
     "sys",
     "error",
     "message",
@@ -15,6 +15,9 @@ const LAYERS: [&str; 17] = [
     "protocol",
     "channel",
     "spool",
+    "pool",
+    "list",
+    "loader",
     "group",
     "files",
     "resources",

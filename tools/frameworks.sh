@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the examples for accelerate, transformers and Lightning on Gloo and on ringshard, and compares their weights.
+# Runs the examples for accelerate, transformers and Lightning on Gloo with PyTorch's loader, and on ringshard's backend
+# and loader, and compares their weights.
 #
 # usage: [PYTHON=FILE] tools/frameworks.sh
 set -euo pipefail

@@ -1,17 +1,30 @@
 """What the three examples train, and their arguments: the backend, and a file for the weights."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 BACKEND = sys.argv[1] if sys.argv[1:] else "ringshard"
+if BACKEND == "ringshard":
+    import ringshard.torch
+
+    # From here on every DataLoader is ours, also those that a framework makes.
+    ringshard.torch.install()
 
 
-def samples() -> list[dict[str, Any]]:
-    inputs = torch.randn(256, 8, generator=torch.Generator().manual_seed(0))
-    return [{"inputs": row, "labels": row.sum(0, keepdim=True)} for row in inputs]
+class Samples:
+    """They are drawn in the loader's worker, as augmentations are."""
+
+    def __len__(self) -> int:
+        return 256
+
+    def __getitem__(self, _index: int) -> dict[str, Any]:
+        assert ("ringshard-loader" in Path("/proc/self/maps").read_text()) == (BACKEND == "ringshard")
+        inputs = torch.randn(8)
+        return {"inputs": inputs, "labels": inputs.sum(0, keepdim=True)}
 
 
 class Model(torch.nn.Module):

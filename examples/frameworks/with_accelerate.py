@@ -9,7 +9,7 @@ dist.init_process_group(task.BACKEND)  # the one new line
 accelerator = Accelerator(cpu=True)
 
 model = task.Model()
-loader = torch.utils.data.DataLoader(task.samples(), batch_size=16, num_workers=1)
+loader = torch.utils.data.DataLoader(task.Samples(), batch_size=16, num_workers=1)
 parallel, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.02), loader)
 for batch in loader:
     optimizer.zero_grad()

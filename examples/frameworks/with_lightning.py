@@ -23,5 +23,5 @@ class Module(lightning.LightningModule):
 strategy = DDPStrategy(process_group_backend=task.BACKEND)  # the one new line
 module = Module()
 trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, barebones=True)
-trainer.fit(module, torch.utils.data.DataLoader(task.samples(), batch_size=16, num_workers=1))
+trainer.fit(module, torch.utils.data.DataLoader(task.Samples(), batch_size=16, num_workers=1))
 task.finish(module.model)

@@ -13,5 +13,5 @@ with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder, use_cpu=True, num_train_epochs=1, dataloader_num_workers=1, save_strategy="no", report_to=[]
     )
-    Trainer(model, arguments, train_dataset=task.samples()).train()
+    Trainer(model, arguments, train_dataset=task.Samples()).train()
 task.finish(model)

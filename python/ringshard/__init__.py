@@ -2,7 +2,8 @@
 
 - `Queue` and `JoinableQueue` stand in for those of `multiprocessing`.
 - `channel` has queues, broadcasts, work queues and services for bytes and arrays, also to Rust programs.
-- `Group` has collectives, and `import ringshard.torch` makes them a PyTorch backend.
+- `Pool` has buffers that are sent with no copy, and `SharedList` records that are stored once.
+- `Group` has collectives. `ringshard.torch` makes them a PyTorch backend, and has a `DataLoader`.
 - `Table` is a parameter server, and `word2vec` trains word vectors.
 """
 
@@ -32,6 +33,7 @@ from ._native import Optimizer
 
 __version__ = _native.VERSION
 __all__ = [
+    "BufferHandle",
     "Busy",
     "Closed",
     "Corrupt",
@@ -47,8 +49,10 @@ __all__ = [
     "Peer",
     "PeerDied",
     "PeerLeft",
+    "Pool",
     "Queue",
     "Regrouped",
+    "SharedList",
     "Supervisor",
     "Table",
     "TimedOut",
@@ -71,6 +75,9 @@ _HOMES = {
     "Group": "_group",
     "Mailbox": "_group",
     "Regrouped": "_group",
+    "BufferHandle": "_pool",
+    "Pool": "_pool",
+    "SharedList": "_list",
     "Queue": "_queue",
     "JoinableQueue": "_queue",
     "Supervisor": "_table",
@@ -82,6 +89,8 @@ if TYPE_CHECKING:
     from . import channel, word2vec
     from ._dlpack import bfloat16
     from ._group import Group, Mailbox, Regrouped
+    from ._list import SharedList
+    from ._pool import BufferHandle, Pool
     from ._queue import JoinableQueue, Queue
     from ._table import Supervisor, Table
 else:

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, final
 
@@ -10,18 +10,23 @@ from typing_extensions import disjoint_base
 from ._errors import Peer
 
 __all__ = [
+    "SHARED_BYTES",
     "VERSION",
     "Caller",
     "Claim",
     "Client",
     "Group",
+    "Link",
     "LivenessProbe",
     "Mailbox",
     "MessageType",
     "Optimizer",
     "Options",
+    "Parcel",
+    "Pool",
     "Queue",
     "Receiver",
+    "Records",
     "Selector",
     "Sender",
     "Server",
@@ -33,11 +38,15 @@ __all__ = [
     "after_fork",
     "before_fork",
     "close_all",
+    "digest",
     "main",
+    "memory_file",
     "read_dlpack",
+    "release_inherited_buffers",
     "segment_dir",
     "set_outcome",
     "set_program",
+    "stack",
     "train",
 ]
 
@@ -46,6 +55,7 @@ _Message = Any
 _Dtypes = tuple[np.dtype[Any], np.dtype[Any] | None]
 _Path = str | os.PathLike[str]
 
+SHARED_BYTES: int
 VERSION: str
 
 def main(arguments: Sequence[str]) -> int: ...
@@ -56,6 +66,10 @@ def after_fork(is_child: bool) -> None: ...
 def read_dlpack(capsule: object) -> tuple[int, tuple[int, int], list[int], list[int] | None]: ...
 def set_outcome(error: BaseException, may_be_served: bool) -> None: ...
 def close_all() -> None: ...
+def release_inherited_buffers() -> None: ...
+def memory_file() -> int: ...
+def digest(seed: int, parts: list[object]) -> int: ...
+def stack(arrays: Sequence[object], out: _Array) -> bool: ...
 def train(
     corpus: Callable[[], Sequence[_Path]],
     request: Mapping[str, object],
@@ -247,6 +261,43 @@ class Mailbox:
 @final
 class LivenessProbe:
     def check(self, rank: int) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class Pool:
+    def __new__(cls, name: str, dir: _Path, limit: int | None, group_access: bool) -> Self: ...
+    def alloc(self, shape: int | Sequence[int], dtype: DTypeLike) -> _Array: ...
+    def give(self, array: _Array) -> bytes: ...
+    def take(self, handle: bytes) -> _Array: ...
+    def send(self, sender: Sender, array: _Array, timeout: float | None) -> None: ...
+    def recv(self, receiver: Receiver, timeout: float | None) -> _Array: ...
+    def trim(self) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class Records:
+    def __new__(
+        cls, dir: _Path, name: str, records: Iterator[bytes] | None, timeout: float | None
+    ) -> Self: ...
+    def __len__(self) -> int: ...
+    def get(self, index: int) -> bytes: ...
+    def close(self) -> None: ...
+
+@final
+class Parcel: ...
+
+@final
+class Link:
+    def __new__(
+        cls, home: tuple[_Path, str, int | None], pool: int, number: int, depth: int | None
+    ) -> Self: ...
+    def alloc(self, shape: int | Sequence[int], dtype: DTypeLike) -> _Array: ...
+    def pack(self, note: bytes, chunks: list[object], arrays: list[object]) -> Parcel: ...
+    def send(self, end: int, parcel: Parcel) -> None: ...
+    def recv(
+        self, awaited: int | None, timeout: float | None
+    ) -> tuple[int, int | tuple[bytes, bytes, list[_Array]]] | None: ...
+    def hang_up(self) -> None: ...
     def close(self) -> None: ...
 
 @final

@@ -13,8 +13,11 @@ mod form;
 mod group;
 mod handle;
 mod item;
+mod lease;
+mod loader;
 mod memory;
 mod pages;
+mod pool;
 mod process;
 mod program;
 mod queue;
@@ -52,12 +55,14 @@ fn before_fork(py: Python<'_>) {
         ringshard::binding::pause_monitors();
     }
     pages::before_fork();
+    lease::before_fork();
 }
 
 #[pyfunction]
 fn after_fork(is_child: bool) {
     is_child.then(process::forked);
     pages::after_fork(is_child);
+    lease::after_fork(is_child);
 }
 
 #[pyfunction]
@@ -75,7 +80,10 @@ mod _native {
         close_all,
         dlpack::read_dlpack,
         group::{Group, LivenessProbe, Mailbox},
+        lease::release_inherited_buffers,
+        loader::{Link, Parcel, digest, memory_file, stack},
         main,
+        pool::{Pool, Records},
         program::set_program,
         queue::Queue,
         receiver::{Receiver, Task, WorkReceiver},
@@ -86,6 +94,9 @@ mod _native {
         table::{Optimizer, Supervisor, Table},
         words::{Vectors, train},
     };
+
+    #[pymodule_export]
+    const SHARED_BYTES: usize = super::loader::SHARED_BYTES;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

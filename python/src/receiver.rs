@@ -58,6 +58,24 @@ pub struct Receiver {
     settings: Arc<Settings>,
 }
 
+impl Receiver {
+    /// Waits for the next message, which must be a `T`, and hands it to `read`.
+    pub fn recv_with<T: ringshard::Message, R>(
+        &self,
+        py: Python<'_>,
+        mut timeout: Option<std::time::Duration>,
+        read: impl FnOnce(&T) -> ringshard::Result<R>,
+    ) -> PyResult<R> {
+        let mut end = self.handle.lend(py, &mut timeout, || Error::Empty)?;
+        let found = end.call_or_wait(py, true, timeout, |end, timeout| end.find(timeout, |_| false))?;
+        // A `Received` that is forgotten is handed out again.
+        let message = ManuallyDrop::new(end.take_found(found).or_raise()?);
+        let result = message.get::<T>().and_then(read).or_raise()?;
+        drop(ManuallyDrop::into_inner(message));
+        Ok(result)
+    }
+}
+
 #[pymethods]
 impl Receiver {
     #[new]

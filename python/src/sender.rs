@@ -2,6 +2,7 @@
 
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use ringshard::binding::Window;
@@ -16,7 +17,7 @@ use crate::memory::{self, Array, Memory};
 use crate::pages::MAPPED_BYTES;
 use crate::process::lock;
 use crate::selector::Selector;
-use crate::wait::{LARGE_BYTES, seconds};
+use crate::wait::{AT_ONCE, LARGE_BYTES, seconds};
 
 struct End {
     /// Dropped first: its arrays must be loose before another sender gets the ring.
@@ -34,6 +35,28 @@ impl Shared for End {
 pub struct Sender {
     handle: Handle<End>,
     settings: Arc<Settings>,
+}
+
+impl Sender {
+    /// Sends a message that is made only once there is room for it.
+    pub fn send_made<T: ringshard::Message>(
+        &self,
+        py: Python<'_>,
+        mut timeout: Option<Duration>,
+        make: impl Fn() -> ringshard::Result<T> + Sync,
+    ) -> PyResult<()> {
+        self.handle.lend(py, &mut timeout, Error::full)?.call_or_wait(py, true, timeout, |end, timeout| {
+            end.claimed.make_way(&end.sender, size_of::<T>());
+            let mut claim = match timeout {
+                None => end.sender.claim::<T>(),
+                AT_ONCE => end.sender.try_claim::<T>(),
+                Some(timeout) => end.sender.claim_timeout::<T>(timeout),
+            }?;
+            *claim = make()?;
+            claim.commit();
+            Ok(())
+        })
+    }
 }
 
 #[pymethods]

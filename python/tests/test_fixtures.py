@@ -1,13 +1,15 @@
 """Python's part of `tests/fixtures`. Run this file to make it, once."""
 
 import fcntl
+import json
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
 import ringshard
-from conftest import ROOT
+from conftest import ROOT, run
 from ringshard import channel
 from ringshard._queue import _reopen
 
@@ -54,8 +56,29 @@ def test_a_queue_with_an_item_in_a_file(version, segments, tmp_path):
         assert repr(q.get_nowait()) == repr(item)
 
 
+def test_a_list_and_a_loader(segments):
+    with ExitStack() as files:
+        for name in ("list", "loader"):
+            restore(VERSIONS[1], segments / name, name)
+            fcntl.lockf(files.enter_context(open(segments / name, "rb")), fcntl.LOCK_SH, 1)
+        assert list(ringshard.SharedList.open("list")) == ["a", {"b": 2.5}]
+        workers = json.loads(run("-m", "ringshard", "inspect", "--json", "loader").stdout)["loader_workers"]
+    assert [(worker["batches"], worker["ready"]) for worker in workers] == [(1, 0)]
+
+
+def save_a_list_and_a_loader(folder):
+    from ringshard.torch import DataLoader
+
+    with ringshard.SharedList(["a", {"b": 2.5}], name="list"):
+        save(folder / "list", "list")
+    next(iterator := iter(DataLoader([7], num_workers=1)))
+    save(next(folder.glob("loader.*")), "loader")
+    del iterator
+
+
 if __name__ == "__main__":
     folder = Path(os.environ["RINGSHARD_DIR"])
+    save_a_list_and_a_loader(folder)
     with channel.Queue("arrays", capacity=4096, max_senders=1).sender() as sender:
         for array in ARRAYS:
             sender.send(array)

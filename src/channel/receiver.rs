@@ -38,6 +38,8 @@ use crate::{Message, PeerInfo, Result, Untyped};
 pub struct Receiver {
     pub(super) inbox: Inbox,
     types: Types,
+    /// The cache of [`Types::has_buffer_handles`].
+    carries_buffers: (usize, bool),
     pub(super) waiter: Waiter,
     /// Whether the last batch ended for want of messages.
     has_caught_up: bool,
@@ -57,6 +59,7 @@ impl Receiver {
     pub(super) fn new(inbox: Inbox, event: EventCount) -> Self {
         Self {
             types: inbox.member.types.clone(),
+            carries_buffers: (0, false),
             waiter: inbox.member.waiter(event, Awaited::Message),
             has_caught_up: false,
             skips_other_types: inbox.member.channel.options.skips_other_types,
@@ -138,6 +141,12 @@ impl Receiver {
     /// ```
     pub fn skip_to_latest(&mut self) -> Result<u64> {
         self.waiter.admit(Deadline::Now)?;
+        if self.types.has_buffer_handles(&mut self.carries_buffers) {
+            return Err(crate::Error::Invalid(
+                "this queue carries a pool's buffers, which skipping would lose\n  receive and drop them"
+                    .into(),
+            ));
+        }
         self.inbox.skip_to_latest()
     }
 

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::layout::{CAPACITY, Geometry};
 use crate::Result;
 use crate::protocol::broadcast::{BroadcastRing, Control};
+use crate::protocol::pool::layout::Census;
 use crate::protocol::spsc::Lane;
 use crate::protocol::spsc::layout::lane::TRAILER_BYTES;
 use crate::segment::layout::Status;
@@ -108,11 +109,13 @@ pub(super) fn senders_seen<'a>(
     segment.used(&geometry.sender_slots()).filter(|&slot| segment.state(slot).status() != Status::Unused)
 }
 
-/// The [`WorthKeeping`](crate::segment::WorthKeeping) of channels: a message is unread, or a Java or C program may be
-/// attached. Every kind of segment opens with it, so that each sweeps away empty queues.
+/// The [`WorthKeeping`](crate::segment::WorthKeeping) of channels: a message is unread, a pool's buffer is on its way, or a Java or C
+/// program may be attached. Every kind of segment opens with it, so that each sweeps away empty queues.
 pub(crate) fn is_worth_keeping(segment: &Segment) -> bool {
-    if ![Kind::Queue as u32, Kind::WorkQueue as u32].contains(&segment.header().kind) {
-        return true;
+    match Kind::from_code(segment.header().kind) {
+        Some(Kind::Queue | Kind::WorkQueue) => {}
+        Some(Kind::Pool) => return !Census::of(segment.file()).is_ok_and(|census| census.sent.buffers == 0),
+        _ => return true,
     }
     match Rings::of(segment) {
         Ok(None) => false,

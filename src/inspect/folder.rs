@@ -177,6 +177,9 @@ fn value(path: &Path) -> Option<String> {
         if snapshot.table.is_some() && snapshot.is_persistent {
             return Ok(Some("it is a persistent table".to_owned()));
         }
+        if let Some(pool) = snapshot.pool.as_ref().filter(|pool| pool.sent > 0) {
+            return Ok(Some(format!("it has {} sent buffer(s) in {}", pool.sent, ByteSize(pool.sent_bytes))));
+        }
         let rings = snapshot.rings.iter().filter(|_| snapshot.is_persistent);
         let unread = rings.map(|ring| file.count_unread(ring)).sum::<Result<u64>>()?;
         Ok((unread > 0)

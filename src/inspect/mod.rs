@@ -30,6 +30,7 @@ mod finding;
 mod folder;
 mod holdups;
 mod inspector;
+mod loaders;
 mod outages;
 mod ranks;
 mod rings;
@@ -47,7 +48,9 @@ pub use fields::Fields;
 pub use finding::Finding;
 pub use folder::{Collect, Folder, Verdict};
 pub use inspector::Inspector;
+pub use loaders::Pace;
 pub use snapshot::{
-    Cursor, Peer, Rank, Ring, Serving, ShardProgress, Snapshot, Spool, TableInfo, TypeInfo, WorkerProgress,
+    Cursor, LoaderWorker, Peer, PoolInfo, Rank, Ring, Serving, ShardProgress, Snapshot, Spool, TableInfo,
+    TypeInfo, WorkerProgress,
 };
 pub use tap::{Batch, Record, Tap};

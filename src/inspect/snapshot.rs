@@ -59,6 +59,10 @@ pub struct Snapshot {
     pub ranks: Vec<Rank>,
     /// The items of a Python `Queue`.
     pub spool: Option<Spool>,
+    /// A pool's buffers.
+    pub pool: Option<PoolInfo>,
+    /// A data loader's workers.
+    pub loader_workers: Vec<LoaderWorker>,
     /// The roles of the peers that were last in each slot.
     #[serde(skip)]
     pub(super) roles_seen: BTreeSet<String>,
@@ -79,6 +83,42 @@ pub struct Spool {
     pub max_items: Option<u64>,
 }
 
+/// The buffers of a pool, and the bytes of their pages.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PoolInfo {
+    /// The most that all may take, if it has a limit.
+    pub limit_bytes: Option<u64>,
+    /// Those that a process holds, or held when it died.
+    pub held: u64,
+    /// Their bytes.
+    pub held_bytes: u64,
+    /// Those that are on their way in a message.
+    pub sent: u64,
+    /// Their bytes.
+    pub sent_bytes: u64,
+    /// Those that wait to be reused.
+    pub free: u64,
+    /// Their bytes.
+    pub free_bytes: u64,
+}
+
+/// A worker of a data loader, with its predecessors.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LoaderWorker {
+    /// Its id in the loader.
+    pub index: usize,
+    /// Its place in the peer table.
+    pub slot: usize,
+    /// The batches that it has made.
+    pub batches: u64,
+    /// Those of them that the trainer has yet to receive.
+    pub ready: u64,
+    /// How long the trainer has waited for it.
+    pub awaited_s: f64,
+}
+
 impl Snapshot {
     /// The bytes that some receiver has yet to release, or some shard to apply.
     pub fn backlog_bytes(&self) -> u64 {
@@ -88,6 +128,7 @@ impl Snapshot {
             .map(Ring::fill_bytes)
             .chain(pushes)
             .chain(self.spool.as_ref().map(|spool| spool.waiting_bytes))
+            .chain(self.pool.as_ref().map(|pool| pool.sent_bytes))
             .fold(0, u64::saturating_add)
     }
 

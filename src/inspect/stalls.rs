@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 
 use super::finding::{WATCH, resume};
-use super::{Cursor, Finding, Peer, Ring, Snapshot, deadlock, holdups, outages, waits};
+use super::{Cursor, Finding, Peer, Ring, Snapshot, deadlock, holdups, loaders, outages, waits};
 use crate::PeerState;
 use crate::protocol::spsc::layout::OVERHEAD_BYTES;
 
@@ -33,6 +33,7 @@ pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Vec<Finding> {
         }
         findings.extend(holdups::find(before, now));
         findings.extend(outages::find(before, now));
+        findings.extend(loaders::find(before, now));
         let is_worth_keeping = now.is_persistent && (now.table.is_some() || now.backlog_bytes() > 0);
         if !before.is_open
             && !now.is_open

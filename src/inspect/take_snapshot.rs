@@ -62,6 +62,8 @@ impl Inspector {
             table: None,
             ranks: Vec::new(),
             spool: None,
+            pool: None,
+            loader_workers: Vec::new(),
         };
         let misfit = || self.corrupt(layout::MISFIT);
         match kind {
@@ -75,7 +77,9 @@ impl Inspector {
                 snapshot.rings = rings::read(self, &geometry, &taken, &snapshot.peers)?;
             }
             Kind::Group => snapshot.ranks = ranks::read(self, &taken, &snapshot)?,
-            Kind::Buffer | Kind::Ledger => {}
+            Kind::Buffer | Kind::Ledger | Kind::List => {}
+            Kind::Pool => snapshot.pool = Some(self.pool()?),
+            Kind::Loader => snapshot.loader_workers = self.loader_workers()?,
             Kind::Spool => snapshot.spool = Some(self.spool(&taken)?),
             Kind::Table => {
                 let shape = Shape::of(header).ok_or_else(misfit)?;

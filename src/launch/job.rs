@@ -105,14 +105,15 @@ impl Job {
         if space.free_bytes.is_none_or(|free| free >= bytes) {
             return Ok(None);
         }
-        let file = sys::file::in_memory().map_err(|cause| Error::io("make a file in memory", cause))?;
+        let file =
+            sys::file::in_memory("ringshard").map_err(|cause| Error::io("make a file in memory", cause))?;
         Ok(Some(self.share(file)))
     }
 
     /// Starts a process, and returns its pid. It reads no input, does not hear the terminal's Ctrl-C,
     /// and has its standard error kept for its [`Exit`].
     pub fn spawn(&mut self, role: impl Into<String>, mut command: Command) -> Result<u32> {
-        let errors = sys::file::in_memory().and_then(|errors| Ok((errors.try_clone()?, errors)));
+        let errors = sys::file::in_memory("ringshard").and_then(|errors| Ok((errors.try_clone()?, errors)));
         let (theirs, errors) = errors.map_err(|cause| Error::io("make a file in memory", cause))?;
         process::ignore_interrupts(&mut command);
         command.stdin(Stdio::null()).stderr(theirs);

@@ -1,5 +1,6 @@
 //! Fixed-layout messages, the records that carry them, and frames that stack them.
 
+mod buffer_handle;
 mod checked;
 mod declare;
 pub(crate) mod description;
@@ -11,6 +12,7 @@ mod pod;
 pub(crate) mod record;
 mod types;
 
+pub use buffer_handle::BufferHandle;
 pub use checked::{Checked, Enum, Text};
 pub use frame::{Entries, Frame};
 pub use framer::{FrameBuilder, FrameFull, Framer};

@@ -9,6 +9,7 @@
 //! | [`claims`] | a task has one live holder, and the head passes only tasks that are done | work queues | races for a task, dead holders |
 //! | [`requests`] | a request is withdrawn or taken, and never both | services | the race, with a death on either side |
 //! | `mpmc_log` | each sequence number is given once, and taken once | Python's `Queue` | order, hazard pointers, a death at each step |
+//! | [`pool`] | a buffer is free, or has one holder, or belongs to one handle | pools, and so the loader | reuse, a repeated handle, a dead holder |
 //! | [`barrier`] | no buffer is read and written in the same step | a group's collectives | step, pair and zero-copy buffers |
 //! | [`consensus`] | an epoch has one decision | regrouping | deaths before, during and after |
 //! | `redo_log` | a commit is applied whole or not at all, and a reader sees whole rows | served tables | torn rows, recovery, the checkpoint gate |
@@ -26,6 +27,7 @@ pub(crate) mod claims;
 pub(crate) mod consensus;
 #[cfg(any(feature = "binding", feature = "inspect", all(test, loom)))]
 pub(crate) mod mpmc_log;
+pub(crate) mod pool;
 #[cfg(any(feature = "shard", all(test, loom)))]
 pub(crate) mod redo_log;
 pub(crate) mod requests;

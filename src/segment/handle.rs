@@ -58,14 +58,25 @@ impl Segment {
     /// The first `bytes` of a file that [grows](Header::GROWS), as it is first asked for. The caller has seen to its length.
     pub fn grown(&self, bytes: usize) -> Result<&Region> {
         if self.grown.get().is_none() {
-            let failed = |cause| self.place.io("map", cause);
-            let found = self.file.metadata().map_err(failed)?.len();
-            if found < bytes as u64 {
-                return Err(self.corrupt(layout::Fault::Length { expected: bytes as u64, found }));
-            }
-            let _ = self.grown.set(Region::shared(&self.file, bytes).map_err(failed)?);
+            let _ = self.grown.set(self.map_part(0, bytes)?);
         }
         self.grown.get().filter(|region| region.len() == bytes).ok_or_else(|| self.misfit())
+    }
+
+    /// Maps a part of a file that grows. `offset` is a multiple of the page size.
+    pub fn map_part(&self, offset: usize, bytes: usize) -> Result<Region> {
+        let failed = |cause| self.place.io("map", cause);
+        let (expected, found) =
+            (offset.saturating_add(bytes) as u64, self.file.metadata().map_err(failed)?.len());
+        if found < expected {
+            return Err(self.corrupt(layout::Fault::Length { expected, found }));
+        }
+        Region::shared_at(&self.file, offset, bytes).map_err(failed)
+    }
+
+    /// For reading and writing without a mapping.
+    pub fn file(&self) -> &File {
+        &self.file
     }
 
     /// Maps these bytes again, if they are of this segment.

@@ -125,7 +125,8 @@ impl Header {
     }
 
     pub fn grows(&self) -> bool {
-        self.has_appendix() && self.flags & Self::GROWS != 0
+        let always = [Kind::Pool as u32, Kind::List as u32].contains(&self.kind);
+        (always || self.has_appendix()) && self.flags & Self::GROWS != 0
     }
 
     fn has_appendix(&self) -> bool {
@@ -227,6 +228,9 @@ coded! {
         Buffer = 7 "buffer",
         Ledger = 8 "ledger",
         Spool = 9 "spool",
+        Pool = 10 "pool",
+        Loader = 11 "loader",
+        List = 12 "list",
     }
 }
 
@@ -244,6 +248,7 @@ coded! {
         Saver = 9 "saver",
         Keeper = 10 "keeper",
         Holder = 11 "holder",
+        Trainer = 12 "trainer",
     }
 }
 

@@ -87,7 +87,7 @@ impl Segment {
     }
 
     /// A segment in a file that has no name in any folder. An empty one is made from `spec`.
-    #[cfg(feature = "shard")]
+    #[cfg(any(feature = "shard", feature = "binding"))]
     pub fn in_file(
         place: &Place,
         file: File,

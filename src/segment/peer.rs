@@ -94,9 +94,9 @@ impl Peer {
                 let token = SlotToken::new(slot, locker.hold().map_err(failed)?, segment);
                 segment.peers.replace_dead(slot);
                 let prepared = prepare.take().expect("only one slot is taken")(&token)?;
-                // Nobody sleeps on a ledger.
-                let is_monitored =
-                    segment.header.has_life_words() && segment.header.kind != Kind::Ledger as u32;
+                // Nobody sleeps on a ledger or a pool.
+                let is_monitored = segment.header.has_life_words()
+                    && ![Kind::Ledger as u32, Kind::Pool as u32].contains(&segment.header.kind);
                 let registration = is_monitored.then(|| Registration::new(segment, slot)).flatten();
                 let state = segment.peers.attach(slot, &Identity::own(role));
                 let peer = Self { _registration: registration, token, segment: segment.clone(), state };
@@ -174,6 +174,11 @@ impl Segment {
     #[inline]
     pub fn state(&self, slot: usize) -> State {
         self.peers.state(slot)
+    }
+
+    /// A count that goes up whenever a peer comes, goes or is found dead.
+    pub fn changes(&self) -> u64 {
+        self.peers.changes()
     }
 
     /// Those of `slots` that anyone may ever have taken.

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use super::layout::{Appendix, MAX_TYPES, Status, TYPE_KEYS};
 use super::type_users::TypeUsers;
-use super::{Segment, SlotToken, descriptions};
-use crate::message::MessageType;
+use super::{Kind, Segment, SlotToken, descriptions};
 use crate::message::description::Description;
+use crate::message::{BufferHandle, MessageType};
 use crate::sys::Region;
 use crate::wait::{Deadline, retry};
 use crate::{Error, Message, Result, Untyped};
@@ -118,6 +118,12 @@ impl Types {
     /// As [`check`](Self::check), and slower.
     fn register(&self, wanted: &Description) -> Result<()> {
         let Segment { region, place, file, header, origin, .. } = &*self.segment;
+        let may_drop_or_repeat = [Kind::Broadcast, Kind::WorkQueue, Kind::Service].map(|kind| kind as u32);
+        if may_drop_or_repeat.contains(&header.kind) && BufferHandle::is_in(&wanted.text) {
+            return Err(Error::Invalid(format!(
+                "{place} may drop or repeat a message, so it cannot carry a pool's buffer\n  send that on a queue"
+            )));
+        }
         let is_entry = |index: &usize| {
             let taken =
                 region.atomic(TYPE_KEYS + 8 * index).compare_exchange(0, wanted.key, Relaxed, Relaxed);
@@ -208,6 +214,17 @@ impl Types {
         let index = self.index_of(id)?;
         let whole = retry(SETTLING, || Ok(self.read(index).filter(Description::is_whole)));
         whole.ok().flatten().or_else(|| self.read(index))
+    }
+
+    /// Whether a type that has been used here has a pool's buffer in it. `known` caches the answer for a count of types.
+    pub fn has_buffer_handles(&self, known: &mut (usize, bool)) -> bool {
+        let used = || (0..MAX_TYPES).filter(|index| self.first_key(*index) != 0);
+        if known.0 != used().count() {
+            let texts = Vec::from_iter(used().map(|index| self.read(index).filter(Description::is_whole)));
+            let has_one = texts.iter().flatten().any(|found| BufferHandle::is_in(&found.text));
+            *known = (texts.len(), has_one);
+        }
+        known.1
     }
 
     /// The type with this key, for an error.

@@ -59,8 +59,8 @@ pub(crate) fn create_unnamed(folder: &Path, mode: u32) -> io::Result<File> {
 }
 
 /// An empty file that lives in memory, in no folder.
-pub(crate) fn in_memory() -> io::Result<File> {
-    Ok(nix::sys::memfd::memfd_create("ringshard", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?.into())
+pub(crate) fn in_memory(name: &str) -> io::Result<File> {
+    Ok(nix::sys::memfd::memfd_create(name, nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?.into())
 }
 
 pub(crate) fn make_fifo(path: &Path) -> io::Result<()> {

@@ -30,11 +30,14 @@ impl Mapping {
         Ok(Self { raw: MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?.into(), padding: 0 })
     }
 
-    /// The first `bytes` of `file`, shared. If a huge page fits, the address is a multiple of that size, without
+    /// These `bytes` of `file`, shared. If a huge page fits, the address is a multiple of that size, without
     /// which the kernel cannot use one.
-    pub fn shared(file: &File, bytes: usize) -> io::Result<Self> {
+    pub fn shared(file: &File, offset: usize, bytes: usize) -> io::Result<Self> {
         if bytes < HUGE_PAGE_BYTES {
-            return Ok(Self { raw: MmapOptions::new().len(bytes).map_raw(file)?, padding: 0 });
+            return Ok(Self {
+                raw: MmapOptions::new().offset(offset as u64).len(bytes).map_raw(file)?,
+                padding: 0,
+            });
         }
         let raw = MmapOptions::new().len(bytes.saturating_add(HUGE_PAGE_BYTES)).map_raw(file)?;
         let aligned = raw.as_ptr().addr().next_multiple_of(HUGE_PAGE_BYTES);
@@ -43,7 +46,7 @@ impl Mapping {
         let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
         // SAFETY: `MAP_FIXED` replaces only pages of `raw`, which nothing uses yet: the address is less than a
         // huge page into it, and it is a huge page longer than `bytes`.
-        unsafe { mmap(NonZeroUsize::new(aligned), length, protection, flags, file, 0) }?;
+        unsafe { mmap(NonZeroUsize::new(aligned), length, protection, flags, file, offset as i64) }?;
         Ok(Self { padding: aligned - raw.as_ptr().addr(), raw })
     }
 

@@ -34,6 +34,13 @@ pub(crate) fn pid_namespace() -> u64 {
     fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
 }
 
+/// Ends the process with no exit handler run, as a thread may while others are busy.
+#[cfg(feature = "binding")]
+pub(crate) fn exit_at_once(code: i32) -> ! {
+    // SAFETY: it takes no pointer, and does not return.
+    unsafe { libc::_exit(code) }
+}
+
 /// A number that is equal for processes in one network namespace.
 pub(crate) fn network_namespace() -> u64 {
     fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino())

@@ -34,7 +34,12 @@ unsafe impl Sync for Region {}
 impl Region {
     /// Maps the first `len` bytes of `file`.
     pub fn shared(file: &File, len: usize) -> io::Result<Self> {
-        Ok(Self::whole(Mapping::shared(file, len)?, len))
+        Self::shared_at(file, 0, len)
+    }
+
+    /// Maps `len` bytes of `file` from `offset`, a multiple of the page size.
+    pub fn shared_at(file: &File, offset: usize, len: usize) -> io::Result<Self> {
+        Ok(Self::whole(Mapping::shared(file, offset, len)?, len))
     }
 
     /// Zeroed memory of this process alone.
@@ -181,6 +186,11 @@ impl Region {
     /// Maps every page now. The bytes must be allocated in the file.
     pub fn prefault(&self) {
         self.memory.mapping.prefault(self.offset_in_mapping(), self.len);
+    }
+
+    /// As [`prefault`](Self::prefault), and leaves the pages the size that they are.
+    pub fn populate(&self) {
+        self.memory.mapping.populate(self.offset_in_mapping(), self.len);
     }
 
     /// Replaces the pages with private copies at the same address. It aborts if there is no memory for them.

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Builds the Python package, and compares it with iceoryx2's binding, multiprocessing.Queue and Gloo. With `cpython`, it
 # runs CPython's own queue tests against ringshard.Queue instead. PYTHON names an interpreter that has PyTorch, or those tests.
-# With `waiting`, it measures crowds of ranks, getters and channels; with `arrays`, batches and arrays in place.
+# With `waiting`, it measures crowds of ranks, getters and channels; with `arrays`, batches and arrays in place;
+# with `loader`, the DataLoader against PyTorch's.
 #
-# usage: [PYTHON=FILE] tools/peers/python.sh [--only NAME,...] [--passes N] [--busy] | waiting | arrays | cpython
+# usage: [PYTHON=FILE] tools/peers/python.sh [--only NAME,...] [--passes N] [--busy] | waiting | arrays | loader | cpython
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../.." && pwd)
@@ -19,6 +20,10 @@ elif [[ ${1:-} == waiting || ${1:-} == arrays ]]; then
     venv=$root/target/peers/alone
     "$root/tools/venv.sh" "$venv" "$root"
     "$venv/bin/python" "$root/tools/peers/python_$1.py"
+elif [[ ${1:-} == loader ]]; then
+    venv=$root/target/peers/python
+    PYTHON=${PYTHON:-$("$root/tools/torch.sh")} "$root/tools/venv.sh" "$venv" pillow "$root"
+    "$venv/bin/python" "$root/tools/peers/python_loader.py" "${@:2}"
 else
     venv=$root/target/peers/python
     PYTHON=${PYTHON:-$("$root/tools/torch.sh")} "$root/tools/venv.sh" "$venv" 'iceoryx2==0.10.*' "$root"

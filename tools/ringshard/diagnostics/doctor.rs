@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use anyhow::Result;
-use ringshard::inspect::Folder;
+use ringshard::inspect::{Folder, Pace};
 use serde_json::json;
 
 use crate::command::output;
@@ -23,11 +23,27 @@ pub struct Doctor {
 }
 
 impl Doctor {
+    fn loaders(&self, folder: &Folder) -> Vec<(String, Pace)> {
+        // The findings say what cannot be read.
+        let segments = folder.snapshots().into_iter().flatten().filter_map(|(_, segment)| segment.ok());
+        let is_chosen = |path: &_| self.name.as_ref().is_none_or(|name| folder.locate(name) == *path);
+        let open = segments.filter(|segment| segment.is_open && is_chosen(&segment.path));
+        open.filter_map(|segment| Some((segment.name.clone(), segment.pace(None)?))).collect()
+    }
+
     pub fn run(self, folder: &Folder) -> Result<()> {
         let (findings, mut out) = (folder.diagnose(self.name.as_deref())?, io::stdout());
+        let loaders = self.loaders(folder);
         if self.json {
-            output::json(&json!({ "folder": folder.path().to_string_lossy(), "findings": findings }))?;
+            let loaders =
+                Vec::from_iter(loaders.iter().map(|(name, pace)| json!({ "name": name, "pace": pace })));
+            output::json(
+                &json!({ "folder": folder.path().to_string_lossy(), "findings": findings, "loaders": loaders }),
+            )?;
         } else {
+            for (name, pace) in &loaders {
+                writeln!(out, "since the loader {name:?} began, {pace}")?;
+            }
             findings
                 .iter()
                 .try_for_each(|finding| writeln!(out, "{}\n  {}", finding.cause, finding.remedy))?;

@@ -113,6 +113,13 @@ fn print(out: &mut impl Write, segment: &Snapshot, unread: &[Option<u64>], rates
         let bound = spool.max_items.map_or(String::new(), |most| format!(", of at most {most}"));
         writeln!(out, "\n{} item(s) sent; {} waiting{bound}", spool.sent, spool.waiting)?;
     }
+    if let Some(pool) = &segment.pool {
+        writeln!(out, "\n{}", text::buffers(pool))?;
+    }
+    if let Some(pace) = segment.pace(None) {
+        writeln!(out, "\n{pace}\n")?;
+        text::table(out, text::LOADER_TITLES, &text::loader_workers(segment))?;
+    }
     if !segment.peers.is_empty() {
         writeln!(out)?;
         text::table(out, text::PEER_TITLES, &segment.peers.iter().map(text::peer).collect::<Vec<_>>())?;

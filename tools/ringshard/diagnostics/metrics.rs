@@ -10,7 +10,7 @@ use ringshard::inspect::Folder;
 use crate::command::output::printable;
 
 /// Those that end in `_total` are counters, and the rest gauges.
-const FAMILIES: [(&str, &str); 24] = [
+const FAMILIES: [(&str, &str); 28] = [
     ("unreadable_files", "Files in the folder that are foreign, corrupt or of a newer format."),
     ("segment_bytes", "Memory that the segment takes."),
     ("segment_age_seconds", "Time since the segment was created."),
@@ -20,6 +20,10 @@ const FAMILIES: [(&str, &str); 24] = [
     ("queue_items_total", "Items that have been put on a Python Queue."),
     ("queue_backlog_items", "Items of a Python Queue that nobody has got yet."),
     ("queue_backlog_bytes", "The bytes of those."),
+    ("pool_buffers", "A pool's buffers that are held, sent or free."),
+    ("pool_bytes", "The bytes of their pages."),
+    ("loader_batches_total", "Batches that a data loader's worker has made."),
+    ("loader_awaited_seconds_total", "Time that the trainer has waited for the worker."),
     ("ring_capacity_bytes", "Size of the ring."),
     ("ring_written_bytes_total", "Bytes written to the ring, with headers and padding."),
     ("ring_messages_total", "Messages sent on a broadcast, and otherwise released."),
@@ -74,6 +78,22 @@ impl Metrics {
                 add("queue_items_total", &labels, spool.sent as f64);
                 add("queue_backlog_items", &labels, spool.waiting as f64);
                 add("queue_backlog_bytes", &labels, spool.waiting_bytes as f64);
+            }
+            if let Some(pool) = &segment.pool {
+                let kinds = [
+                    ("held", pool.held, pool.held_bytes),
+                    ("sent", pool.sent, pool.sent_bytes),
+                    ("free", pool.free, pool.free_bytes),
+                ];
+                for (state, count, bytes) in kinds {
+                    add("pool_buffers", &format!("{labels},state=\"{state}\""), count as f64);
+                    add("pool_bytes", &format!("{labels},state=\"{state}\""), bytes as f64);
+                }
+            }
+            for worker in &segment.loader_workers {
+                let labels = format!("{labels},worker=\"{}\"", worker.index);
+                add("loader_batches_total", &labels, worker.batches as f64);
+                add("loader_awaited_seconds_total", &labels, worker.awaited_s);
             }
             for rank in &segment.ranks {
                 add(

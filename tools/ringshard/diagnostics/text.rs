@@ -86,3 +86,33 @@ pub fn backlog(segment: &Snapshot) -> String {
         .as_ref()
         .map_or_else(|| size(segment.backlog_bytes()), |spool| format!("{} items", spool.waiting))
 }
+
+pub fn buffers(pool: &ringshard::inspect::PoolInfo) -> String {
+    let limit = pool.limit_bytes.map_or(String::new(), |limit| format!("; the limit is {}", size(limit)));
+    let kinds = [
+        ("held", pool.held, pool.held_bytes),
+        ("sent", pool.sent, pool.sent_bytes),
+        ("free", pool.free, pool.free_bytes),
+    ];
+    let kinds = kinds.map(|(kind, count, bytes)| format!("{count} {kind} in {}", size(bytes)));
+    format!("buffers: {}{limit}", kinds.join(", "))
+}
+
+pub const LOADER_TITLES: [&str; 6] = ["WORKER", "PID", "STATE", "BATCHES", "READY", "AWAITED"];
+
+pub fn loader_workers(segment: &Snapshot) -> Vec<[String; 6]> {
+    let row = |worker: &ringshard::inspect::LoaderWorker| {
+        let peer = segment.peer(worker.slot);
+        [
+            worker.index.to_string(),
+            peer.map_or("-".into(), |peer| peer.pid.to_string()),
+            peer.map_or("absent".into(), |peer| {
+                peer.awaits.map_or(peer.state.to_string(), |_| "idle".into())
+            }),
+            worker.batches.to_string(),
+            worker.ready.to_string(),
+            format!("{:.1} s", worker.awaited_s),
+        ]
+    };
+    segment.loader_workers.iter().map(row).collect()
+}

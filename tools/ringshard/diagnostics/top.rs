@@ -14,7 +14,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, TableState, Wrap};
 use ratatui::{DefaultTerminal, Frame};
 use ringshard::PeerState;
-use ringshard::inspect::{Folder, Serving, Snapshot, TableInfo};
+use ringshard::inspect::{Folder, Pace, Serving, Snapshot, TableInfo};
 
 use super::text;
 use crate::command::output::printable;
@@ -40,12 +40,19 @@ struct Watched {
     bytes_per_s: u64,
     /// Each shard's updates a second.
     shard_rates: Vec<u64>,
+    pace: Option<Pace>,
 }
 
 impl Watched {
     fn new(name: String, snapshot: ringshard::Result<Snapshot>, earlier: Option<Self>, seconds: f64) -> Self {
-        let mut watched =
-            Self { name, snapshot, rates: VecDeque::new(), bytes_per_s: 0, shard_rates: Vec::new() };
+        let mut watched = Self {
+            name,
+            snapshot,
+            rates: VecDeque::new(),
+            bytes_per_s: 0,
+            shard_rates: Vec::new(),
+            pace: None,
+        };
         if let (Ok(now), Some(Self { snapshot: Ok(then), rates, .. })) = (&watched.snapshot, earlier)
             && now.id == then.id
         {
@@ -58,7 +65,9 @@ impl Watched {
             let got =
                 |segment: &Snapshot| segment.spool.as_ref().map_or(0, |spool| spool.sent - spool.waiting);
             let items_per_s = (got(now).saturating_sub(got(&then)) as f64 / seconds).round() as u64;
-            let rates = watched.shard_rates.iter().copied().chain([items_per_s]);
+            watched.pace = now.pace(Some(&then));
+            let batches_per_s = watched.pace.as_ref().map_or(0, |pace| pace.batches_per_s.round() as u64);
+            let rates = watched.shard_rates.iter().copied().chain([items_per_s, batches_per_s]);
             watched.rates.push_back(rates.fold(rate(|ring| ring.messages), u64::saturating_add));
             watched.rates.drain(..watched.rates.len().saturating_sub(HISTORY));
         }
@@ -159,12 +168,21 @@ impl Watched {
             Some(table) => {
                 format!("{} rows by {} columns, split: {} ", table.rows, table.columns, table.split)
             }
-            None => format!("messages/s, up to {} ", count(rates.clone().max().unwrap_or(0))),
+            None => match (&self.pace, &segment.pool) {
+                (Some(pace), _) => format!("{pace} "),
+                (_, Some(pool)) => text::buffers(pool) + " ",
+                _ => format!("messages/s, up to {} ", count(rates.clone().max().unwrap_or(0))),
+            },
         };
         frame.render_widget(Sparkline::default().data(rates).cyan().block(block(title).reset()), chart);
         if let Some(served) = segment.served() {
             let title = format!("shards and workers of {} ", self.name);
             return frame.render_widget(self.served_table(segment, served).block(block(title)), peers);
+        }
+        if !segment.loader_workers.is_empty() {
+            let table = Table::new(text::loader_workers(segment).into_iter().map(Row::new), [Length(9); 6]);
+            let table = table.header(Row::new(text::LOADER_TITLES).bold());
+            return frame.render_widget(table.block(block(format!("workers of {} ", self.name))), peers);
         }
         let rows = segment.peers.iter().map(|peer| {
             let cursors = segment
