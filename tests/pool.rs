@@ -85,6 +85,9 @@ fn a_handle_is_taken_once_and_only_a_queue_carries_it() {
     assert!(matches!(receiver.skip_to_latest(), Err(Error::Invalid(_))));
     assert!(other.take(&frame.pixels).is_err() && pool.take(&BufferHandle::new_zeroed()).is_err());
     assert_eq!(*pool.take(&receiver.recv::<Frame>().unwrap().pixels).unwrap(), [7; 3]);
+    let first = pool.give(filled(&pool, 3, 8)).unwrap();
+    let forwarded = pool.give(pool.take(&first).unwrap()).unwrap();
+    assert!(pool.take(&first).is_err() && pool.take(&forwarded).is_ok());
     let _reused = pool.give(filled(&pool, 3, 8)).unwrap();
     assert!(matches!(pool.take(&frame.pixels), Err(Error::Invalid(text)) if text.contains("taken already")));
 }

@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, Weak};
 
 use pyo3::prelude::*;
-use ringshard::{Error, PoolBuffer, Result};
+use ringshard::{BufferHandle, Error, Pool, PoolBuffer, Result};
 
 use crate::memory::{self, Array};
 use crate::process::lock;
@@ -46,7 +46,7 @@ pub struct Lease {
     _mapping: Box<dyn Any + Send + Sync>,
 }
 
-pub fn gone() -> Error {
+fn gone() -> Error {
     Error::Invalid("this array's buffer has been given away already".into())
 }
 
@@ -72,9 +72,13 @@ impl Lease {
         found.filter(|lease| lease.len == bytes.len())
     }
 
-    /// Takes the buffer from under the arrays, which can then see anything.
-    pub fn take(&self) -> Option<PoolBuffer> {
-        lock(&self.buffer).take()
+    /// Gives the buffer away from under the arrays, which can then see anything.
+    pub fn give(&self, pool: &Pool) -> Result<BufferHandle> {
+        let mut buffer = lock(&self.buffer);
+        if buffer.as_ref().is_some_and(|buffer| !pool.holds(buffer)) {
+            return Err(Error::Invalid("this array is of another Pool object".into()));
+        }
+        pool.give(buffer.take().ok_or_else(gone)?)
     }
 
     /// The buffer itself if nothing else can reach it, and otherwise a copy.
@@ -98,7 +102,9 @@ impl Drop for Lease {
             leases.by_address.remove(&self.address);
         }
         let children = std::mem::take(&mut *lock(&self.children));
-        leases.waiting.extend(self.take().filter(|_| !children.is_empty()).map(|buffer| (buffer, children)));
+        leases.waiting.extend(
+            lock(&self.buffer).take().filter(|_| !children.is_empty()).map(|buffer| (buffer, children)),
+        );
         // Each look is a system call, so a long list is gone through now and then.
         if leases.waiting.len() <= 8 || leases.waiting.len().is_power_of_two() {
             leases.release();

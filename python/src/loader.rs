@@ -196,7 +196,7 @@ impl Link {
         self.link.close(py);
     }
 
-    /// Lets go of all memory but that of the arrays that are alive.
+    /// For the trainer, once the workers have ended. It lets go of all memory but that of the arrays that are alive.
     fn close(&self, py: Python<'_>) {
         self.link.close(py);
         let pool = lock(&self.pool).take();

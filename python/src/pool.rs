@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::codec;
 use crate::error::{Raise, closed, invalid};
 use crate::handle::{Handle, Shared};
-use crate::lease::{Lease, gone};
+use crate::lease::Lease;
 use crate::memory::{self, Array, Memory};
 use crate::process::{Close, close_at_exit, lock};
 use crate::receiver::Receiver;
@@ -67,9 +67,9 @@ impl Pool {
     }
 
     fn give(&self, array: &Array<'_>) -> PyResult<Vec<u8>> {
-        let (pool, buffer) = (self.get(array.py())?, lease_of(array)?.take().ok_or_else(gone).or_raise()?);
+        let handle = lease_of(array)?.give(&*self.get(array.py())?).or_raise()?;
         memory::freeze(array);
-        Ok(pool.give(buffer).or_raise()?.as_bytes().to_vec())
+        Ok(handle.as_bytes().to_vec())
     }
 
     fn take<'py>(&self, py: Python<'py>, handle: &[u8]) -> PyResult<Array<'py>> {
@@ -80,7 +80,7 @@ impl Pool {
 
     fn send(&self, sender: &Sender, array: &Array<'_>, timeout: Option<f64>) -> PyResult<()> {
         let (pool, lease) = (self.get(array.py())?, lease_of(array)?);
-        sender.send_made(array.py(), seconds(timeout)?, || pool.give(lease.take().ok_or_else(gone)?))?;
+        sender.send_made(array.py(), seconds(timeout)?, || lease.give(&pool))?;
         memory::freeze(array);
         Ok(())
     }

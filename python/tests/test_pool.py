@@ -48,6 +48,8 @@ def test_only_a_queue_carries_buffers():
         pytest.raises(ringshard.Invalid, pool.send, channel.Broadcast("b").sender(), array).match(
             "drop or repeat"
         )
+        pytest.raises(ringshard.Invalid, Pool("p").give, array).match("another Pool")
+        pool.alloc(4).fill(9)
         pool.send(sender, array)
         pytest.raises(ringshard.Invalid, pool.send, sender, array)
         pytest.raises(ringshard.Invalid, receiver.skip_to_latest)

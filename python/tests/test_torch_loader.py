@@ -19,7 +19,17 @@ import ringshard
 from conftest import ROOT, need_torch, run, script, until
 
 torch = need_torch()
-from loader_data import Batched, Calling, Custom, Mixing, Noisy, OwnGenerator, Stream, reseed  # noqa: E402
+from loader_data import (  # noqa: E402
+    Batched,
+    Calling,
+    Custom,
+    Mixing,
+    Noisy,
+    OwnGenerator,
+    Stream,
+    die_once,
+    reseed,
+)
 from ringshard.torch import DataLoader  # noqa: E402
 from torch.utils import data  # noqa: E402
 
@@ -169,7 +179,7 @@ def test_workers_that_are_killed_at_any_moment_change_no_batch():
             ours.append((batch["noise"], batch["large"].sum()))
             if step % 7 == 0 and iterator._workers:
                 time.sleep(choices.random() / 500)
-                os.kill(choices.choice(iterator._workers).pid, signal.SIGKILL)
+                os.kill(choices.choice(iterator._workers).pid, signal.SIGKILL if step % 2 else signal.SIGINT)
     theirs = made(data.DataLoader, Noisy(240), **options)
     assert_same(ours, [(batch["noise"], batch["large"].sum()) for batch in theirs])
 
@@ -189,6 +199,16 @@ def test_a_stream_that_does_not_repeat_raises(fatal, tmp_path):
 
     loader = made(DataLoader, Stream(OneDeath(), tmp_path, is_repeatable=False), num_workers=1)
     pytest.raises(RuntimeError, list, loader).match("skipped or repeated")
+
+
+def test_a_stream_from_an_open_file_goes_on_from_its_first_batch(tmp_path):
+    class Lines(data.IterableDataset):
+        def __iter__(self):
+            return map(lambda line: die_once(tmp_path / "died") or int(line), (tmp_path / "lines").open())
+
+    (tmp_path / "lines").write_text("1\n2\n3\n")
+    with pytest.warns(RuntimeWarning, match="same batches"):
+        assert list(made(DataLoader, Lines(), num_workers=1, batch_size=None)) == [1, 2, 3]
 
 
 def test_a_batch_that_kills_three_workers_is_named(segments):

@@ -261,6 +261,20 @@ def postponed():
         )
 
 
+def late_callbacks():
+    """Rank 0 attaches its callbacks before the calls are over, and the others afterwards."""
+    rank, size, store = dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._get_default_store()
+    tensors = [torch.tensor([value]) for value in (1.0, 10.0, 100.0, 1000.0)]
+    if rank:
+        store.wait(["attached"])
+    works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors[:2]]
+    first = works[0].get_future().then(lambda _: (works[1].wait(), dist.all_reduce(tensors[2])))
+    second = works[1].get_future().then(lambda _: dist.all_reduce(tensors[3]))
+    store.set("attached", "")
+    torch.futures.wait_all([first, second])
+    assert [tensor.item() for tensor in tensors] == [size * value for value in (1, 10, 100, 1000)]
+
+
 def hooks_and_compile():
     def synchronous(group, bucket):
         options = dist.AllreduceOptions()
@@ -354,6 +368,7 @@ def between_hosts():
         callbacks,
         ddp,
         short_forms,
+        late_callbacks,
         postponed,
     ]:
         part()

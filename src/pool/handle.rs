@@ -245,6 +245,13 @@ impl Pool {
         self.trim()
     }
 
+    /// Whether [`give`](Self::give) would take this buffer.
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn holds(&self, buffer: &PoolBuffer) -> bool {
+        buffer.held.as_ref().is_some_and(|held| held.is_of(&self.holder))
+    }
+
     /// Gives up a buffer for a handle, by which one process can [take](Self::take) it. If this one is killed before the
     /// handle is sent, the buffer is lost until the pool is removed. So claim the message first.
     pub fn give(&self, mut buffer: PoolBuffer) -> Result<BufferHandle> {

@@ -6,11 +6,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-folder=$PWD/target/peers/torch-tests venv=$PWD/target/peers/torch-2.14
-PYTHON=$(tools/torch.sh 2.14 3.13) tools/venv.sh "$venv" 'pytest==9.*' expecttest .
+folder=$PWD/target/peers/torch-tests venv=$PWD/target/peers/torch-2.6
+PYTHON=$(tools/torch.sh 2.6) tools/venv.sh "$venv" 'pytest==9.*' expecttest .
 if [[ ! -e $folder/test_dataloader.py ]]; then
     mkdir -p "$folder"
-    curl --silent --fail http://deb.debian.org/debian/pool/main/p/pytorch/pytorch_2.14.1+dfsg.orig.tar.xz |
+    curl --silent --fail http://deb.debian.org/debian/pool/main/p/pytorch/pytorch_2.6.0+dfsg.orig.tar.xz |
         tar -xJC "$folder" --wildcards --strip-components 2 '*/test/test_dataloader.py'
     # In the file itself, so that the processes that it spawns do it too.
     sed -i '0,/^import torch$/s//import torch, ringshard.torch; ringshard.torch.install()/' "$folder/test_dataloader.py"

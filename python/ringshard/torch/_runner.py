@@ -31,13 +31,16 @@ _INLINE_BYTES = 256 << 10
 class Queued(Pending):
     def __init__(self, runner: "Runner", result: list[torch.Tensor], call: Callable[[], None]) -> None:
         super().__init__(result)
-        self._runner, self.call = runner, call
+        self._runner, self.call, self.number = runner, call, runner.calls
+        # The last call that was made before its future was asked for.
+        self.horizon = self.number
 
     def finish_here(self, timeout: timedelta | None) -> None:
         if seconds(timeout) is not None or not self._runner.try_drive(self, None):
             self._runner.wake()
 
     def finish_elsewhere(self) -> None:
+        self.horizon = self._runner.calls
         self._runner.wake()
 
     def poll(self) -> None:
@@ -67,8 +70,9 @@ class Runner:
         """`call` may be made again until it has got through its first collective, which `is_simple` if it is
         the only one, and has the `size` in bytes on every rank."""
         self.calls += 1
-        # A callback, as in DDP's hooks, may wait for its own call.
+        # A callback's call comes where it would on a rank whose future was ready when it was asked for.
         if self._announcer == threading.get_ident():
+            self._catch_up(self.backlog[0].horizon)
             self._attempt(call, None)
         elif is_async:
             return self._start(result, call, size, is_simple)
@@ -123,17 +127,30 @@ class Runner:
         while self.backlog and not (last and last.is_over):
             work = self.backlog[0]
             try:
-                if not self._attempt(work.call, grace):
+                if not work.is_over and not self._finish(work, grace):
                     return False
-            except BaseException as error:
-                work.mark(error)
-                if not isinstance(error, Exception):
+            finally:
+                if work.is_over:
                     self._retire(work)
-                    raise
-            else:
-                work.mark(None)
-            self._retire(work)
         return True
+
+    def _finish(self, work: Queued, grace: float | None) -> bool:
+        try:
+            if not self._attempt(work.call, grace):
+                return False
+        except BaseException as error:
+            work.mark(error)
+            if not isinstance(error, Exception):
+                raise
+        else:
+            work.mark(None)
+        return True
+
+    def _catch_up(self, number: int) -> None:
+        """Inside a callback, finishes the calls up to this one. Their own callbacks wait for their turn."""
+        for work in list(self.backlog):
+            if work.number <= number and not work.is_over:
+                self._finish(work, None)
 
     def _retire(self, work: Queued) -> None:
         self._announcer = threading.get_ident()
@@ -146,6 +163,9 @@ class Runner:
 
     def try_drive(self, last: Queued, grace: float | None) -> bool:
         """Returns false if another thread is at it."""
+        if grace is None and self._announcer == threading.get_ident():
+            self._catch_up(last.number)
+            return True
         if (grace is not None and self._inline_bytes < 0) or not self.lock.acquire(blocking=False):
             return False
         try:

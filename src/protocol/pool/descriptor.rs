@@ -175,7 +175,7 @@ impl Held {
 
     /// Leaves the buffer to whoever takes it with the generation that this returns.
     pub fn give(mut self) -> u64 {
-        let generation = self.state.take().expect("only giving ends it").generation();
+        let generation = self.state.take().expect("only giving ends it").generation() + 1;
         if self.holder.origin.is_here() {
             // Release: pairs with `Descriptor::hold`.
             self.word.store(State::sent(generation).0, Release);

@@ -63,14 +63,14 @@ fn a_repeated_handle_is_taken_once_with_its_payload() {
         let take = |model: &Model, slot| {
             model
                 .buffer()
-                .take(0, &model.holder(slot))
+                .take(1, &model.holder(slot))
                 .inspect(|held| assert_eq!(held.bytes(8), [1; 8]))
                 .is_some()
         };
         let takers = [2, 3]
             .map(|slot| (model.clone(), slot))
             .map(|(model, slot)| thread::spawn(move || take(&model, slot)));
-        assert_eq!(model.fill(1).unwrap().give(), 0);
+        assert_eq!(model.fill(1).unwrap().give(), 1);
         let taken = takers.map(|taker| usize::from(taker.join().unwrap()));
         assert_eq!(taken[0] + taken[1] + usize::from(take(&model, 4)), 1);
     });

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //!             acquire            give            take
-//!  free(g) ----------> held(g) -------> sent(g) -------> held(g) by another ---> free(g + 1)
+//!  free(g) ----------> held(g) -------> sent(g + 1) ---> held(g + 1), by anyone
 //!                         '--- release, or reclaim once its holder is gone ----> free(g + 1)
 //! ```
 //!
@@ -13,7 +13,7 @@
 //! | its payload, and how much of that has pages | its holder |
 //! | its class's first free index | anyone; it is only a hint, and orders nothing |
 //!
-//! **Invariant.** Only the slot that the state names reaches the payload. A handle has the generation `g`, so it is taken once, and
+//! **Invariant.** Only the slot that the state names reaches the payload. A handle has the generation, so it is taken once, and
 //! never finds a later use of its buffer.
 //!
 //! | release | acquire | makes visible |

@@ -174,7 +174,7 @@ class WithWorkers(dataloader._BaseDataLoaderIter):
     @property
     def _workers(self) -> list[Any]:
         """The processes, under the name that PyTorch's iterator has for them."""
-        return [one.process for one in self._supervisor.workers if one.process]
+        return list(filter(None, (one.process or one.ended for one in self._supervisor.workers)))
 
     @property
     def is_closed(self) -> bool:

@@ -44,6 +44,7 @@ class Worker:
     # After its last answer.
     mark: Mark
     process: Any = None
+    ended: Any = None
     incarnation: int = 0
     unanswered: deque[Task] = field(default_factory=deque)
     # The deaths that have yet to be warned of.
@@ -93,8 +94,14 @@ class Supervisor:
             one.index, one.incarnation, self._epoch, one.mark, self._is_iterable, bool(one.deaths), arguments
         )
         process = self._context.Process(target=worker.main, args=(self._site, start), daemon=True)
-        process.start()
-        one.process = process
+        # A Ctrl-C just after the fork would be raised in the child, inside the trainer's own code.
+        blocked = [signal.SIGINT] if self._context.get_start_method() == "fork" else []
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+        try:
+            process.start()
+            one.process = process
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for task in one.unanswered:
             self._send(one, task)
 
@@ -192,7 +199,7 @@ class Supervisor:
         )
 
     def _end(self, one: Worker, grace: float) -> Any:
-        process, one.process = one.process, None
+        process, one.process, one.ended = one.process, None, one.process
         one.incarnation += 1
         process.join(max(grace, 0))
         if process.exitcode is None:

@@ -5,8 +5,10 @@ Before its first task it goes to the mark that it is given. For a map-style data
 random states. An iterable one is replayed, and must give the very batches that it gave before.
 """
 
+import ctypes
 import faulthandler
 import inspect
+import itertools
 import os
 import signal
 from collections.abc import Iterator
@@ -26,6 +28,7 @@ from .progress import Mark
 
 # It makes a worker write its stack. Until the worker listens, it does nothing.
 STACK_SIGNAL = signal.SIGURG
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass
@@ -69,7 +72,7 @@ class Feed:
         # In a child that only tries the first batch: where its digest goes. In its parent: that digest.
         self._trial_pipe: int | None = None
         self._trial: int | None = None
-        self._steps = self._script()
+        self._incoming, self._steps = self._tasks(), self._script()
 
     def get(self, timeout: float | None = None) -> Any:
         # By now the loop has let go of the last batch, so its buffers can go as they are.
@@ -96,7 +99,7 @@ class Feed:
     def _script(self) -> Iterator[Any]:
         """What the loop gets."""
         last_epoch, is_first = self._start.epoch, True
-        for epoch, shared_seed, index in self._tasks():
+        for epoch, shared_seed, index in self._incoming:
             if is_first:
                 yield from self._go_to_mark(index)
             if epoch != last_epoch:
@@ -123,13 +126,15 @@ class Feed:
         if self._has_ended or mark.digest not in (None, self._digest):
             self._has_ended = True
             self._link.send(0, self._answer(DIVERGED, None))
-        elif self._start.follows_a_death and not mark.batches:
-            self._try_in_child()
 
-    def _try_in_child(self) -> None:
-        """With no batch to compare, the dead worker may still have used up samples. So a child makes the
-        first one too."""
-        states, (reading, writing) = randomness.capture(), os.pipe()
+    def try_in_child(self) -> None:
+        """Has a child make the first batch too: a worker that died before it may have used up samples.
+
+        This comes before PyTorch's loop, so that the child has an iterator of its own.
+        """
+        if (task := next(self._incoming, None)) is None:
+            return
+        self._incoming, (reading, writing) = itertools.chain([task], self._incoming), os.pipe()
         if child := os.fork():
             os.close(writing)
             told = os.read(reading, 8)
@@ -137,7 +142,7 @@ class Feed:
             os.waitpid(child, 0)
             self._trial = int.from_bytes(told, "little") if told else None
         else:
-            randomness.restore(states)
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             self._trial_pipe, collation.alloc = writing, np.empty
 
     def put(self, result: tuple[Any, Any]) -> None:
@@ -187,6 +192,7 @@ class Feed:
 
 
 def main(site: Site, start: Start) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     try:
         link = site.link(start.index)
     except FileNotFoundError:
@@ -195,7 +201,9 @@ def main(site: Site, start: Start) -> None:
     faulthandler.register(STACK_SIGNAL, site.stacks.descriptor, all_threads=False)
     collation.install(link)
     feed = Feed(link, start)
+    if start.is_iterable and start.follows_a_death and not start.mark.batches:
+        feed.try_in_child()
     named = start.arguments | dict.fromkeys(["index_queue", "data_queue", "done_event"], feed)
     named["dataset_holder"] = [named["dataset"]]
     theirs._worker_loop(**{name: named[name] for name in inspect.signature(theirs._worker_loop).parameters})
-    link.close()
+    link.hang_up()
