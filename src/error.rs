@@ -100,7 +100,7 @@ pub enum Error {
         /// What happened, and what to do.
         message: String,
     },
-    /// The filesystem cannot hold the segment.
+    /// The filesystem cannot hold the segment, or a keyed table another key.
     #[error("{message}")]
     #[non_exhaustive]
     NoSpace {

@@ -4,7 +4,7 @@
 - `channel` has queues, broadcasts, work queues and services for bytes and arrays, also to Rust programs.
 - `Pool` has buffers that are sent with no copy, and `SharedList` records that are stored once.
 - `Group` has collectives. `ringshard.torch` makes them a PyTorch backend, and has a `DataLoader`.
-- `Table` is a parameter server, and `word2vec` trains word vectors.
+- `Table` and `Collection` are a parameter server, and `word2vec` trains word vectors.
 """
 
 import importlib
@@ -36,6 +36,7 @@ __all__ = [
     "BufferHandle",
     "Busy",
     "Closed",
+    "Collection",
     "Corrupt",
     "Empty",
     "Error",
@@ -55,6 +56,7 @@ __all__ = [
     "SharedList",
     "Supervisor",
     "Table",
+    "TableSpec",
     "TimedOut",
     "Unsupported",
     "WrongType",
@@ -80,7 +82,9 @@ _HOMES = {
     "SharedList": "_list",
     "Queue": "_queue",
     "JoinableQueue": "_queue",
-    "Supervisor": "_table",
+    "Supervisor": "_served",
+    "Collection": "_table",
+    "TableSpec": "_table",
     "Table": "_table",
     "bfloat16": "_dlpack",
 }
@@ -92,7 +96,8 @@ if TYPE_CHECKING:
     from ._list import SharedList
     from ._pool import BufferHandle, Pool
     from ._queue import JoinableQueue, Queue
-    from ._table import Supervisor, Table
+    from ._served import Supervisor
+    from ._table import Collection, Table, TableSpec
 else:
 
     def __getattr__(name: str) -> object:

@@ -15,6 +15,7 @@ mod handle;
 mod item;
 mod lease;
 mod loader;
+mod lookup;
 mod memory;
 mod pages;
 mod pool;

@@ -1,7 +1,7 @@
 //! The boundary with Python's buffers and NumPy's arrays.
 //!
 //! As with any NumPy call that releases the GIL, a program that changes an array on one thread while another
-//! passes it here gets garbled values. They are only ever copied or summed, and never used as a length or an index.
+//! passes it here gets garbled values. They are only copied or summed, or else used as an index that is checked there.
 
 #![allow(unsafe_code)]
 

@@ -3,14 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
-use ringshard::group::Reduction;
-use ringshard::shard::{self, Init, TableBuilder, Update, Worker};
+use ringshard::shard::{self, Init, Precision, TableBuilder, TableSpec, Update, Worker};
 use ringshard::{Error, Result};
 
 use crate::error::{Raise, choose};
 use crate::handle::{Handle, Shared};
+use crate::lookup::{Held, Lookup, side_by_side};
 use crate::memory::{self, Array, Memory};
 use crate::wait::{blocking, seconds};
 
@@ -64,6 +63,63 @@ impl Optimizer {
     }
 }
 
+/// The fields of a `ringshard.TableSpec`, with its name.
+#[derive(FromPyObject, IntoPyObject)]
+#[pyo3(from_item_all)]
+struct Spec {
+    name: String,
+    rows: usize,
+    columns: usize,
+    dtype: String,
+    keyed: bool,
+    admit_after: u8,
+    evict: bool,
+    init: (String, f32, f32),
+    seed: u64,
+}
+
+const DTYPES: [(&str, Precision); 3] =
+    [("float32", Precision::F32), ("bfloat16", Precision::Bf16), ("float16", Precision::F16)];
+
+impl Spec {
+    fn of(spec: &TableSpec) -> Self {
+        let (kind, first, second) = match spec.init {
+            Init::Constant(value) => ("constant", value, 0.0),
+            Init::Uniform { low, high } => ("uniform", low, high),
+            Init::Normal { mean, deviation } => ("normal", mean, deviation),
+            _ => ("constant", 0.0, 0.0),
+        };
+        Self {
+            name: spec.name.clone(),
+            rows: spec.rows,
+            columns: spec.columns,
+            dtype: DTYPES.iter().find(|dtype| dtype.1 == spec.precision).map_or("", |dtype| dtype.0).into(),
+            keyed: spec.is_keyed,
+            admit_after: spec.admit_after,
+            evict: spec.evicts,
+            init: (kind.into(), first, second),
+            seed: spec.seed,
+        }
+    }
+
+    fn spec(&self) -> PyResult<TableSpec> {
+        let (ref kind, first, second) = self.init;
+        let inits = [
+            ("constant", if first == 0.0 { Init::Zeros } else { Init::Constant(first) }),
+            ("uniform", Init::Uniform { low: first, high: second }),
+            ("normal", Init::Normal { mean: first, deviation: second }),
+        ];
+        let spec = (if self.keyed { TableSpec::keyed } else { TableSpec::new })(self.rows, self.columns);
+        Ok(spec
+            .name(&self.name)
+            .precision(choose("dtype", &self.dtype, &DTYPES)?)
+            .admit_after(self.admit_after)
+            .evict(self.evict)
+            .init(choose("init", kind, &inits)?)
+            .seed(self.seed))
+    }
+}
+
 /// What a table is made or opened from.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -72,7 +128,7 @@ struct Recipe {
     dir: PathBuf,
     timeout: Option<f64>,
     #[pyo3(default)]
-    shape: Option<(usize, usize)>,
+    tables: Option<Vec<Spec>>,
     #[pyo3(default)]
     path: Option<PathBuf>,
     #[pyo3(default)]
@@ -84,9 +140,7 @@ struct Recipe {
     #[pyo3(default)]
     optimizer: Option<Optimizer>,
     #[pyo3(default)]
-    init: Option<(String, f32, f32)>,
-    #[pyo3(default)]
-    seed: u64,
+    dtype: Option<String>,
     #[pyo3(default)]
     persistent: bool,
 }
@@ -97,20 +151,9 @@ impl Recipe {
     }
 
     fn builder(&self) -> PyResult<TableBuilder> {
-        let init = self.init.as_ref().map(|&(ref kind, first, second)| {
-            let uniform = Init::Uniform { low: first, high: second };
-            let normal = Init::Normal { mean: first, deviation: second };
-            choose(
-                "init",
-                kind,
-                &[("constant", Init::Constant(first)), ("uniform", uniform), ("normal", normal)],
-            )
-        });
-        let builder = self
-            .place()
-            .seed(self.seed)
-            .persistent(self.persistent)
-            .init(init.transpose()?.unwrap_or_default());
+        let precision = self.dtype.as_ref().map(|dtype| choose("dtype", dtype, &DTYPES)).transpose()?;
+        let builder =
+            precision.into_iter().fold(self.place().persistent(self.persistent), TableBuilder::precision);
         let builder = self.shards.into_iter().fold(builder, TableBuilder::shards);
         let builder = self.max_workers.into_iter().fold(builder, TableBuilder::max_workers);
         let builder = self.tensor.iter().fold(builder, TableBuilder::tensor);
@@ -133,31 +176,13 @@ struct Pusher {
 pub struct Table {
     table: Handle<shard::Table>,
     pusher: Handle<Pusher>,
+    tables: Vec<TableSpec>,
+    /// What tells its segment from every other.
     #[pyo3(get)]
-    shape: (usize, usize),
+    id: u64,
 }
 
 impl Table {
-    fn ids(&self, ids: &Array<'_>) -> PyResult<Vec<u32>> {
-        let row = |id: &i64| u32::try_from(*id).ok().filter(|row| (*row as usize) < self.shape.0).ok_or(*id);
-        let rows = Memory::of_array(ids)?.values()?.iter().map(row).collect::<Result<_, _>>();
-        rows.map_err(|id| {
-            PyIndexError::new_err(format!("there is no row {id} in a table of {} rows", self.shape.0))
-        })
-    }
-
-    fn rows<'py>(
-        &self,
-        py: Python<'py>,
-        count: usize,
-        fill: impl FnOnce(&shard::Table, &mut [f32]) -> Result<()> + Send,
-    ) -> PyResult<Array<'py>> {
-        let rows = memory::empty(&numpy::dtype::<f32>(py), &[count, self.shape.1])?;
-        let mut memory = Memory::of_array(&rows)?;
-        let values = memory.values_mut()?;
-        self.table.call(py, |table| fill(table, values)).map(|()| rows)
-    }
-
     fn work(&self, py: Python<'_>, call: impl FnOnce(&mut Worker) -> Result<()> + Send) -> PyResult<()> {
         self.pusher.call(py, |Pusher { worker, table, timeout }| {
             let worker = match worker {
@@ -183,14 +208,18 @@ impl Table {
     #[new]
     fn new(py: Python<'_>, recipe: Recipe) -> PyResult<Self> {
         let (builder, timeout) = (recipe.builder()?, seconds(recipe.timeout)?);
-        let table = blocking(py, &Default::default(), false, || match (recipe.shape, &recipe.path) {
-            (Some((rows, columns)), _) => builder.create(rows, columns),
+        let specs =
+            recipe.tables.as_ref().map(|specs| specs.iter().map(Spec::spec).collect::<PyResult<Vec<_>>>());
+        let specs = specs.transpose()?;
+        let table = blocking(py, &Default::default(), false, || match (&specs, &recipe.path) {
+            (Some(specs), _) => builder.create_from(specs),
             (_, Some(path)) => builder.load(path),
             _ => builder.open(),
         });
         let (table, place, again) = (table.or_raise()?, recipe.place(), recipe.place());
         Ok(Self {
-            shape: (table.rows(), table.columns()),
+            tables: table.tables().into(),
+            id: table.id(),
             table: Handle::with(table, move || again.open()),
             pusher: Handle::open(move || Ok(Pusher { worker: None, table: place.clone(), timeout }))?,
         })
@@ -200,27 +229,77 @@ impl Table {
         Ok(Optimizer(self.table.take(py)?.optimizer()))
     }
 
-    fn pull<'py>(&self, py: Python<'py>, ids: Array<'py>) -> PyResult<Array<'py>> {
-        let ids = self.ids(&ids)?;
-        self.rows(py, ids.len(), |table, rows| table.pull(&ids, rows))
+    fn tables(&self) -> Vec<Spec> {
+        self.tables.iter().map(Spec::of).collect()
     }
 
-    fn pull_bags<'py>(
+    fn learning_rate(&self, py: Python<'_>) -> PyResult<f64> {
+        Ok(self.table.take(py)?.learning_rate())
+    }
+
+    fn is_served(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.table.take(py)?.is_served())
+    }
+
+    /// Fills a matrix that has a row for each bag, and the columns of each lookup in turn.
+    fn pull(&self, py: Python<'_>, lookups: Vec<Lookup<'_>>, out: Array<'_>) -> PyResult<()> {
+        let (held, mut out) =
+            (lookups.iter().map(Held::new).collect::<PyResult<Vec<_>>>()?, Memory::of_array(&out)?);
+        let (each, out) = (side_by_side(&held, &self.tables)?, out.values_mut::<f32>()?);
+        self.table.call(py, |table| {
+            each.iter().try_for_each(|(bags, start)| {
+                table.pull_pooled(bags, out.get_mut(*start..).unwrap_or_default())
+            })
+        })
+    }
+
+    /// Each part has lookups, and a matrix as `pull` fills it.
+    fn push(&self, py: Python<'_>, parts: Vec<(Vec<Lookup<'_>>, Array<'_>)>, kind: &str) -> PyResult<()> {
+        let mut held = Vec::new();
+        for (lookups, values) in &parts {
+            held.push((
+                lookups.iter().map(Held::new).collect::<PyResult<Vec<_>>>()?,
+                Memory::of_array(values)?,
+            ));
+        }
+        let (kind, mut pieces) = (update(kind)?, Vec::new());
+        for (lookups, values) in &held {
+            let (each, values) = (side_by_side(lookups, &self.tables)?, values.values::<f32>()?);
+            pieces.extend(
+                each.into_iter().map(|(bags, start)| (bags, values.get(start..).unwrap_or_default())),
+            );
+        }
+        self.work(py, |worker| worker.push_pooled(kind, &pieces))
+    }
+
+    /// As bytes.
+    fn keys<'py>(&self, py: Python<'py>, table: usize) -> PyResult<Array<'py>> {
+        memory::adopt(py, self.table.call(py, |segment| segment.keys(table))?)
+    }
+
+    /// The state as bytes, and Adam's count.
+    fn state<'py>(&self, py: Python<'py>, table: usize, ids: Array<'py>) -> PyResult<(Array<'py>, u64)> {
+        let ids = Memory::of_array(&ids)?;
+        let ids = ids.values()?;
+        let (state, step) = self.table.call(py, |segment| segment.optimizer_state(table, ids))?;
+        Ok((memory::adopt(py, state)?, step))
+    }
+
+    fn restore_state(
         &self,
-        py: Python<'py>,
-        ids: Array<'py>,
-        offsets: Array<'py>,
-        mode: &str,
-    ) -> PyResult<Array<'py>> {
-        let pooling = choose("mode", mode, &[("sum", Reduction::Sum), ("mean", Reduction::Mean)])?;
-        let (ids, offsets) = (self.ids(&ids)?, Memory::of_array(&offsets)?.values::<usize>()?.to_vec());
-        self.rows(py, offsets.len(), |table, rows| table.pull_bags(&ids, &offsets, pooling, rows))
+        py: Python<'_>,
+        table: usize,
+        ids: Array<'_>,
+        state: Array<'_>,
+        step: u64,
+    ) -> PyResult<()> {
+        let (ids, state) = (Memory::of_array(&ids)?, Memory::of_array(&state)?);
+        let (ids, state) = (ids.values()?, state.values()?);
+        self.work(py, |worker| worker.restore_state(table, ids, state, step))
     }
 
-    fn push(&self, py: Python<'_>, ids: Array<'_>, values: Array<'_>, kind: &str) -> PyResult<()> {
-        let (ids, kind, values) = (self.ids(&ids)?, update(kind)?, Memory::of_array(&values)?);
-        let values = values.values()?;
-        self.work(py, |worker| worker.push(kind, &ids, values))
+    fn clear(&self, py: Python<'_>, table: usize) -> PyResult<()> {
+        self.work(py, |worker| worker.clear(table))
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {

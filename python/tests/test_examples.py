@@ -29,10 +29,10 @@ def test_the_loader(segments):
     assert os.listdir(segments) == []
 
 
-@pytest.mark.parametrize(("name", "most"), [("ddp", 0.1), ("sparse_model", 0.02)])
-def test_a_model_learns(name, most, segments):
+def test_the_models_learn(segments):
     need_torch()
-    assert float(run(ROOT / f"examples/{name}.py").stdout.removeprefix("loss ")) < most
+    assert float(run(ROOT / "examples/ddp.py").stdout.removeprefix("loss ")) < 0.1
+    assert float(run(ROOT / "examples/sparse_model.py", "bfloat16").stdout.removeprefix("AUC ")) > 0.78
     assert os.listdir(segments) == []
 
 

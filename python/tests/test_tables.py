@@ -5,7 +5,7 @@ import signal
 import numpy as np
 import pytest
 from conftest import METHODS, finish, run, start
-from ringshard import Optimizer, Table
+from ringshard import Collection, Optimizer, Table, TableSpec
 
 
 def push_ones(table):
@@ -54,6 +54,7 @@ def test_a_worker_leads_by_no_more_steps_than_it_asks():
 
 def test_errors(tmp_path):
     table = Table.create("t", 10, 2, timeout=0.05)
+    supervisor = table.serve()
     for ids in [[10], [-1], [1 << 32], np.array([2**64 - 1], "u8")]:
         pytest.raises(IndexError, table.pull, ids)
     pytest.raises(TypeError, table.pull, [0.5])
@@ -66,5 +67,32 @@ def test_errors(tmp_path):
     pytest.raises(ValueError, Table.create, "t", 11, 2)
     pytest.raises(FileNotFoundError, Table, "missing")
     pytest.raises(FileNotFoundError, Table.load, "u", tmp_path / "missing")
-    table.push([1], [[1, 1]])
+    pytest.raises(ValueError, Table.create, "u", 1, 1, evict=True).match("keyed")
+    pytest.raises(ValueError, Table.create, "u", 1, 1, dtype="int8")
+    supervisor.stop()
+    table = Table.create("idle", 10, 2, timeout=0.05)
+    with pytest.warns(RuntimeWarning, match="nobody serves 'idle'"):
+        table.push([1], [[1, 1]])
     pytest.raises(TimeoutError, table.flush)
+
+
+def add_to_users(users):
+    users.push([5, 2**64 - 1], np.ones((2, 3)), "add")
+    users.flush()
+
+
+def test_a_collection_with_keys_and_half_rows(tmp_path):
+    specs = {"users": TableSpec(2, 3, keyed=True, init=("uniform", 1, 2)), "tags": (4, 1)}
+    with Collection.create("c", specs, dtype="float16", init=0.1) as tables:
+        tables.serve()
+        users, first = tables["users"], tables["users"].pull([5, -1, 6])
+        finish(*[start(add_to_users, users, method=method) for method in METHODS])
+        np.testing.assert_allclose(users.pull([5, -1, 6]) - first, [[3] * 3, [3] * 3, [0] * 3], atol=0.01)
+        users.push([6], np.ones((1, 3)))
+        pytest.raises(OSError, tables.flush).match('"users" .* is full')
+        assert tables["tags"].pull(0) == np.float16(0.1)
+        tables.save(tmp_path / "saved")
+        pytest.raises(ValueError, Table, "c").match("Collection")
+    with Collection.load("d", tmp_path / "saved", shards=3) as loaded:
+        assert (list(loaded), sorted(loaded["users"].keys())) == (["users", "tags"], [-1, 5])
+        assert np.array_equal(loaded["users"].pull(6), first[2])

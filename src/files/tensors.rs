@@ -1,4 +1,4 @@
-//! The headers of safetensors files, whose tensors are streamed.
+//! The headers and checksums of safetensors files, whose tensors are streamed.
 //!
 //! `word2vec` includes this file as a module of its own, so it may use only the crate's public API.
 
@@ -37,10 +37,12 @@ pub(crate) fn write_header(
     out.write_all(&[&text.len().to_le_bytes(), &text[..]].concat())
 }
 
-pub(crate) fn read_header(mut input: impl Read) -> io::Result<Metadata> {
+/// Returns its bytes too, for [`verify`].
+pub(crate) fn read_header(mut input: impl Read) -> io::Result<(Metadata, Vec<u8>)> {
     let mut length = [0; 8];
     input.read_exact(&mut length)?;
-    Ok(serde_json::from_slice(&read_bytes(input, u64::from_le_bytes(length).min(MAX_HEADER_BYTES))?)?)
+    let text = read_bytes(input, u64::from_le_bytes(length).min(MAX_HEADER_BYTES))?;
+    Ok((serde_json::from_slice(&text)?, [&length, &text[..]].concat()))
 }
 
 /// Reads exactly `wanted` bytes. The buffer grows as they arrive, so a damaged length cannot exhaust the memory.
@@ -64,4 +66,54 @@ pub(crate) fn has_version(header: &Metadata, key: &str, version: &str, path: &Pa
         Some(found) if found != version => Err(Error::unsupported(format_args!("{path:?}"), found, version)),
         found => Ok(found.is_some()),
     }
+}
+
+/// The last tensor of our files: the CRC-32 of all the bytes before it. Those of the first release have none.
+pub(crate) const CHECKSUM: (&str, Dtype, &[usize]) = ("ringshard.crc32", Dtype::U8, &[4]);
+
+/// Sums what passes through it.
+pub(crate) struct Checksummed<T> {
+    inner: T,
+    hasher: crc32fast::Hasher,
+}
+
+impl<T> Checksummed<T> {
+    pub fn new(inner: T) -> Self {
+        Self { inner, hasher: crc32fast::Hasher::new() }
+    }
+}
+
+impl<W: Write> Checksummed<W> {
+    /// Writes the data of the tensor [`CHECKSUM`].
+    pub fn finish(mut self) -> io::Result<()> {
+        self.inner.write_all(&self.hasher.finalize().to_le_bytes())?;
+        self.inner.flush()
+    }
+}
+
+impl<W: Write> Write for Checksummed<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.inner.write(bytes).inspect(|written| self.hasher.update(&bytes[..*written]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
+    }
+}
+
+/// Fails if the file has a checksum, and does not match it. `input` is what follows the header.
+pub(crate) fn verify((header, bytes): &(Metadata, Vec<u8>), mut input: impl Read) -> io::Result<()> {
+    let Some(info) = header.info(CHECKSUM.0) else { return Ok(()) };
+    let (mut sum, mut stored) = (Checksummed::new(io::sink()), [0; 4]);
+    sum.write_all(bytes)?;
+    let before = input.by_ref().take(info.data_offsets.0 as u64);
+    io::copy(&mut io::BufReader::with_capacity(1 << 18, before), &mut sum)?;
+    input.read_exact(&mut stored).map_err(|_| io::Error::other("it is cut short"))?;
+    if sum.hasher.finalize() == u32::from_le_bytes(stored) {
+        return Ok(());
+    }
+    Err(io::Error::other(format!(
+        "its bytes do not match its checksum; if you have edited it, leave out the tensor {:?}",
+        CHECKSUM.0
+    )))
 }

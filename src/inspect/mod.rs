@@ -50,7 +50,7 @@ pub use folder::{Collect, Folder, Verdict};
 pub use inspector::Inspector;
 pub use loaders::Pace;
 pub use snapshot::{
-    Cursor, LoaderWorker, Peer, PoolInfo, Rank, Ring, Serving, ShardProgress, Snapshot, Spool, TableInfo,
-    TypeInfo, WorkerProgress,
+    Cursor, LoaderWorker, MemberTable, Peer, PoolInfo, Rank, Ring, Serving, ShardProgress, Snapshot, Spool,
+    TableInfo, TypeInfo, WorkerProgress,
 };
 pub use tap::{Batch, Record, Tap};

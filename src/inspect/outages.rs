@@ -42,14 +42,36 @@ pub(super) fn find(before: &Snapshot, now: &Snapshot) -> Vec<Finding> {
         }
     }
     if let Some(saver) = with_role("saver").filter(|saver| stays(saver, PeerState::Stopped)) {
-        let cause = format!("{saver} is stopped in a checkpoint of {name:?}, so no worker can push");
+        let harm = if now.version < 2 {
+            "no worker can push"
+        } else {
+            "the shards keep a copy of every row that changes"
+        };
+        let cause = format!("{saver} is stopped in a checkpoint of {name:?}, so {harm}");
         found("saver-stopped", cause, resume(saver));
     }
     for worker in &served.workers {
         let peer = now.peer(worker.slot).filter(|peer| peer.state != PeerState::Dead);
+        if let Some(peer) = peer.filter(|peer| worker.is_pushing && stays(peer, PeerState::Stopped)) {
+            let cause = format!(
+                "{peer} is stopped in the middle of a push, so no checkpoint of {name:?} can be taken"
+            );
+            found("worker-stopped", cause, resume(peer));
+        }
         if let (Some(peer), Some(reason)) = (peer, &worker.cut_off_reason) {
             let remedy = format!("correct what pid {} sends, and make it connect a new worker", peer.pid);
             found("worker-cut-off", format!("{peer} is cut off from {name:?} by {reason}"), remedy);
+        }
+    }
+    for table in now.table.iter().flat_map(|table| &table.members).filter(|table| !table.evicts) {
+        if let Some(keys) = table.keys.filter(|keys| *keys >= table.rows) {
+            let title = if table.name.is_empty() {
+                format!("{name:?}")
+            } else {
+                format!("{:?} in {name:?}", table.name)
+            };
+            let remedy = "make the table again with a larger capacity, or with eviction".into();
+            found("table-full", format!("{title} holds {keys} keys, and has no room for new ones"), remedy);
         }
     }
     findings

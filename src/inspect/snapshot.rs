@@ -272,16 +272,36 @@ pub struct Cursor {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TableInfo {
-    /// The number of rows.
+    /// The number of rows, of the first table if there are several.
     pub rows: usize,
-    /// The number of columns.
+    /// The number of columns, likewise.
     pub columns: usize,
+    /// Each table of a collection, or the one that has keys or half rows.
+    pub members: Vec<MemberTable>,
     /// `rows`, `columns` or `shared`.
     pub split: String,
     /// The columns that each shard writes.
     pub shard_columns: Vec<Range<usize>>,
     /// Only a table that is split by rows has this.
     pub served: Option<Serving>,
+}
+
+/// One table of a segment.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct MemberTable {
+    /// It is empty outside a collection.
+    pub name: String,
+    /// Its rows, or its capacity.
+    pub rows: usize,
+    /// The values in a row.
+    pub columns: usize,
+    /// `f32`, `bf16` or `f16`.
+    pub precision: String,
+    /// How many keys it holds, if it is keyed.
+    pub keys: Option<usize>,
+    /// Whether it makes room for new keys.
+    pub evicts: bool,
 }
 
 /// How far a served table's shards and workers have got.
@@ -318,6 +338,8 @@ pub struct ShardProgress {
 pub struct WorkerProgress {
     /// Its place in the peer table.
     pub slot: usize,
+    /// Whether it is in the middle of a push.
+    pub is_pushing: bool,
     /// The bytes that it has pushed, and the shards have yet to apply.
     pub lag_bytes: u64,
     /// Its count of steps.

@@ -1,9 +1,10 @@
 //! Reads a table's shape, and how far a served one's shards and workers have got.
 
 use super::site::Site;
-use super::{Inspector, Serving, ShardProgress, Snapshot, TableInfo, WorkerProgress};
+use super::{Inspector, MemberTable, Serving, ShardProgress, Snapshot, TableInfo, WorkerProgress};
 use crate::protocol::redo_log::layout as redo_log;
-use crate::shard::layout::{Served, Shape, ShardState, control, refusal};
+use crate::shard::TableSpec;
+use crate::shard::layout::{Served, Shape, ShardState, TableLayout, control, count_keys, refusal};
 use crate::{PeerState, Result};
 
 /// `taken` has the slots that have ever had a peer. The other lanes are holes.
@@ -15,14 +16,36 @@ pub(super) fn read(
 ) -> Result<TableInfo> {
     let parts = shape.extents();
     Ok(TableInfo {
-        rows: shape.rows,
-        columns: shape.columns,
+        rows: shape.first().rows,
+        columns: shape.first().columns,
+        members: members(file, shape)?,
         split: format!("{:?}", shape.split).to_lowercase(),
         shard_columns: (0..shape.shards)
             .map(|shard| parts[shape.split.part_of(shard)].columns.clone())
             .collect(),
         served: shape.served().map(|layout| serving(file, shape, &layout, taken, segment)).transpose()?,
     })
+}
+
+fn members(file: &Inspector, shape: &Shape) -> Result<Vec<MemberTable>> {
+    let Some(layout) = shape.served() else { return Ok(Vec::new()) };
+    let member = |(spec, table): (&TableSpec, &TableLayout)| {
+        let is_taken = |row: u32| {
+            let end = table.rows.values.0 + 4 * (row as usize + 1) * table.rows.shape.columns;
+            file.read::<u64>(end - 8).map(|stamp| stamp != 0)
+        };
+        let keys =
+            (0..shape.shards).map(|shard| count_keys(table.keys_per_shard, shard, shape.shards, is_taken));
+        Ok(MemberTable {
+            name: spec.name.clone(),
+            rows: spec.rows,
+            columns: spec.columns,
+            precision: spec.precision.name().into(),
+            keys: spec.is_keyed.then(|| keys.sum()).transpose()?,
+            evicts: spec.evicts,
+        })
+    };
+    shape.described().iter().zip(layout.tables.iter()).map(member).collect()
 }
 
 fn serving(
@@ -38,8 +61,15 @@ fn serving(
     let mut workers = Vec::new();
     for &slot in taken.iter().filter(|slot| layout.worker_slots().contains(slot)) {
         let steps = file.read(layout.control(slot) + control::CLOCK)?;
-        let mut worker =
-            WorkerProgress { slot, lag_bytes: 0, steps, steps_behind: None, cut_off_reason: None };
+        let is_pushing = is_live(slot) && file.read::<u64>(layout.control(slot) + control::PUSHING)? != 0;
+        let mut worker = WorkerProgress {
+            slot,
+            is_pushing,
+            lag_bytes: 0,
+            steps,
+            steps_behind: None,
+            cut_off_reason: None,
+        };
         for (index, shard) in shards.iter_mut().enumerate() {
             let (data, capacity) = (layout.lane(slot, index), layout.lane_capacity);
             // A lane that is cut off may be damaged, or in the middle of a reset. So this asks before and after.
@@ -66,8 +96,7 @@ fn serving(
 }
 
 fn progress(file: &Inspector, layout: &Served, shard: usize) -> Result<ShardProgress> {
-    let [_, (logs, _), ..] = layout.arrays;
-    let log = logs + shard * layout.store.log_bytes();
+    let log = layout.logs.0 + shard * layout.log.log_bytes();
     let commit = file.read::<u64>(log + redo_log::COMMIT)? >> 1;
     let ShardState { updates, step, learning_rate, .. } = file.read(log + redo_log::metadata(commit))?;
     Ok(ShardProgress { updates, optimizer_step: step, learning_rate, lag_bytes: 0 })

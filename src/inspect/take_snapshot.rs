@@ -82,7 +82,7 @@ impl Inspector {
             Kind::Loader => snapshot.loader_workers = self.loader_workers()?,
             Kind::Spool => snapshot.spool = Some(self.spool(&taken)?),
             Kind::Table => {
-                let shape = Shape::of(header).ok_or_else(misfit)?;
+                let shape = Shape::of(header, |offset| self.read(offset).ok()).ok_or_else(misfit)?;
                 snapshot.table = Some(tables::read(self, &shape, &taken, &snapshot)?);
             }
         }

@@ -139,7 +139,7 @@ impl Kernels {
     /// Runs plain loops with the instruction set enabled, for the compiler to vectorize. `body` and all that
     /// it calls must be inlined.
     #[inline(always)]
-    pub(super) fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+    pub(crate) fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Token::Baseline(simd) => simd.vectorize(body),

@@ -15,6 +15,8 @@ mod matrix;
 pub(crate) mod optimizer;
 mod pairs;
 mod pooled;
+#[cfg(feature = "shard")]
+pub(crate) mod precision;
 pub(crate) mod reduce;
 mod slices;
 #[cfg(all(test, not(loom)))]

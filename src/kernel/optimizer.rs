@@ -215,13 +215,21 @@ impl Kernels {
     /// The greatest `|x[i]|`, or NaN if any is.
     #[cfg(feature = "shard")]
     pub(crate) fn max_abs(self, x: &[f32]) -> f32 {
+        self.max_abs_of(std::iter::once(x))
+    }
+
+    /// As [`max_abs`](Self::max_abs), over several slices.
+    #[cfg(feature = "shard")]
+    pub(crate) fn max_abs_of<'a>(self, slices: impl Iterator<Item = &'a [f32]>) -> f32 {
         // Without their signs, floats are ordered as their bits are, and NaN comes last.
         f32::from_bits(self.vectorize(
             #[inline(always)]
             || {
                 let mut most = 0;
-                for x in x {
-                    most = most.max(x.abs().to_bits().cast_signed());
+                for slice in slices {
+                    for x in slice {
+                        most = most.max(x.abs().to_bits().cast_signed());
+                    }
                 }
                 most.cast_unsigned()
             },

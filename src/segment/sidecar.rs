@@ -1,5 +1,5 @@
-//! The folder `.ID` beside a segment, for what cannot be in its file: wake-up FIFOs, and the link to spilled
-//! items and messages. It goes with the segment.
+//! The folder `.ID` beside a segment, for what cannot be in its file: wake-up FIFOs, a checkpoint's undo logs, and the
+//! link to spilled items and messages. It goes with the segment.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use super::{Place, Segment};
 
 const SPILL_LINK: &str = "spill";
+const UNDO_PREFIX: &str = "undo-";
 
 pub(super) fn folder(place: &Place, id: u64) -> PathBuf {
     place.folder().join(format!(".{id:016x}"))
@@ -31,8 +32,11 @@ pub(crate) fn remove(sidecar: &Path) {
         let _ = fs::remove_file(sidecar.join(SPILL_LINK));
     }
     let entries = sidecar.read_dir().into_iter().flatten().flatten();
-    let fifos = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_fifo()));
-    fifos.for_each(|fifo| drop(fs::remove_file(fifo.path())));
+    let is_ours = |entry: &fs::DirEntry| {
+        entry.file_type().is_ok_and(|kind| kind.is_fifo())
+            || entry.file_name().as_encoded_bytes().starts_with(UNDO_PREFIX.as_bytes())
+    };
+    entries.filter(is_ours).for_each(|entry| drop(fs::remove_file(entry.path())));
     let _ = fs::remove_dir(sidecar);
 }
 
@@ -54,6 +58,26 @@ impl Segment {
     pub(super) fn make_sidecar(&self) -> io::Result<PathBuf> {
         let (sidecar, mode) = (folder(&self.place, self.header.id), self.sidecar_mode()?);
         set_mode(&sidecar, fs::create_dir(&sidecar), 0o2000 | mode | (mode & 0o440) >> 2).map(|()| sidecar)
+    }
+
+    #[cfg(feature = "shard")]
+    pub fn undo_log(&self, shard: usize) -> PathBuf {
+        folder(&self.place, self.header.id).join(format!("{UNDO_PREFIX}{shard}"))
+    }
+
+    /// Makes an empty undo log, in place of any earlier one.
+    #[cfg(feature = "shard")]
+    pub fn create_undo_log(&self, shard: usize) -> io::Result<fs::File> {
+        let path = self.make_sidecar().map(|_| self.undo_log(shard))?;
+        let _ = fs::remove_file(&path);
+        let file = fs::File::create_new(&path)?;
+        set_mode(&path, Ok(()), self.sidecar_mode()?).map(|()| file)
+    }
+
+    /// A table has nothing else in its sidecar folder, so that goes too.
+    #[cfg(feature = "shard")]
+    pub fn remove_undo_logs(&self) {
+        remove(&folder(&self.place, self.header.id));
     }
 
     /// The folder for spilled items. The first peer that needs it puts it in its own `$TMPDIR`.

@@ -2,14 +2,15 @@
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 
-use zerocopy::transmute;
+use zerocopy::{IntoBytes, transmute};
 
 use super::layout::{Shape, ShardState, Storage};
 use super::source::Source;
-use super::{Init, Split, Table};
+use super::spec::Descriptor;
+use super::{Init, Precision, Split, Table, TableSpec};
 use crate::channel::is_worth_keeping;
-use crate::files::batches;
 use crate::kernel::Optimizer;
 use crate::segment::{Initialise, Kind, Place, Segment, Spec};
 use crate::{Error, Result};
@@ -39,6 +40,7 @@ pub struct TableBuilder {
     learning_rate: Option<f64>,
     init: Init,
     seed: u64,
+    precision: Option<Precision>,
     tensor: Option<String>,
     is_persistent: bool,
     group_access: bool,
@@ -58,6 +60,7 @@ impl Table {
             learning_rate: None,
             init: Init::Zeros,
             seed: 1,
+            precision: None,
             tensor: None,
             is_persistent: false,
             group_access: false,
@@ -89,7 +92,7 @@ impl TableBuilder {
     }
 
     /// How many workers it can have at once, up to 1,024. The default is the existing table's, or 128. Each that has
-    /// come takes 1 MiB, or 64 KiB a shard if that is more.
+    /// come takes 1 MiB, or up to 8 in a collection, or 64 KiB a shard if that is more.
     pub fn max_workers(self, count: usize) -> Self {
         Self { workers: Some(count), ..self }
     }
@@ -114,6 +117,11 @@ impl TableBuilder {
         Self { seed, ..self }
     }
 
+    /// How [`create`](Self::create) and [`load`](Self::load) store the values. The default is the checkpoint's, or `f32`.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision: Some(precision), ..self }
+    }
+
     /// Which tensor to [`load`](Self::load) from a safetensors file that has several.
     pub fn tensor(self, name: impl Into<String>) -> Self {
         Self { tensor: Some(name.into()), ..self }
@@ -133,27 +141,25 @@ impl TableBuilder {
     /// Creates a table, or opens one that agrees with this shape and with the options that were given. An existing
     /// table keeps its values and its learning rate.
     pub fn create(&self, rows: usize, columns: usize) -> Result<Table> {
-        self.init.check()?;
-        let asked = self.shape(rows, columns, DEFAULT_OPTIMIZER)?;
-        let (table, _) = self.make(asked, 0, |table| {
-            let (mut fill, mut batch) = (self.init.filler(self.seed), Vec::new());
-            batches(rows, columns).filter(|_| self.init != Init::Zeros).try_for_each(|rows| {
-                batch.resize(rows.len() * columns, 0.0);
-                fill(&mut batch);
-                table.write_rows(rows.start as u32, &batch)
-            })
-        })?;
-        self.check(
-            &table,
-            Shape { rows, columns, split: self.split, storage: Storage::of(self.split), ..table.shape },
-        )
-        .map(|()| table)
+        let spec = TableSpec::new(rows, columns).init(self.init).seed(self.seed);
+        self.create_from(&[spec.precision(self.precision.unwrap_or_default())])
     }
 
-    /// Opens a table that exists, and agrees with the options that were given.
+    /// As [`create`](Self::create), for a keyed table or a collection. Each table has its own first values and precision.
+    pub fn create_from(&self, tables: &[TableSpec]) -> Result<Table> {
+        let asked = self.shape(tables.to_vec(), DEFAULT_OPTIMIZER)?;
+        let fill = |table: &Table| {
+            (0..).zip(tables).try_for_each(|(index, spec)| table.fill_with(index, spec.init, spec.seed))
+        };
+        let (table, _) = self.make(&asked, None, fill)?;
+        let (tables, split, storage) = (asked.tables, asked.split, asked.storage);
+        self.check(&table, Shape { tables, split, storage, ..table.shape }).map(|()| table)
+    }
+
+    /// Opens a table or a collection that exists, and agrees with the options that were given.
     pub fn open(&self) -> Result<Table> {
         let table = Table::new(self.segment(None, None)?)?;
-        self.check(&table, table.shape).map(|()| table)
+        self.check(&table, table.shape.clone()).map(|()| table)
     }
 
     /// Creates a table from a checkpoint, another safetensors file or a `.npy` file, with any number of shards. The
@@ -163,11 +169,19 @@ impl TableBuilder {
     /// of the same kind.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Table> {
         let source = Source::open(path.as_ref(), self.tensor.as_deref())?;
-        let ([rows, columns], saved) = (source.dimensions, source.optimizer);
-        let asked = self.shape(rows, columns, saved.map_or(DEFAULT_OPTIMIZER, |saved| saved.0))?;
-        let kind = |one: Optimizer| (one.rule, one.state_columns(columns));
-        let step = saved.filter(|saved| kind(saved.0) == kind(asked.optimizer)).map(|saved| saved.1);
-        match self.make(asked, step.unwrap_or(0), |table| source.fill(table, step.is_some()))? {
+        let stored = source.tables.iter().map(|stored| &stored.spec);
+        let tables = stored.map(|spec| spec.clone().precision(self.precision.unwrap_or(spec.precision)));
+        let saved = source.manifest.as_ref();
+        let asked = self.shape(tables.collect(), saved.map_or(DEFAULT_OPTIMIZER, |saved| saved.optimizer))?;
+        let kind = |one: Optimizer| (one.rule, one.state_columns(1));
+        let with_state = saved.is_some_and(|saved| kind(saved.optimizer) == kind(asked.optimizer));
+        let steps = Vec::from_iter(
+            saved.iter().flat_map(|saved| &saved.tables).map(|table| table.1 * u64::from(with_state)),
+        );
+        let fill = |table: &Table| {
+            (0..source.tables.len()).try_for_each(|index| table.fill_from(&source, index, with_state))
+        };
+        match self.make(&asked, saved.map(|saved| (&steps[..], saved.updates)), fill)? {
             (table, true) => Ok(table),
             (table, false) => Err(table.segment.place().mismatch("exists already, so nothing was loaded")),
         }
@@ -191,13 +205,12 @@ impl TableBuilder {
         Segment::in_file(&place, file, Kind::Table, spec, initialise)
     }
 
-    fn shape(&self, rows: usize, columns: usize, optimizer: Optimizer) -> Result<Shape> {
+    fn shape(&self, tables: Vec<TableSpec>, optimizer: Optimizer) -> Result<Shape> {
         let (shards, workers) = (self.shards.unwrap_or(1), self.workers.unwrap_or(DEFAULT_WORKERS));
         let optimizer = self.optimizer.unwrap_or(optimizer);
         let optimizer = optimizer.learning_rate(self.learning_rate.unwrap_or(optimizer.learning_rate));
         let shape = Shape {
-            rows,
-            columns,
+            tables: tables.into(),
             split: self.split,
             storage: Storage::of(self.split),
             shards,
@@ -209,11 +222,15 @@ impl TableBuilder {
 
     /// Fails unless the table is as `asked` and the options say.
     fn check(&self, table: &Table, asked: Shape) -> Result<()> {
-        let (found, place) = (table.shape, table.segment.place());
+        let comparable = |shape: &Shape| Shape {
+            tables: shape.tables.iter().map(TableSpec::without_init).collect(),
+            ..*shape
+        };
+        let (found, place) = (comparable(&table.shape), table.segment.place());
         let (shards, workers) = (self.shards.unwrap_or(found.shards), self.workers.unwrap_or(found.workers));
         let optimizer =
             self.optimizer.map_or(found.optimizer, |one| one.learning_rate(found.optimizer.learning_rate));
-        match (Shape { shards, workers, optimizer, ..asked }) {
+        match (Shape { shards, workers, optimizer, ..comparable(&asked) }) {
             asked if asked != found => {
                 Err(place.mismatch(format_args!("has {found}, and was opened with {asked}")))
             }
@@ -224,12 +241,12 @@ impl TableBuilder {
         }
     }
 
-    /// Returns the table, and whether this call made it.
+    /// Returns the table, and whether this call made it. `saved` has each table's count of steps, and the count of updates.
     fn make(
         &self,
-        shape: Shape,
-        step: u64,
-        fill: impl Fn(&mut Table) -> Result<()>,
+        shape: &Shape,
+        saved: Option<(&[u64], u64)>,
+        fill: impl Fn(&Table) -> Result<()>,
     ) -> Result<(Table, bool)> {
         let spec = Spec {
             version: Spec::NEWEST,
@@ -243,14 +260,22 @@ impl TableBuilder {
         let made = Cell::new(None);
         let initialise = |unnamed: Segment| {
             made.set(Some(unnamed.header().id));
-            let mut table = Table::new(unnamed)?;
-            let state =
-                ShardState { step, learning_rate: shape.optimizer.learning_rate, ..ShardState::default() };
-            if let Some(shared) = &mut table.shared {
-                (0..shape.shards)
-                    .for_each(|shard| shared.store.initialise_metadata(shard, transmute!(state)));
+            if let Some(layout) = shape.served() {
+                let descriptors = Vec::from_iter(shape.described().iter().map(Descriptor::of));
+                unnamed.region().store(layout.descriptors(), descriptors.as_bytes());
             }
-            fill(&mut table)
+            let (table, (steps, updates)) = (Table::new(unnamed)?, saved.unwrap_or((&[0], 0)));
+            let learning_rate = shape.optimizer.learning_rate;
+            let state = ShardState { step: steps[0], learning_rate, updates, ..ShardState::default() };
+            for (shared, shard) in
+                table.shared.iter().flat_map(|shared| (0..shape.shards).map(move |shard| (shared, shard)))
+            {
+                shared.store().initialise_metadata(shard, transmute!(state));
+                for (member, step) in shared.members.iter().zip(steps).skip(1) {
+                    shared.parked_step(shard, member.store.shape().index).store(*step, Relaxed);
+                }
+            }
+            fill(&table)
         };
         let segment = self.segment(Some(&spec), Some(&initialise))?;
         let is_new = made.get() == Some(segment.header().id);

@@ -1,65 +1,57 @@
-//! Saves a table as safetensors, at a moment when every push is applied whole or not begun.
+//! Saves a segment's tables as safetensors.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, Write};
+use std::cmp::Reverse;
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
-
-use std::time::Duration;
 
 use safetensors::Dtype;
 use zerocopy::IntoBytes;
 
 use super::Table;
-use super::connection::wait;
+use super::cut::Cut;
+use super::manifest::{Manifest, Part};
+use super::member::Member;
 use super::shared::SharedState;
-
-use crate::files::{Destination, batches, tensors};
-use crate::kernel::Optimizer;
-use crate::segment::{Awaited, Peer, Role};
-use crate::wait::{Deadline, Poll, Wait, retry};
-
+use super::undo::{Half, UndoReader};
+use crate::files::tensors::{self, Checksummed};
+use crate::files::{Destination, batches};
+use crate::protocol::redo_log::layout::{owner, rank};
 use crate::{Error, Result};
 
-pub(super) const VERSION: &str = "1";
-pub(super) const VERSION_KEY: &str = "ringshard.checkpoint";
-pub(super) const VALUES: &str = "weight";
-pub(super) const STATE: &str = "optimizer.state";
-const SETTINGS: [&str; 6] = ["learning_rate", "momentum", "weight_decay", "beta1", "beta2", "epsilon"];
-/// For a push in progress to end, and for the shards to catch up. Workers wait meanwhile.
-const TIMEOUT: Duration = Duration::from_secs(30);
-
-fn describe(optimizer: Optimizer, step: u64) -> Vec<(&'static str, String)> {
-    let values = optimizer.to_words().map(|word| format!("{:?}", f64::from_bits(word)));
-    let own = [
-        (VERSION_KEY, VERSION.to_string()),
-        ("optimizer", optimizer.name().into()),
-        ("step", step.to_string()),
-    ];
-    SETTINGS.into_iter().zip(values.into_iter().skip(1)).chain(own).collect()
+/// What a checkpoint has besides its rows.
+struct Contents {
+    manifest: Manifest,
+    /// For each table, how many keys each shard holds. Without keys it is empty.
+    keys: Vec<Vec<usize>>,
 }
 
-/// The optimizer and the step that [`describe`] wrote.
-pub(super) fn parse(metadata: &HashMap<String, String>) -> Option<(Optimizer, u64)> {
-    let kinds =
-        [Optimizer::sgd, Optimizer::adagrad, Optimizer::row_adagrad, Optimizer::adam].map(|make| make(0.0));
-    let mut words = kinds
-        .into_iter()
-        .find(|kind| metadata.get("optimizer").is_some_and(|name| name == kind.name()))?
-        .to_words();
-    for (word, key) in words[1..].iter_mut().zip(SETTINGS) {
-        *word = metadata.get(key)?.parse::<f64>().ok()?.to_bits();
-    }
-    Some((Optimizer::from_words(words)?, metadata.get("step")?.parse().ok()?))
+struct Tensor {
+    table: usize,
+    part: Part,
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
 }
 
-/// The saver's slot. While this lives the gate is closed, and no worker begins a push.
-struct Saver<'a>(&'a SharedState, Peer);
-
-impl Drop for Saver<'_> {
-    fn drop(&mut self) {
-        self.1.close();
-        self.0.event.wake_all();
+impl Contents {
+    /// The widest types come first, so that each tensor is aligned.
+    fn tensors(&self, has_state: bool) -> Vec<Tensor> {
+        let mut tensors = Vec::new();
+        for (table, ((spec, _), keys)) in self.manifest.tables.iter().zip(&self.keys).enumerate() {
+            let rows = if spec.is_keyed { keys.iter().sum() } else { spec.rows };
+            for part in Part::ALL.into_iter().filter(|part| has_state || *part != Part::State) {
+                let form = part.form(spec, rows, self.manifest.optimizer);
+                tensors.extend(form.map(|(dtype, shape)| Tensor {
+                    table,
+                    part,
+                    name: part.name(&spec.name),
+                    dtype,
+                    shape,
+                }));
+            }
+        }
+        tensors.sort_by_key(|tensor| Reverse(tensor.dtype.bitsize()));
+        tensors
     }
 }
 
@@ -67,14 +59,34 @@ impl Table {
     /// Writes a checkpoint: a safetensors file with the tensor `weight`, and the optimizer with its state. It replaces
     /// an earlier file in one step, once it is on disk.
     ///
-    /// Workers may go on pushing. Every push that has returned is in it, and none is in it in part. New pushes wait
-    /// while the table is copied, and pulls do not. It fails if a stopped peer holds it up for 30 s.
+    /// Workers may go on pushing. Every push that has returned is in it, and none is in it in part. New pushes wait only for those in progress to be
+    /// applied. It fails if a stopped peer holds it up for 30 s, and names that peer.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let destination = Self::destination(path)?;
-        let saver = self.shared.as_ref().map(Self::close_gate).transpose()?;
+        let (cut, contents) = match &self.shared {
+            Some(shared) => {
+                Cut::take(shared, || self.contents(Some(shared))).map(|(cut, found)| (Some(cut), found))?
+            }
+            None => (None, self.contents(None)),
+        };
         destination.write(|file| {
-            let _saver = saver;
-            self.encode(file)
+            let mut out = BufWriter::with_capacity(256 << 10, Checksummed::new(file));
+            let tensors = contents.tensors(cut.is_some());
+            let listed = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.dtype, &tensor.shape[..]));
+            tensors::write_header(
+                &mut out,
+                &contents.manifest.notes(),
+                &Vec::from_iter(listed.chain([tensors::CHECKSUM])),
+            )?;
+            match cut.zip(self.shared.as_ref()) {
+                Some((mut cut, shared)) => tensors.iter().enumerate().try_for_each(|(index, tensor)| {
+                    let is_last = tensors[index + 1..].iter().all(|later| later.table != tensor.table);
+                    let (member, keys) = (&shared.members[tensor.table], &contents.keys[tensor.table]);
+                    copy(&mut cut.undo, member, keys, tensor.part, is_last, &mut out)
+                })?,
+                None => self.copy_in_place(&mut out)?,
+            }
+            out.into_inner()?.finish()
         })
     }
 
@@ -89,66 +101,59 @@ impl Table {
         Destination::new(path)
     }
 
-    fn close_gate(shared: &SharedState) -> Result<Saver<'_>> {
-        let join = || shared.join(Role::Saver, shared.layout.saver_slot());
-        let join_if_free = || match join() {
-            Err(Error::Busy { .. }) => Ok(None),
-            joined => joined.map(Some),
+    fn contents(&self, shared: Option<&SharedState>) -> Contents {
+        let Some(shared) = shared else {
+            let tables = vec![(self.shape.first().clone(), 0)];
+            return Contents {
+                manifest: Manifest { optimizer: self.optimizer(), tables, updates: 0 },
+                keys: vec![Vec::new()],
+            };
         };
-        // The last try gives the error that names the other saver.
-        let saver = Saver(shared, retry(Deadline::After(TIMEOUT), join_if_free)?.map_or_else(join, Ok)?);
-        let gate = shared.gate.close();
-        let mut waiter = shared
-            .segment
-            .waiter(shared.event.clone(), Wait::Adaptive)
-            .reporting(saver.1.report(Awaited::Shards));
-        let (deadline, workers) = (Deadline::After(TIMEOUT), Vec::from_iter(shared.workers_seen()));
-        waiter.admit(deadline)?;
-        wait(shared, &mut waiter, deadline, "a push to end", |_| Ok(gate.worker_inside()))?;
-        for shard in 0..shared.shards() {
-            wait(shared, &mut waiter, deadline, "the last pushes to be applied", |poll| {
-                let has_backlog = workers.iter().any(|slot| shared.has_backlog(*slot, shard));
-                if has_backlog
-                    && poll == Poll::Probe
-                    && !shared.is_present(shard)
-                    && !shared.is_present(shared.layout.supervisor_slot())
-                {
-                    let (place, remedy) = (shared.segment.place(), "start its shards first");
-                    return Err(Error::Invalid(format!(
-                        "{place} has pushes waiting, and shard {shard} is not running\n  {remedy}"
-                    )));
-                }
-                Ok(has_backlog.then_some(shard))
-            })?;
+        let tables = shared.members.iter().map(|member| (member.spec.clone(), shared.step(member))).collect();
+        let updates = (0..self.shards()).map(|shard| shared.shard_state(shard).updates).max().unwrap_or(0);
+        let keys = |member: &Member| {
+            (0..self.shards()).filter(|_| member.spec.is_keyed).map(|shard| member.keys_in(shard)).collect()
+        };
+        Contents {
+            manifest: Manifest { optimizer: self.optimizer(), tables, updates },
+            keys: shared.members.iter().map(keys).collect(),
         }
-        Ok(saver)
     }
 
-    fn encode(&self, mut file: &File) -> io::Result<()> {
-        let (rows, columns) = (self.rows(), self.columns());
-        let state_columns = self.shared.as_ref().map_or(0, |shared| shared.layout.store.state_columns);
-        // A worker that died in the middle of a push may have left the shards one step apart.
-        let step = self
-            .shared
-            .iter()
-            .flat_map(|shared| (0..shared.shards()).map(|shard| shared.shard_state(shard).step))
-            .max();
-        let shapes = [(VALUES, [rows, columns]), (STATE, [rows, state_columns])];
-        let present = shapes.iter().filter(|(_, shape)| shape[1] > 0);
-        let present = Vec::from_iter(present.map(|(name, shape)| (*name, Dtype::F32, &shape[..])));
-        tensors::write_header(file, &describe(self.optimizer(), step.unwrap_or(0)), &present)?;
-
+    /// For a table that is not served.
+    fn copy_in_place(&self, out: &mut impl Write) -> io::Result<()> {
         let mut batch = Vec::new();
-        for rows in batches(rows, columns) {
-            batch.resize(rows.len() * columns, 0.0);
+        batches(self.rows(), self.columns()).try_for_each(|rows| {
+            batch.resize(rows.len() * self.columns(), 0.0);
             self.pull(&Vec::from_iter(rows.map(|row| row as u32)), &mut batch).map_err(io::Error::other)?;
-            file.write_all(batch.as_bytes())?;
-        }
-        let Some(shared) = &self.shared else { return Ok(()) };
-        batches(rows * state_columns, 1).try_for_each(|floats| {
-            batch.resize(floats.len(), 0.0);
-            shared.store.states().load(floats.start, &mut batch);
-            file.write_all(batch.as_bytes())
+            out.write_all(batch.as_bytes())
         })
     }
+}
+
+/// Writes one tensor as it was at the cut. `keys` says which rows were taken then.
+fn copy(
+    undo: &mut UndoReader<'_>,
+    member: &Member,
+    keys: &[usize],
+    part: Part,
+    is_last: bool,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let (spec, shards, label) = (&member.spec, member.shards(), 4 * member.spec.value_words());
+    let (half, bytes) = match part {
+        Part::Keys => (Half::Values, label..label + 8),
+        Part::Stamps => (Half::Values, label + 8..label + 16),
+        Part::Weight => (Half::Values, 0..spec.columns * spec.precision.bytes()),
+        Part::State => (Half::State, 0..4 * member.store.shape().state_columns),
+    };
+    let is_taken = |row: usize| {
+        keys.get(owner(row as u32, shards)).is_none_or(|count| rank(row as u32, shards) < *count)
+    };
+    undo.pass(&member.store, half, is_last, |rows, words| {
+        let each = words.as_bytes().chunks_exact(4 * words.len() / rows.len());
+        rows.zip(each)
+            .filter(|(row, _)| is_taken(*row))
+            .try_for_each(|(_, row)| out.write_all(&row[bytes.clone()]))
+    })
 }

@@ -23,6 +23,10 @@ pub(super) struct Connection {
     writers: Vec<Writer<LaneFlow>>,
     /// Where the last frame on each lane ends.
     ends: Vec<u64>,
+    /// Each lane's report of a full table, as last seen.
+    overflows: Vec<u64>,
+    /// How many pushes it has begun.
+    pushes: u64,
     types: Types,
     pub waiter: Waiter,
     pub deadline: Deadline,
@@ -53,12 +57,16 @@ pub(super) fn wait(
         Ok(None)
     })?;
     let (None, Deadline::After(timeout)) = (is_free, deadline) else { return Ok(()) };
+    Err(timed_out(shared, timeout, awaited, slot))
+}
+
+pub(super) fn timed_out(shared: &SharedState, timeout: Duration, awaited: &str, slot: usize) -> Error {
     let peer = shared.is_present(slot).then(|| shared.segment.describe(slot));
     let peer = peer.map(|peer| if slot < shared.shards() { shared.name_shard(slot, peer) } else { peer });
     let cause = peer
         .as_ref()
         .map_or(format!("shard {slot} is not running"), |peer| format!("{peer} is {}", peer.state));
-    Err(Error::waited(timeout, awaited, shared.segment.place(), &cause, peer))
+    Error::waited(timeout, awaited, shared.segment.place(), &cause, peer)
 }
 
 /// Fails if the lane from `slot` to `shard` is cut off, or, unless the poll is quick, if the shard is gone for good.
@@ -123,6 +131,8 @@ impl Connection {
                     return Ok(Some((
                         Self {
                             ends: vec![0; writers.len()],
+                            overflows: vec![0; writers.len()],
+                            pushes: 0,
                             peer,
                             shared,
                             writers,
@@ -149,15 +159,16 @@ impl Connection {
     /// Runs `push`, which sends frames that no checkpoint may come between.
     pub fn pushing(&mut self, push: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.waiter.admit(self.deadline)?;
-        let (slot, saver) = (self.slot(), self.shared.layout.saver_slot());
+        let slot = self.slot();
         for (shard, (writer, end)) in self.writers.iter().zip(&mut self.ends).enumerate() {
             check_lane(&self.shared, slot, shard, Poll::Quick)?;
             check_visible(&self.shared, slot, shard, writer, end, Poll::Quick)?;
         }
-        while !self.shared.gate.enter(slot) {
+        self.check_overflows("\n  nothing of this push was sent")?;
+        self.pushes += 1;
+        while !self.shared.gate.enter(slot, self.pushes) {
             self.leave_gate();
-            let is_saving = |_| Ok(self.shared.gate.is_closed().then_some(saver));
-            wait(&self.shared, &mut self.waiter, self.deadline, "a checkpoint", is_saving)?;
+            self.await_gate()?;
         }
         /// Leaves the gate, even if a message's own code panics.
         struct Inside<'a>(&'a mut Connection);
@@ -169,9 +180,45 @@ impl Connection {
         push(Inside(self).0)
     }
 
+    #[cold]
+    fn await_gate(&mut self) -> Result<()> {
+        let Self { shared, waiter, deadline, .. } = self;
+        let Some(closed) = shared.gate.closed() else { return Ok(()) };
+        let is_closed = |_| Ok((shared.gate.closed() == Some(closed)).then_some(shared.layout.saver_slot()));
+        let limit = closed.pause().map_or(*deadline, |pause| Deadline::After(pause.min(deadline.timeout())));
+        match wait(shared, waiter, limit, "a checkpoint", is_closed) {
+            Err(Error::TimedOut { .. }) if closed.pause().is_some() => {
+                shared.gate.break_open(closed);
+                shared.event.wake_all();
+                Ok(())
+            }
+            waited => waited,
+        }
+    }
+
+    /// Fails once after a keyed table has had no room for this worker's keys.
+    fn check_overflows(&mut self, note: &str) -> Result<()> {
+        let mut full = None;
+        for (shard, seen) in self.overflows.iter_mut().enumerate() {
+            let word = self.shared.overflow(self.peer.slot(), shard).load(Relaxed);
+            if std::mem::replace(seen, word) != word {
+                full = self.shared.members.get(word as u16 as usize);
+            }
+        }
+        full.map_or(Ok(()), |member| {
+            Err(Error::no_space(format!(
+                "{} in {} is full, at its capacity of {} keys, so the updates of new keys were dropped\n  \
+                 give it a larger capacity, or let it evict{note}",
+                member.spec.title(),
+                self.shared.segment.place(),
+                member.spec.rows,
+            )))
+        })
+    }
+
     fn leave_gate(&self) {
         self.shared.gate.leave(self.slot());
-        if self.shared.gate.is_closed() {
+        if self.shared.gate.closed().is_some() {
             self.shared.event.notify();
         }
     }
@@ -185,7 +232,7 @@ impl Connection {
         bytes: usize,
         fill: impl FnOnce(&mut FrameBuilder<'_, M, Reserved<'_, [u8], LaneFlow>>),
     ) -> Result<()> {
-        let Self { shared, writers, ends, waiter, peer, types, deadline } = self;
+        let Self { shared, writers, ends, waiter, peer, types, deadline, .. } = self;
         let (writer, frame) = (&mut writers[shard], Frame::<M>::TYPE);
         types.check(&frame)?;
         wait(shared, waiter, *deadline, "room", |poll| {
@@ -214,7 +261,7 @@ impl Connection {
                 if writer.head() >= ends[shard] { Ok(None) } else { checked.map(|()| Some(shard)) }
             })?;
         }
-        Ok(())
+        self.check_overflows("")
     }
 
     /// Waits until every live worker has ended this many steps.
@@ -236,6 +283,7 @@ fn prepare(shared: &SharedState, token: &SlotToken, clock: u64) -> Result<Vec<Wr
     shared.control(slot, control::CLOCK).store(clock, Relaxed);
     let writer = |shard| {
         shared.lane_memory(slot, shard).prefault();
+        shared.overflow(slot, shard).store(0, Relaxed);
         if shared.refusal(slot, shard).is_some() {
             shared.reset(slot, shard);
         }

@@ -54,6 +54,22 @@ impl Init {
         )))
     }
 
+    /// Its code and its numbers, as they are stored.
+    pub(super) fn to_parts(self) -> (u32, [f32; 2]) {
+        match self {
+            Self::Zeros => (0, [0.0; 2]),
+            Self::Constant(value) => (1, [value, 0.0]),
+            Self::Uniform { low, high } => (2, [low, high]),
+            Self::Normal { mean, deviation } => (3, [mean, deviation]),
+        }
+    }
+
+    pub(super) fn from_parts(code: u32, [first, second]: [f32; 2]) -> Option<Self> {
+        let (uniform, normal) =
+            (Self::Uniform { low: first, high: second }, Self::Normal { mean: first, deviation: second });
+        [Self::Zeros, Self::Constant(first), uniform, normal].get(code as usize).copied()
+    }
+
     /// A function that fills the table's next values.
     pub(super) fn filler(self, seed: u64) -> impl FnMut(&mut [f32]) {
         let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);

@@ -1,16 +1,9 @@
-//! The message that carries a worker's updates, and its handler.
+//! The message that carries a worker's updates, and reading it.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute_ref};
 
-use super::{Handler, Rows};
-use crate::kernel::{Kernels, Optimizer};
+use crate::kernel::precision::Precision;
 use crate::message::MessageType;
-use crate::{Error, Frame, Result};
-
-/// While a row is applied, the one this many places on is fetched.
-const LOOKAHEAD: usize = 8;
-/// About what one transaction stages, so that the log stays in the first-level cache.
-const TRANSACTION_BYTES: usize = 8 << 10;
 
 /// What a [push](super::Worker::push) does to each of its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,96 +17,145 @@ pub enum Update {
     Gradient = 3,
 }
 
-/// Part of a push, for one shard. It has its frame to itself.
+/// The low byte of [`Push::action`]. The first three are the [`Update`]s.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Action {
+    Assign = 1,
+    Add = 2,
+    Gradient = 3,
+    /// The words are the halves of an `f64`.
+    LearningRate = 4,
+    /// Replaces rows' optimizer state.
+    State = 5,
+    /// The words are the halves of Adam's count.
+    Step = 6,
+    /// Removes all of a table's keys.
+    Clear = 7,
+}
+
+impl From<Update> for Action {
+    fn from(update: Update) -> Self {
+        Self::ALL[update as usize - 1]
+    }
+}
+
+impl Action {
+    const ALL: [Self; 7] =
+        [Self::Assign, Self::Add, Self::Gradient, Self::LearningRate, Self::State, Self::Step, Self::Clear];
+
+    /// Whether an id's values replace earlier ones, and do not add to them.
+    pub fn replaces(self) -> bool {
+        matches!(self, Self::Assign | Self::State)
+    }
+}
+
+/// Part of a push, for one shard and one table. It has its frame to itself.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
 pub(super) struct Push {
-    /// An [`Update`], or [`Push::LEARNING_RATE`], and perhaps [`Push::NEW_STEP`].
+    /// An [`Action`], the flags below, and in the high half the table's index.
     pub action: u32,
     pub rows: u32,
-    /// The ids, which differ, and then each row's values.
+    /// The ids, which differ, and then each row's values. A key takes two words.
     pub words: [u32],
 }
 crate::message!(Push { action, rows, ..words }, type_id = MessageType::FIRST_BUILT_IN_ID + 0x200);
 
 impl Push {
-    /// The words are the halves of an `f64`.
-    pub const LEARNING_RATE: u32 = 4;
     /// Adam's count goes up first.
     pub const NEW_STEP: u32 = 0x100;
+    /// After the ids come where each one's terms end, the [`Term`]s, and each bag's values.
+    pub const POOLED: u32 = 0x200;
+
+    pub fn code(action: Action, table: usize) -> u32 {
+        action as u32 | (table as u32) << 16
+    }
+
+    pub fn action(&self) -> Option<Action> {
+        let code = self.action & 0xffff & !(Self::NEW_STEP | Self::POOLED);
+        Action::ALL.into_iter().find(|action| *action as u32 == code)
+    }
+
+    pub fn table(&self) -> usize {
+        (self.action >> 16) as usize
+    }
+
+    /// The one number of an action that has no rows.
+    pub fn number(&self) -> Option<u64> {
+        let &[low, high] = &self.words else { return None };
+        Some(u64::from(high) << 32 | u64::from(low))
+    }
+
+    /// Its rows, if they are well formed for this many columns.
+    pub fn body(&self, is_keyed: bool, columns: usize) -> Option<Body<'_>> {
+        let count = self.rows as usize;
+        let (ids, rest) = self.words.split_at_checked(count << usize::from(is_keyed))?;
+        let mut body =
+            Body { count, is_keyed, columns, ids, ends: &[], terms: &[], values: transmute_ref!(rest) };
+        if self.action & Self::POOLED == 0 {
+            return (rest.len() == count * columns).then_some(body);
+        }
+        let (ends, rest) = rest.split_at_checked(count)?;
+        let (terms, values) = rest.split_at_checked(2 * *ends.last()? as usize)?;
+        (body.ends, body.terms, body.values) =
+            (ends, <[Term]>::ref_from_bytes(terms.as_bytes()).ok()?, transmute_ref!(values));
+        let has_terms = ends[0] > 0 && ends.is_sorted_by(|end, next| end < next);
+        let last_bag = body.terms.iter().map(|term| term.bag).max()? as usize;
+        (has_terms && (last_bag + 1) * columns == values.len()).then_some(body)
+    }
 }
 
-pub(super) struct Pushes {
-    pub optimizer: Optimizer,
-    pub kernels: Kernels,
+/// One bag's part in an id's update.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+pub(super) struct Term {
+    pub bag: u32,
+    pub weight: f32,
 }
 
-impl Handler for Pushes {
-    type Message = Push;
+/// Writes the weighted sum of the terms' bags. There is at least one.
+#[inline(always)]
+pub(super) fn add_up<'a>(terms: &[Term], sum: &mut [f32], mut bag: impl FnMut(u32) -> &'a [f32]) {
+    for (place, term) in terms.iter().enumerate() {
+        Precision::F32.accumulate(place == 0, term.weight, bag(term.bag), sum);
+    }
+}
 
-    fn apply_frame(&mut self, rows: &mut Rows<'_>, frame: &Frame<Push>) -> Result<()> {
-        match frame.entries().next().transpose()? {
-            Some((push, 1)) if frame.len() == 1 => self.apply(rows, push),
-            _ => Err(Error::corrupt("a push must have its frame to itself".into())),
+/// The rows of a [`Push`].
+pub(super) struct Body<'a> {
+    pub count: usize,
+    is_keyed: bool,
+    columns: usize,
+    ids: &'a [u32],
+    /// These two are empty unless it is pooled.
+    ends: &'a [u32],
+    terms: &'a [Term],
+    values: &'a [f32],
+}
+
+impl Body<'_> {
+    #[inline(always)]
+    pub fn id(&self, index: usize) -> u64 {
+        match self.is_keyed {
+            true => u64::from(self.ids[2 * index + 1]) << 32 | u64::from(self.ids[2 * index]),
+            false => self.ids[index].into(),
         }
     }
 
-    fn apply(&mut self, rows: &mut Rows<'_>, push: &Push) -> Result<()> {
-        let staging = rows.staging()?;
-        let (shape, count, action) = (*staging.log.store().shape(), push.rows as usize, push.action);
-        let malformed = || {
-            Error::corrupt(format!(
-                "a push with action {action}, {count} rows and {} words is malformed",
-                push.words.len()
-            ))
-        };
-        if let (Push::LEARNING_RATE, &[low, high]) = (action, &push.words) {
-            staging.state.learning_rate = f64::from_bits(u64::from(high) << 32 | u64::from(low));
-            return self.optimizer.learning_rate(staging.state.learning_rate).check();
+    /// A row's values, which may be made in `sum`.
+    #[inline(always)]
+    pub fn values<'s>(&'s self, index: usize, sum: &'s mut [f32]) -> &'s [f32] {
+        let row = |row: usize| &self.values[row * self.columns..][..self.columns];
+        if self.ends.is_empty() {
+            return row(index);
         }
-        let update = [Update::Assign, Update::Add, Update::Gradient]
-            .into_iter()
-            .find(|one| *one as u32 == action & !Push::NEW_STEP);
-        let update =
-            update.filter(|_| push.words.len() == count * (1 + shape.columns)).ok_or_else(malformed)?;
-        let (ids, values): (_, &[f32]) = (&push.words[..count], transmute_ref!(&push.words[count..]));
-        if let Some(id) = ids.iter().find(|id| !staging.log.owns(**id)) {
-            return Err(staging.cannot_stage(*id));
-        }
-
-        let mut done = count.min(staging.state.done as usize);
-        if action & Push::NEW_STEP != 0 && done == 0 {
-            staging.state.step = staging.state.step.wrapping_add(1);
-        }
-        let step = self.optimizer.learning_rate(staging.state.learning_rate).at_step(staging.state.step);
-        let batch = (TRANSACTION_BYTES / 4 / shape.record_floats()).clamp(1, shape.log_rows.min(128));
-        staging
-            .log
-            .store()
-            .prefetch_first_lines(&ids[done..count.min(done + batch + LOOKAHEAD)], shape.state_columns > 0);
-        ids[done..].iter().take(LOOKAHEAD).for_each(|id| staging.log.prefetch(*id));
-        while done < count {
-            let end = count.min(done + batch);
-            let far = (end + LOOKAHEAD).min(count);
-            staging
-                .log
-                .store()
-                .prefetch_first_lines(&ids[far..count.min(far + batch)], shape.state_columns > 0);
-            for index in done..end {
-                if let Some(later) = ids.get(index + LOOKAHEAD) {
-                    staging.log.prefetch(*later);
-                }
-                let (record, values) =
-                    (staging.stage(ids[index])?, &values[index * shape.columns..][..shape.columns]);
-                staging.log.edit(record, |row, state| match update {
-                    Update::Assign => row.copy_from_slice(values),
-                    Update::Add => self.kernels.axpy(1.0, values, row),
-                    Update::Gradient => self.kernels.step(&step, values, row, state),
-                });
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        match &self.terms[start as usize..self.ends[index] as usize] {
+            [only] if only.weight == 1.0 => row(only.bag as usize),
+            terms => {
+                add_up(terms, sum, |bag| row(bag as usize));
+                sum
             }
-            done = end;
-            staging.commit(done as u64);
         }
-        Ok(())
     }
 }

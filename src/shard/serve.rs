@@ -3,8 +3,8 @@
 use std::iter::once;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::apply::Pushes;
 use super::inbox::{Delivery, Inbox};
-use super::push::Pushes;
 use super::rows::{Access, Staging};
 use super::{Handlers, Rows, Table};
 use crate::segment::{Awaited, Peer, Role, Types};
@@ -68,7 +68,7 @@ impl<'a> Shard<'a> {
         let Self { table, mut rows, waiter, peer } = self;
         let shared = table.shared()?;
         let mut inbox = Inbox::new(shared.clone(), peer.token(), waiter)?;
-        let mut handlers = handlers.with(Pushes { optimizer: table.shape.optimizer, kernels: table.kernels });
+        let mut handlers = handlers.with(Pushes::new(shared, table.shape.optimizer, table.kernels));
         let done = loop {
             match inbox.deliver(|delivery, types| apply_once(&mut rows, &mut handlers, types, &delivery)) {
                 Ok(true) => {}

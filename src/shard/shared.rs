@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use zerocopy::transmute;
 
-use super::layout::{Served, ShardState, refusal};
+use super::layout::{OVERFLOW, Served, Shape, ShardState, refusal};
+use super::member::Member;
 use crate::protocol::redo_log::Store;
 use crate::protocol::redo_log::gate::Gate;
 use crate::protocol::spsc::Lane;
@@ -17,58 +18,76 @@ use crate::sys::sync::AtomicU64;
 use crate::wait::EventCount;
 use crate::{Error, Result};
 
-/// While a row is copied, the one this many places on is fetched.
-const LOOKAHEAD: usize = 12;
-/// The first lines of this many later rows are fetched together.
-const FIRST_LINES: usize = 32;
-
 #[derive(Clone)]
 pub(super) struct SharedState {
     pub segment: Arc<Segment>,
     pub layout: Served,
-    pub store: Store,
+    pub members: Arc<[Member]>,
     pub gate: Gate,
     /// Where workers and the saver sleep.
     pub event: EventCount,
 }
 
 impl SharedState {
-    pub fn new(segment: &Arc<Segment>, layout: Served) -> Self {
-        let store = Store::new(
-            layout.store,
-            layout.arrays.map(|(offset, bytes)| segment.region().part(offset, bytes)),
-        );
+    pub fn new(segment: &Arc<Segment>, shape: &Shape, layout: Served) -> Self {
+        let member = |(spec, table)| Member::new(spec, table, &layout, segment.region());
+        let members = shape.tables.iter().zip(layout.tables.iter()).map(member).collect();
+        let phase = (segment.header().version >= 2).then(|| segment.region().word(layout.gate()));
         let workers = layout.worker_slots();
         let blocks = layout.control(workers.start)..layout.control(workers.end);
         let blocks = segment.region().part(blocks.start, blocks.len());
         Self {
             segment: segment.clone(),
-            layout,
-            store,
-            gate: Gate::new(segment.peers.clone(), layout.saver_slot(), workers, blocks),
+            members,
+            gate: Gate::new(segment.peers.clone(), phase, layout.saver_slot(), workers, blocks),
             event: EventCount::new(segment.region().word(layout.workers_event())),
+            layout,
         }
     }
 
     pub fn shards(&self) -> usize {
-        self.layout.store.shards
+        self.layout.log.shards
     }
 
-    /// Copies out the row `ids[index]` whole, and starts to fetch those that follow.
+    /// The first array, through which the logs that all share are reached too.
     #[inline(always)]
-    pub fn read_prefetching(&self, ids: &[u32], index: usize, into: &mut [f32]) {
-        if index.is_multiple_of(FIRST_LINES) {
-            let start = if index == 0 { 0 } else { ids.len().min(index + FIRST_LINES) };
-            self.store.prefetch_first_lines(&ids[start..ids.len().min(index + 2 * FIRST_LINES)], false);
-        }
-        if let Some(later) = ids.get(index + LOOKAHEAD) {
-            self.store.prefetch(*later);
-        }
-        self.store.read(ids[index], into);
+    pub fn store(&self) -> &Store {
+        &self.members[0].store
+    }
+
+    /// In the order of their indices.
+    pub fn arrays(&self) -> impl Iterator<Item = &Store> {
+        self.members.iter().flat_map(|member| [Some(&member.store), member.sightings.as_ref()]).flatten()
     }
 
     pub fn shard_state(&self, shard: usize) -> ShardState {
-        transmute!(self.store.metadata(shard).1)
+        transmute!(self.store().metadata(shard).1)
+    }
+
+    /// Where a shard keeps Adam's count for an array while it works on another. A plain segment has no such word.
+    pub fn parked_step(&self, shard: usize, array: usize) -> &AtomicU64 {
+        self.segment.region().atomic(self.layout.step(shard, array))
+    }
+
+    /// Adam's count for a table, while the shards are idle. A worker that died in the middle of a push may have left them
+    /// one step apart.
+    pub fn step(&self, member: &Member) -> u64 {
+        let (store, array) = (&member.store, member.store.shape().index);
+        let in_shard = |shard| match store.array(shard, store.metadata(shard).0) {
+            last if last == array || self.arrays().nth(1).is_none() => self.shard_state(shard).step,
+            _ => self.parked_step(shard, array).load(Relaxed),
+        };
+        (0..self.shards()).map(in_shard).max().unwrap_or(0)
+    }
+
+    pub fn undo_length(&self, shard: usize) -> &AtomicU64 {
+        self.segment.region().atomic(self.layout.undo_length(shard))
+    }
+
+    /// The shard writes it before it releases the frame, and that orders it for a worker's flush.
+    #[inline]
+    pub fn overflow(&self, slot: usize, shard: usize) -> &AtomicU64 {
+        self.segment.region().atomic(self.layout.lane(slot, shard) + self.layout.lane_capacity + OVERFLOW)
     }
 
     pub fn shard_event(&self, shard: usize) -> EventCount {

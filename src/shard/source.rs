@@ -9,14 +9,12 @@ use std::path::{Path, PathBuf};
 use half::{bf16, f16};
 use npyz::{DType, NpyHeader, Order};
 use safetensors::Dtype;
-use safetensors::tensor::TensorInfo;
+use safetensors::tensor::{Metadata, TensorInfo};
 use zerocopy::IntoBytes;
 
-use super::Table;
-use super::checkpoint::{self, STATE, VALUES, VERSION, VERSION_KEY};
-use crate::files::batches;
+use super::TableSpec;
+use super::manifest::{Manifest, PLAIN_VERSION, Part, VERSION, VERSION_KEY};
 use crate::files::tensors::{self, MAX_HEADER_BYTES};
-use crate::kernel::Optimizer;
 use crate::{Error, Result};
 
 /// NumPy writes about 120 for an array of floats.
@@ -24,21 +22,28 @@ const MAX_NPY_HEADER_BYTES: u64 = 4096;
 
 /// Where one array's numbers lie in the file, and how they are written.
 #[derive(Clone, Copy)]
-struct Array {
+pub(super) struct Array {
     offset: u64,
     dtype: Dtype,
     is_big_endian: bool,
-    is_by_columns: bool,
+    pub is_by_columns: bool,
+}
+
+/// One table in the file.
+pub(super) struct Stored {
+    pub spec: TableSpec,
+    /// Its rows in the file, which a keyed table's capacity may exceed.
+    pub rows: usize,
+    /// By [`Part`].
+    pub parts: [Option<Array>; 4],
 }
 
 pub(super) struct Source {
     path: PathBuf,
     file: File,
-    pub dimensions: [usize; 2],
-    values: Array,
-    /// A checkpoint's optimizer and step, and its state if it has any.
-    pub optimizer: Option<(Optimizer, u64)>,
-    state: Option<Array>,
+    pub tables: Vec<Stored>,
+    /// Only a checkpoint has one.
+    pub manifest: Option<Manifest>,
 }
 
 impl Source {
@@ -53,9 +58,7 @@ impl Source {
         let (file, mut start) = (File::open(path).map_err(failed)?, Vec::new());
         let bytes = file.metadata().map_err(failed)?.len();
         (&file).take(9).read_to_end(&mut start).map_err(failed)?;
-        let values = Array { offset: 0, dtype: Dtype::F32, is_big_endian: false, is_by_columns: false };
-        let mut source =
-            Self { path: path.into(), file, dimensions: [0; 2], values, optimizer: None, state: None };
+        let mut source = Self { path: path.into(), file, tables: Vec::new(), manifest: None };
         let end = match start.split_first_chunk() {
             _ if start.starts_with(b"\x93NUMPY") => source.read_npy(bytes, tensor)?,
             _ if start.is_empty() => return Err(source.invalid("it is empty")),
@@ -74,11 +77,11 @@ impl Source {
         Ok(source)
     }
 
-    fn invalid(&self, why: impl Display) -> Error {
+    pub fn invalid(&self, why: impl Display) -> Error {
         Error::Invalid(format!("cannot load {:?}: {why}", self.path))
     }
 
-    fn corrupt(&self, what: impl Display) -> Error {
+    pub fn corrupt(&self, what: impl Display) -> Error {
         Error::corrupt(format!(
             "{:?} is damaged: {}",
             self.path,
@@ -86,8 +89,9 @@ impl Source {
         ))
     }
 
-    fn set_dimensions(&mut self, shape: &[usize]) -> Result<()> {
-        self.dimensions = match *shape {
+    /// Takes one array as the only table.
+    fn take(&mut self, shape: &[usize], values: Array) -> Result<()> {
+        let [rows, columns] = match *shape {
             _ if shape.contains(&0) => {
                 return Err(self.invalid(format_args!("its array has the shape {shape:?}, and so no values")));
             }
@@ -99,6 +103,9 @@ impl Source {
                 )));
             }
         };
+        let mut parts = [None; 4];
+        parts[Part::Weight as usize] = Some(values);
+        self.tables = vec![Stored { spec: TableSpec::new(rows, columns), rows, parts }];
         Ok(())
     }
 
@@ -156,19 +163,13 @@ impl Source {
             "f8" => Dtype::F64,
             _ => return Err(self.not_floats(descriptor)),
         };
-        self.set_dimensions(&Vec::from_iter(header.shape().iter().map(|len| *len as usize)))?;
         let offset = self.file.stream_position().map_err(|cause| self.corrupt(cause))?;
-        self.values = Array {
-            offset,
-            dtype,
-            is_big_endian: descriptor.starts_with('>'),
-            is_by_columns: header.order() == Order::Fortran,
-        };
-        Ok(offset.saturating_add(
-            self.dimensions
-                .iter()
-                .fold(dtype.bitsize() as u64 / 8, |bytes, len| bytes.saturating_mul(*len as u64)),
-        ))
+        let (is_big_endian, is_by_columns) = (descriptor.starts_with('>'), header.order() == Order::Fortran);
+        let shape = Vec::from_iter(header.shape().iter().map(|len| *len as usize));
+        self.take(&shape, Array { offset, dtype, is_big_endian, is_by_columns })?;
+        let data =
+            header.shape().iter().fold(dtype.bitsize() as u64 / 8, |bytes, len| bytes.saturating_mul(*len));
+        Ok(offset.saturating_add(data))
     }
 
     /// Returns where the data ends.
@@ -178,18 +179,60 @@ impl Source {
                 self.corrupt(format_args!("its header claims {length} bytes, and the file has {bytes}"))
             );
         }
-        let header = self.file.rewind().and_then(|()| tensors::read_header(&self.file));
-        let header = header.map_err(|cause| self.corrupt(cause))?;
-        let is_checkpoint = tensors::has_version(&header, VERSION_KEY, VERSION, &self.path)?;
-        let metadata = header.metadata().as_ref().filter(|_| is_checkpoint);
+        let head = self.file.rewind().and_then(|()| tensors::read_header(&self.file));
+        let head = head.map_err(|cause| self.corrupt(cause))?;
+        let (header, end) = (&head.0, (8 + length).saturating_add(head.0.data_len() as u64));
+        let is_plain = tensors::note(header, VERSION_KEY) == Some(PLAIN_VERSION);
+        let is_checkpoint = is_plain || tensors::has_version(header, VERSION_KEY, VERSION, &self.path)?;
+        let array = |info: &TensorInfo| Array {
+            offset: (8 + length).saturating_add(info.data_offsets.0 as u64),
+            dtype: info.dtype,
+            is_big_endian: false,
+            is_by_columns: false,
+        };
+        let weight = Part::Weight.name("");
+        let is_whole =
+            is_checkpoint && wanted.is_none_or(|name| name == weight && header.info(name).is_some());
+        if is_plain || !is_whole {
+            let info = self.choose(header, wanted.or(is_whole.then_some(&weight)))?;
+            self.take(&info.shape, array(info))?;
+        }
+        if let Some(notes) = header.metadata().as_ref().filter(|_| is_whole) {
+            let manifest = Manifest::parse(notes, self.tables.first().map(|plain| plain.spec.clone()));
+            let manifest = manifest.ok_or_else(|| self.corrupt("its optimizer's settings cannot be read"))?;
+            let stored = |(spec, _): &(TableSpec, u64)| {
+                let keys = header.info(&Part::Keys.name(&spec.name)).filter(|_| spec.is_keyed);
+                let rows = keys.and_then(|keys| keys.shape.first().copied()).unwrap_or(spec.rows);
+                let mut parts = self.tables.first().map_or([None; 4], |plain| plain.parts);
+                for (part, found) in
+                    Part::ALL.into_iter().zip(&mut parts).filter(|(_, found)| found.is_none())
+                {
+                    let Some((dtype, shape)) = part.form(spec, rows, manifest.optimizer) else { continue };
+                    let name = part.name(&spec.name);
+                    let info = header.info(&name).filter(|info| info.shape == shape && info.dtype == dtype);
+                    let lack =
+                        || self.corrupt(format_args!("it lacks the tensor {name:?} of shape {shape:?}"));
+                    *found = Some(array(info.ok_or_else(lack)?));
+                }
+                // Several shards hold a few more keys than the capacity.
+                Ok(Stored { spec: TableSpec { rows: spec.rows.max(rows), ..spec.clone() }, rows, parts })
+            };
+            self.tables = manifest.tables.iter().map(stored).collect::<Result<_>>()?;
+            self.manifest = Some(manifest);
+        }
+        // Last, since it takes the longest and says the least.
+        if end == bytes {
+            tensors::verify(&head, &self.file).map_err(|cause| self.corrupt(cause))?;
+        }
+        Ok(end)
+    }
 
+    /// The tensor of this name, or else the only one.
+    fn choose<'h>(&self, header: &'h Metadata, wanted: Option<&str>) -> Result<&'h TensorInfo> {
         let mut names = header.offset_keys();
+        names.retain(|name| name != tensors::CHECKSUM.0);
         names.sort_unstable();
-        let name = wanted.or(metadata.map(|_| VALUES)).or(if let [only] = &names[..] {
-            Some(only.as_str())
-        } else {
-            None
-        });
+        let name = wanted.or(if let [only] = &names[..] { Some(only.as_str()) } else { None });
         let Some(info) = name.and_then(|name| header.info(name)) else {
             let (count, shown) = (names.len(), &names[..names.len().min(20)]);
             return Err(self.invalid(match name {
@@ -201,37 +244,23 @@ impl Source {
         if ![Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::F64].contains(&info.dtype) {
             return Err(self.not_floats(info.dtype));
         }
-        self.set_dimensions(&info.shape)?;
-        let array = |info: &TensorInfo| Array {
-            offset: (8 + length).saturating_add(info.data_offsets.0 as u64),
-            dtype: info.dtype,
-            ..self.values
-        };
-        let values = array(info);
-        if let Some(metadata) = metadata.filter(|_| name == Some(VALUES)) {
-            let saved = checkpoint::parse(metadata)
-                .ok_or_else(|| self.corrupt("its optimizer's settings cannot be read"))?;
-            let shape = [self.dimensions[0], saved.0.state_columns(self.dimensions[1].min(1 << 32))];
-            let state = header.info(STATE).filter(|info| info.shape == shape && info.dtype == Dtype::F32);
-            if state.is_none() && shape[1] > 0 {
-                return Err(self.corrupt(format_args!("it lacks the tensor {STATE:?} of shape {shape:?}")));
-            }
-            (self.state, self.optimizer) = (state.map(array), Some(saved));
+        Ok(info)
+    }
+
+    /// Fills `bytes` with an array's elements from the `start`th on, in little-endian order.
+    pub fn read_bytes(&self, array: &Array, start: usize, bytes: &mut [u8]) -> Result<()> {
+        let size = array.dtype.bitsize() / 8;
+        let read = self.file.read_exact_at(bytes, array.offset + (start * size) as u64);
+        if array.is_big_endian {
+            bytes.chunks_exact_mut(size).for_each(<[u8]>::reverse);
         }
-        self.values = values;
-        Ok((8 + length).saturating_add(header.data_len() as u64))
+        read.map_err(|cause| Error::io(format!("read {:?}", self.path), cause))
     }
 
     /// Fills `into` with an array's numbers from the `start`th on, as the file orders them.
-    fn read(&self, array: &Array, start: usize, into: &mut [f32]) -> Result<()> {
-        let size = array.dtype.bitsize() / 8;
-        let read = |bytes: &mut [u8]| {
-            let read = self.file.read_exact_at(bytes, array.offset + (start * size) as u64);
-            if array.is_big_endian {
-                bytes.chunks_exact_mut(size).for_each(<[u8]>::reverse);
-            }
-            read.map_err(|cause| Error::io(format!("read {:?}", self.path), cause))
-        };
+    pub fn read(&self, array: &Array, start: usize, into: &mut [f32]) -> Result<()> {
+        let (size, read) =
+            (array.dtype.bitsize() / 8, |bytes: &mut [u8]| self.read_bytes(array, start, bytes));
         if array.dtype == Dtype::F32 {
             return read(into.as_mut_bytes());
         }
@@ -243,45 +272,6 @@ impl Source {
                 (Dtype::F16, _) => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
                 _ => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
             };
-        }
-        Ok(())
-    }
-
-    pub fn fill(&self, table: &mut Table, with_state: bool) -> Result<()> {
-        let [rows, columns] = self.dimensions;
-        let (mut batch, mut column) = (Vec::new(), Vec::new());
-        // A file in column order takes a read for each column of a batch, so those are 256 rows at least.
-        for run in batches(rows, if self.values.is_by_columns { columns.min(256) } else { columns }) {
-            let (first, count) = (run.start, run.len());
-            batch.resize(count * columns, 0.0);
-            if self.values.is_by_columns {
-                column.resize(count, 0.0);
-                for index in 0..columns {
-                    self.read(&self.values, index * rows + first, &mut column)?;
-                    batch[index..]
-                        .iter_mut()
-                        .step_by(columns)
-                        .zip(&column)
-                        .for_each(|(into, value)| *into = *value);
-                }
-            } else {
-                self.read(&self.values, first * columns, &mut batch)?;
-            }
-            // A checkpoint loads as it was saved, even if its model had diverged.
-            if self.optimizer.is_none() && !table.kernels.max_abs(&batch).is_finite() {
-                let row = first + batch.iter().position(|value| !value.is_finite()).unwrap_or(0) / columns;
-                return Err(self.invalid(format_args!(
-                    "row {row} has a value that is NaN, infinite or too large for f32"
-                )));
-            }
-            table.write_rows(first as u32, &batch)?;
-        }
-        if let (Some(state), Some(shared)) = (self.state.filter(|_| with_state), &mut table.shared) {
-            for floats in batches(rows * shared.layout.store.state_columns, 1) {
-                batch.resize(floats.len(), 0.0);
-                self.read(&state, floats.start, &mut batch)?;
-                shared.store.states().store_atomically(floats.start, &batch);
-            }
         }
         Ok(())
     }

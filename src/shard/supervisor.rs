@@ -321,7 +321,7 @@ impl Watcher {
     /// Returns the pause before the shard's restart. It gives `error` back if the shard keeps failing and no worker
     /// is to blame.
     fn count_death(&mut self, shard: usize, exit: &Exit, error: Error) -> Result<Duration> {
-        let commit = self.shared.store.metadata(shard).0;
+        let commit = self.shared.store().metadata(shard).0;
         // The slot of the worker whose frame the shard was applying, if any.
         let slot = self.shared.applying(shard).swap(0, Relaxed) as usize;
         let policy = &mut self.children[shard].policy;

@@ -1,28 +1,22 @@
 //! What a worker sends to a served table.
 
-use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
-use foldhash::fast::RandomState;
-use hashbrown::hash_table::{Entry, HashTable};
-use zerocopy::transmute_mut;
-
+use super::bags::{Ids, no_such_row};
 use super::connection::Connection;
 use super::layout::{Shape, control};
-use super::push::Push;
-use super::table::{check_dense, check_ids, check_width};
-use super::{Table, Update};
+use super::outgoing::{OVERHEAD_BYTES, Outgoing};
+use super::push::{Action, Push};
+use super::routes::{Piece, Routes};
+use super::{Bags, Table, Update};
 use crate::kernel::Kernels;
 use crate::kernel::optimizer::Rule;
-use crate::sys::cache::prefetch_for_writing;
 use crate::wait::{Canceller, Deadline};
 use crate::{Error, Framer, Message, Result};
 
-/// Ends a chain of repeats.
-const NONE: u32 = u32::MAX;
-/// Room for a frame's header, an entry's, a push's and any padding.
-const OVERHEAD_BYTES: usize = 128;
+/// The most ids and bags in a push, which numbers them in 32 bits.
+const MAX_IDS: usize = u32::MAX as usize - 1;
 
 /// Sends updates to a served [`Table`]. They are applied in the order sent, and each exactly once.
 ///
@@ -55,62 +49,24 @@ pub struct Worker {
     max_lead: Option<u64>,
     clock: u64,
     routes: Routes,
-}
-
-/// Which rows of a push go where. It is kept between pushes, so that they allocate nothing.
-#[derive(Default)]
-struct Routes {
-    /// For each shard, its distinct ids, each with the first of its places in the push.
-    by_shard: Vec<Vec<[u32; 2]>>,
-    /// For each place, the next with the same id.
-    next: Vec<u32>,
-    /// Each id, with the last of its places so far.
-    seen: HashTable<[u32; 2]>,
-    hasher: RandomState,
-}
-
-impl Routes {
-    fn clear(&mut self, places: usize) {
-        self.by_shard.iter_mut().for_each(Vec::clear);
-        self.next.clear();
-        self.next.resize(places, NONE);
-    }
-
-    fn add_sparse(&mut self, ids: &[u32], owner: impl Fn(u32) -> usize) {
-        let Self { by_shard, next, seen, hasher } = self;
-        // Clearing costs as much as the largest push so far.
-        if seen.capacity() > 16 * ids.len().max(1024) {
-            *seen = HashTable::new();
-        }
-        seen.clear();
-        for (&id, place) in ids.iter().zip(0..) {
-            match seen.entry(hasher.hash_one(id), |seen| seen[0] == id, |seen| hasher.hash_one(seen[0])) {
-                Entry::Occupied(mut entry) => {
-                    next[std::mem::replace(&mut entry.get_mut()[1], place) as usize] = place
-                }
-                Entry::Vacant(entry) => {
-                    entry.insert([id, place]);
-                    by_shard[owner(id)].push([id, place]);
-                }
-            }
-        }
-    }
+    /// The tables of the push in progress.
+    tables: Vec<usize>,
 }
 
 impl Table {
     /// Connects a worker. The shards may start before or after.
     pub fn worker(&self) -> Result<Worker> {
         let (connection, clock) = Connection::open(self.shared()?)?;
-        let routes = Routes { by_shard: vec![Vec::new(); self.shards()], ..Routes::default() };
         let framer = Framer::new(connection.slot() as u64);
         Ok(Worker {
             connection,
-            shape: self.shape,
+            shape: self.shape.clone(),
             kernels: self.kernels,
             framer,
             max_lead: None,
             clock,
-            routes,
+            routes: Routes::default(),
+            tables: Vec::new(),
         })
     }
 }
@@ -122,96 +78,119 @@ impl Worker {
     /// Each shard gets its rows in frames of up to half a lane: 512 KiB with one shard. If this process dies or a wait
     /// fails in the middle of a push, each frame is applied whole or not at all.
     pub fn push(&mut self, update: Update, ids: &[u32], values: &[f32]) -> Result<()> {
-        check_ids(&self.shape, ids)?;
-        check_width(&self.shape, ids.len(), values.len())?;
-        if ids.len() >= NONE as usize {
-            return Err(Error::Invalid(format!("a push has fewer than {NONE} ids, not {}", ids.len())));
-        }
-        self.routes.clear(ids.len());
-        let store = &self.connection.shared.store;
-        self.routes.add_sparse(ids, |id| store.owner(id));
-        self.dispatch(update, values)
+        self.push_pooled(update, &[(self.shape.sole(Ids::Narrow(ids))?, values)])
     }
 
     /// As [`push`](Self::push), for the rows from `first` on that `values` fills.
     pub fn push_dense(&mut self, update: Update, first: u32, values: &[f32]) -> Result<()> {
-        let ids = check_dense(&self.shape, first, values.len())?;
-        self.routes.clear(ids.len());
-        ids.for_each(|id| {
-            self.routes.by_shard[self.connection.shared.store.owner(id)].push([id, id - first])
-        });
-        self.dispatch(update, values)
+        let rows = values.len().div_ceil(self.shape.first().columns);
+        self.push_pooled(update, &[(self.shape.sole(Ids::Run(first, rows))?, values)])
     }
 
-    /// Fails unless every row that the routes would send is finite.
-    fn check_values(&self, update: Update, values: &[f32]) -> Result<()> {
+    /// As [`push`](Self::push), with a row of values for each bag: the backward pass of [`Table::pull_pooled`]. It takes 64-bit
+    /// keys, and any tables of a collection. All that it says of one table is one step, and no checkpoint has a part of it.
+    ///
+    /// If a keyed table has no room for a key, that key's update is dropped, and a later push or flush fails once with
+    /// [`Error::NoSpace`].
+    ///
+    /// ```
+    /// use ringshard::shard::{Bags, Table, TableSpec, Update};
+    ///
+    /// let specs = [TableSpec::keyed(100, 2).name("users"), TableSpec::new(10, 1).name("tags")];
+    /// let mut worker = Table::named("doc-push-pooled").create_from(&specs)?.worker()?;
+    /// let (users, tags) = (Bags::new(&[1 << 40]), Bags::new(&[3, 4]).table(1).offsets(&[0]));
+    /// worker.push_pooled(Update::Gradient, &[(users, &[0.5, 0.5]), (tags, &[1.0])])?;
+    /// # Ok::<(), ringshard::Error>(())
+    /// ```
+    pub fn push_pooled(&mut self, update: Update, pieces: &[(Bags<'_>, &[f32])]) -> Result<()> {
+        let mut total = 0;
+        for (bags, values) in pieces {
+            bags.check(&self.shape.tables, values.len())?;
+            total += bags.id_count().max(bags.count());
+        }
+        if total > MAX_IDS {
+            return Err(Error::Invalid(format!("a push has up to {MAX_IDS} ids, not {total}")));
+        }
+        self.list_tables(pieces);
+        let greatest = greatest_in_shared_matrix(self.kernels, pieces);
+        (0..self.tables.len())
+            .try_for_each(|index| self.check_values(update, pieces, self.tables[index], greatest))?;
+        self.dispatch(update.into(), pieces)
+    }
+
+    fn list_tables(&mut self, pieces: &[Piece<'_>]) {
+        self.tables.clear();
+        self.tables.extend(pieces.iter().map(|piece| piece.0.table));
+        self.tables.sort_unstable();
+        self.tables.dedup();
+    }
+
+    /// Fails unless every row that this table would get is finite, and if it is assigned, can be stored. No value is
+    /// beyond `greatest`.
+    fn check_values(
+        &mut self,
+        update: Update,
+        pieces: &[Piece<'_>],
+        table: usize,
+        greatest: Option<f32>,
+    ) -> Result<()> {
+        let (kernels, member) = (self.kernels, &self.connection.shared.members[table]);
+        let (spec, is_assigned) = (&member.spec, update == Update::Assign);
+        let most = if is_assigned { spec.precision.max() } else { f32::MAX };
+        let bound = pieces.iter().filter(|piece| piece.0.table == table).map(|(bags, values)| {
+            let terms = if is_assigned { 1.0 } else { 2.0 * bags.id_count() as f32 };
+            let greatest = greatest.unwrap_or_else(|| kernels.max_abs_of(bags.runs(values, spec.columns)));
+            greatest * kernels.max_abs(bags.all_weights()) * terms
+        });
         // No sum of them can overflow, which is nearly always so.
-        if (self.kernels.max_abs(values) * 2.0 * self.routes.next.len() as f32).is_finite() {
+        if bound.sum::<f32>() <= most {
             return Ok(());
         }
-        let (columns, mut sum) = (self.shape.columns, vec![0.0; self.shape.columns]);
-        for &[id, place] in self.routes.by_shard.iter().flatten() {
-            let mut is_finite = true;
-            for place in std::iter::successors(Some(place), |place| {
-                Some(self.routes.next[*place as usize]).filter(|next| *next != NONE)
-            }) {
-                is_finite &= self.kernels.max_abs(&values[place as usize * columns..][..columns]).is_finite();
-            }
-            combine(self.kernels, update, values, &self.routes.next, place, &mut sum);
-            if !is_finite || !self.kernels.max_abs(&sum).is_finite() {
-                return Err(Error::Invalid(format!(
-                    "the values for row {id} are NaN or infinite, so nothing was pushed"
-                )));
-            }
+        self.routes.sort(pieces, table, member);
+        let mut sum = vec![0.0; spec.columns];
+        for &number in self.routes.by_shard.iter().flatten() {
+            self.routes.combine(pieces, number, is_assigned, &mut sum);
+            let greatest = kernels.max_abs(&sum);
+            // A NaN counts even if a later assignment hides it.
+            let fault =
+                if !greatest.is_finite() || !self.routes.are_finite(kernels, pieces, number, spec.columns) {
+                    "NaN or infinite".into()
+                } else if greatest > most {
+                    format!("too large for {}", spec.precision.name())
+                } else {
+                    continue;
+                };
+            let (id, of) = (
+                self.routes.id(number),
+                if spec.name.is_empty() { String::new() } else { format!(" of {:?}", spec.name) },
+            );
+            return Err(Error::Invalid(format!(
+                "the values for row {id}{of} are {fault}, so nothing was pushed"
+            )));
         }
         Ok(())
     }
 
-    fn dispatch(&mut self, update: Update, values: &[f32]) -> Result<()> {
-        self.check_values(update, values)?;
-        let Self { connection, shape, kernels, framer, routes, .. } = self;
-        let (columns, counts_steps) =
-            (shape.columns, update == Update::Gradient && shape.optimizer.rule == Rule::Adam);
-        let most = (connection.max_frame_bytes() - OVERHEAD_BYTES) / (4 + 4 * columns);
-        let frames = routes.by_shard.iter().map(|rows| rows.len().div_ceil(most)).max().unwrap_or(0).max(1);
+    /// Sends checked pieces, whose tables have been listed.
+    fn dispatch(&mut self, action: Action, pieces: &[Piece<'_>]) -> Result<()> {
+        let Self { connection, shape, kernels, framer, routes, tables, .. } = self;
+        let members = connection.shared.members.clone();
+        let counts_steps = action == Action::Gradient && shape.optimizer.rule == Rule::Adam;
         connection.pushing(|connection| {
-            for (frame, (shard, rows)) in (0..frames)
-                .flat_map(|frame| routes.by_shard.iter().enumerate().map(move |route| (frame, route)))
-            {
-                let (rows, is_new_step) =
-                    (rows.chunks(most).nth(frame).unwrap_or_default(), counts_steps && frame == 0);
-                if rows.is_empty() && !is_new_step {
-                    continue;
-                }
-                let words = rows.len() * (1 + columns);
-                connection.send(shard, framer, 4 * words + OVERHEAD_BYTES, |frame| {
-                    let fill = |push: &mut Push| {
-                        (push.action, push.rows) =
-                            (update as u32 | if is_new_step { Push::NEW_STEP } else { 0 }, rows.len() as u32);
-                        let (ids, sums) = push.words.split_at_mut(rows.len());
-                        let sums: &mut [f32] = transmute_mut!(sums);
-                        ids.iter_mut().zip(rows).for_each(|(id, row)| *id = row[0]);
-                        for (sum, row) in sums.chunks_exact_mut(columns).zip(rows) {
-                            // The shard has these lines from the last lap.
-                            (0..columns.min(256)).step_by(16).for_each(|column| {
-                                prefetch_for_writing(sum.as_ptr().wrapping_add(512 + column))
-                            });
-                            combine(*kernels, update, values, &routes.next, row[1], sum);
-                        }
-                    };
-                    frame.stack_slice_with(words, fill).expect("the frame is sized to fit");
-                })?;
-            }
-            Ok(())
+            tables.iter().try_for_each(|&table| {
+                routes.sort(pieces, table, &members[table]);
+                let (member, code) = (&members[table], Push::code(action, table));
+                Outgoing { connection, framer, kernels: *kernels, member, action, code, counts_steps }
+                    .send(routes, pieces)
+            })
         })
     }
 
-    /// Changes the table's learning rate, for all workers. It holds from this worker's next push on.
-    pub fn set_learning_rate(&mut self, rate: f64) -> Result<()> {
-        self.shape.optimizer.learning_rate(rate).check()?;
+    /// Sends every shard an action that has a number and no rows.
+    pub(super) fn announce(&mut self, action: Action, table: usize, number: u64) -> Result<()> {
         let fill = |push: &mut Push| {
-            (push.action, push.rows) = (Push::LEARNING_RATE, 0);
-            push.words.copy_from_slice(&[rate.to_bits() as u32, (rate.to_bits() >> 32) as u32]);
+            (push.action, push.rows) = (Push::code(action, table), 0);
+            push.words.copy_from_slice(&[number as u32, (number >> 32) as u32]);
         };
         self.connection.pushing(|connection| {
             (0..self.shape.shards).try_for_each(|shard| {
@@ -222,21 +201,56 @@ impl Worker {
         })
     }
 
+    /// Replaces rows' optimizer state, and Adam's count. Keys that have no row get one.
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn restore_state(&mut self, table: usize, ids: &[u64], state: &[f32], step: u64) -> Result<()> {
+        self.connection.shared.segment.require_version_2("restoring an optimizer's state")?;
+        let (mut specs, pieces) = (self.shape.tables.to_vec(), [(Bags::new(ids).table(table), state)]);
+        specs.iter_mut().for_each(|spec| spec.columns = self.shape.optimizer.state_columns(spec.columns));
+        let columns = pieces[0].0.check(&specs, state.len())?.columns;
+        if 4 * (2 + columns) + OVERHEAD_BYTES > self.connection.max_frame_bytes() {
+            return Err(Error::Invalid(format!(
+                "a state of {columns} columns is too wide to push\n  load a checkpoint"
+            )));
+        } else if columns > 0 {
+            self.list_tables(&pieces);
+            self.dispatch(Action::State, &pieces)?;
+        }
+        self.announce(Action::Step, table, step)
+    }
+
+    /// Removes all keys of a keyed table.
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn clear(&mut self, table: usize) -> Result<()> {
+        self.announce(Action::Clear, table, 0)
+    }
+
+    /// Changes the learning rate, for all workers and tables. It holds from this worker's next push on.
+    pub fn set_learning_rate(&mut self, rate: f64) -> Result<()> {
+        self.shape.optimizer.learning_rate(rate).check()?;
+        self.announce(Action::LearningRate, 0, rate.to_bits())
+    }
+
     /// Sends messages for a [`Handler`](super::Handler) of your own, each to the shard that owns the row beside it.
     pub fn send<'m, M: Message + ?Sized + 'm>(
         &mut self,
         messages: impl IntoIterator<Item = (u32, &'m M)>,
     ) -> Result<()> {
+        self.shape.require_plain("a handler's message")?;
         let (mut by_shard, most) = (vec![Vec::new(); self.shape.shards], self.connection.max_frame_bytes());
         for (row, message) in messages {
-            check_ids(&self.shape, &[row])?;
+            if row as usize >= self.shape.first().rows {
+                return Err(no_such_row(row.into(), self.shape.first()));
+            }
             if size_of_val(message) > most - OVERHEAD_BYTES {
                 let (bytes, most) = (size_of_val(message), most - OVERHEAD_BYTES);
                 return Err(Error::Invalid(format!(
                     "a message to this table has up to {most} bytes, not {bytes}"
                 )));
             }
-            by_shard[self.connection.shared.store.owner(row)].push(message);
+            by_shard[self.connection.shared.store().owner(row)].push(message);
         }
         let mut framer = Framer::<M>::new(self.connection.slot() as u64);
         self.connection.pushing(|connection| {
@@ -291,20 +305,13 @@ impl Worker {
     }
 }
 
-/// Writes what a push says of one id, whose first place this is.
-#[inline]
-fn combine(kernels: Kernels, update: Update, values: &[f32], next: &[u32], mut place: u32, sum: &mut [f32]) {
-    let columns = sum.len();
-    let row = |place: u32| &values[place as usize * columns..][..columns];
-    sum.copy_from_slice(row(place));
-    while next[place as usize] != NONE {
-        place = next[place as usize];
-        if update == Update::Assign {
-            sum.copy_from_slice(row(place))
-        } else {
-            kernels.axpy(1.0, row(place), sum)
-        }
-    }
+/// If several pieces lie within the first one's values: the greatest of those, which one pass in order finds fastest.
+fn greatest_in_shared_matrix(kernels: Kernels, pieces: &[Piece<'_>]) -> Option<f32> {
+    let [(_, matrix), others @ ..] = pieces else { return None };
+    let whole = matrix.as_ptr_range();
+    let is_within =
+        |(_, values): &Piece<'_>| whole.contains(&values.as_ptr()) && values.as_ptr_range().end <= whole.end;
+    (!others.is_empty() && others.iter().all(is_within)).then(|| kernels.max_abs(matrix))
 }
 
 impl std::fmt::Debug for Worker {

@@ -88,6 +88,13 @@ pub(crate) fn allocate(file: &File, offset: usize, bytes: usize) -> io::Result<(
     Ok(())
 }
 
+/// Frees a range's pages, where the filesystem can.
+#[cfg(feature = "shard")]
+pub(crate) fn punch_hole(file: &File, offset: u64, bytes: u64) {
+    let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    let _ = fallocate(file, flags, offset as i64, bytes as i64);
+}
+
 /// Opens an existing file for reading alone. A FIFO does not block.
 #[cfg(feature = "inspect")]
 pub(crate) fn open_to_read(path: &Path) -> io::Result<File> {

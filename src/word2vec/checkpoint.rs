@@ -1,7 +1,7 @@
 //! A run's checkpoint: its whole table between two chunks, and what is needed to go on from there.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -108,11 +108,12 @@ impl Checkpoints {
             ("state", serde_json::to_string(state).expect("it is plain data")),
         ];
         self.writing = Some(std::thread::spawn(move || {
-            destination.write(|mut file| {
+            destination.write(|file| {
+                let mut file = tensors::Checksummed::new(file);
                 tensors::write_header(
-                    file,
+                    &mut file,
                     &notes,
-                    &[("weight", Dtype::F32, &[table.rows(), table.columns()])],
+                    &[("weight", Dtype::F32, &[table.rows(), table.columns()]), tensors::CHECKSUM],
                 )?;
                 in_batches(&table, &rows, |ids, values| {
                     table
@@ -120,6 +121,7 @@ impl Checkpoints {
                         .map_err(io::Error::other)
                         .and_then(|()| file.write_all(values.as_bytes()))
                 })?;
+                file.finish()?;
                 sender.send(table).map_err(|_| ErrorKind::Interrupted.into())
             })
         }));
@@ -141,12 +143,16 @@ impl Checkpoints {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
             file => BufReader::new(file.map_err(|cause| Error::io(format!("read {:?}", self.path), cause))?),
         };
-        let header = tensors::read_header(&mut file).map_err(|cause| self.damaged(cause))?;
-        let is_first_version = tensors::note(&header, VERSION_KEY) == Some(FIRST_VERSION);
-        if !is_first_version && !tensors::has_version(&header, VERSION_KEY, VERSION, &self.path)? {
+        let head = tensors::read_header(&mut file).map_err(|cause| self.damaged(cause))?;
+        let (header, start) = (&head.0, SeekFrom::Start(head.1.len() as u64));
+        let is_first_version = tensors::note(header, VERSION_KEY) == Some(FIRST_VERSION);
+        if !is_first_version && !tensors::has_version(header, VERSION_KEY, VERSION, &self.path)? {
             return Err(self.damaged("it is not from `ringshard train`"));
         }
-        let mut state: State = serde_json::from_str(tensors::note(&header, "state").unwrap_or_default())
+        tensors::verify(&head, &mut file)
+            .and_then(|()| file.seek(start))
+            .map_err(|cause| self.damaged(cause))?;
+        let mut state: State = serde_json::from_str(tensors::note(header, "state").unwrap_or_default())
             .map_err(|cause| self.damaged(cause))?;
         if state.tally.chunks > state.chunks || !(1..=1 << 16).contains(&state.chunk_tokens) {
             return Err(self.damaged("its chunks do not add up"));

@@ -103,7 +103,7 @@ impl Output {
     }
 
     fn encode(&self, file: &File, vectors: &Vectors, stop: &AtomicBool) -> io::Result<()> {
-        let mut out = BufWriter::with_capacity(256 << 10, file);
+        let mut out = tensors::Checksummed::new(BufWriter::with_capacity(256 << 10, file));
 
         let mut words = Vec::new();
         if self.format == Format::Safetensors {
@@ -115,6 +115,7 @@ impl Output {
             let tensors = [
                 ("vectors", Dtype::F32, &[vectors.len(), vectors.dim()][..]),
                 ("words", Dtype::U8, &[words.len()]),
+                tensors::CHECKSUM,
             ];
             tensors::write_header(&mut out, &[(VERSION_KEY, VERSION.into())], &tensors)?;
         } else {
@@ -132,7 +133,7 @@ impl Output {
         };
         parallel::in_order(vectors.len().div_ceil(piece_words), encode, write)?;
         out.write_all(&words)?;
-        out.flush()
+        if format == Format::Safetensors { out.finish() } else { out.flush() }
     }
 }
 

@@ -79,8 +79,9 @@ fn read_tensors(path: &Path, mut input: impl Read) -> Result<Vectors> {
             what.to_string().replace(char::is_control, " ")
         ))
     };
-    let header = tensors::read_header(&mut input).map_err(|cause| damaged(&cause))?;
-    tensors::has_version(&header, VERSION_KEY, VERSION, path)?;
+    let head = tensors::read_header(&mut input).map_err(|cause| damaged(&cause))?;
+    let header = &head.0;
+    tensors::has_version(header, VERSION_KEY, VERSION, path)?;
     let vectors = header
         .info("vectors")
         .filter(|info| info.dtype == Dtype::F32 && info.shape.len() == 2 && !info.shape.contains(&0));
@@ -91,6 +92,7 @@ fn read_tensors(path: &Path, mut input: impl Read) -> Result<Vectors> {
         ));
     };
     let data = tensors::read_bytes(input, header.data_len() as u64).map_err(|cause| damaged(&cause))?;
+    tensors::verify(&head, &data[..]).map_err(|cause| damaged(&cause))?;
     let [values, words] = [vectors, words].map(|info| &data[info.data_offsets.0..info.data_offsets.1]);
     let (words, values): (Words, Vec<_>) = (
         fields(words).collect(),

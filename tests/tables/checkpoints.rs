@@ -1,18 +1,22 @@
 //! Saving while workers push, resuming, and savers that die.
 
+use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc::{TryRecvError, channel};
 use std::{fs, thread};
 
+use nix::sys::signal::Signal;
+use nix::sys::stat::Mode;
 use ringshard::Error;
-use ringshard::shard::{Init, Optimizer, Table, Update};
+use ringshard::inspect::Inspector;
+use ringshard::shard::{Bags, Init, Optimizer, Table, TableSpec, Update};
 use safetensors::SafeTensors;
 
 use crate::command::Running;
-use crate::common::{files_in, wait_until};
-use crate::fixture::{Site, connect, contents, gradients, seeded, serve};
+use crate::common::{Process, files_in, say, wait_until};
+use crate::fixture::{Site, connect, contents, gradients, seeded, serve, signal};
 
 fn weights(checkpoint: &[u8]) -> Vec<f32> {
     let tensor = SafeTensors::deserialize(checkpoint).unwrap().tensor("weight").unwrap();
@@ -98,4 +102,71 @@ fn a_saver_that_dies_leaves_the_old_file_whole_and_the_workers_running() {
     assert!(fs::read(site.file("saved")).unwrap() == old);
     assert_eq!(files_in(&site.file("")), 1);
     assert_eq!(weights(&site.checkpoint(&table))[..64], [3.0; 64]);
+}
+
+#[test]
+fn a_saver_that_stalls_holds_up_nobody_and_still_has_one_cut() {
+    let (site, spec) = (Site::new(), TableSpec::keyed(20_000, 32).evict(true));
+    let table = site.table().shards(2).optimizer(Optimizer::adam(0.1)).create_from(&[spec]).unwrap();
+    let (_shards, mut worker) = (serve(&table), connect(&table));
+    let mut push = |first: u64| {
+        let (keys, values) = (Vec::from_iter(first..first + 15_000), vec![first as f32; 15_000 * 32]);
+        worker
+            .push_pooled(Update::Gradient, &[(Bags::new(&keys), &values)])
+            .and_then(|()| worker.flush())
+            .unwrap();
+    };
+    push(1);
+    let (files, wanted) = (files_in(site.dir().as_ref()), site.checkpoint(&table));
+
+    // The saver writes to a pipe, and so gets no further than its reader lets it.
+    nix::unistd::mkfifo(&site.file("pipe"), Mode::S_IRWXU).unwrap();
+    let _saver = Running::start(site.ringshard("save t pipe"));
+    let (mut pipe, mut saved) = (fs::File::open(site.file("pipe")).unwrap(), Vec::new());
+    for round in 0..4 {
+        (&mut pipe).take(1 + round * wanted.len() as u64 / 8).read_to_end(&mut saved).unwrap();
+        push(2 + 6000 * round);
+        site.kill_shard(round as usize % 2);
+        push(3);
+    }
+    pipe.read_to_end(&mut saved).unwrap();
+    assert!(saved == wanted);
+    wait_until("the undo logs are gone", || files_in(site.dir().as_ref()) == files);
+}
+
+/// Makes one push that is longer than its lane.
+pub fn pusher(args: &[String]) {
+    let mut worker = connect(&Table::named("t").dir(&args[0]).open().unwrap());
+    say("ready");
+    worker.push_dense(Update::Add, 0, &vec![1.0; 20_000 * 64]).unwrap();
+}
+
+#[test]
+fn a_worker_that_is_stopped_in_a_push_delays_only_the_save_and_is_named() {
+    let site = Site::new();
+    let table = site.table().create(20_001, 64).unwrap();
+    let (_shards, mut worker) = (serve(&table), connect(&table));
+    let (shard, stuck) = (site.stop_shard(0), Process::spawn(pusher, &[site.dir()]));
+    stuck.expect("ready");
+    let inspector = Inspector::open(site.segment()).unwrap();
+    let workers = || inspector.snapshot().unwrap().table.unwrap().served.unwrap().workers;
+    wait_until("it is in its push", || workers().iter().any(|one| one.is_pushing && one.lag_bytes > 0));
+    stuck.stop();
+    drop(shard);
+
+    let _saver = Running::start(site.ringshard("save t saved"));
+    site.pid(2);
+    let doctor = String::from_utf8(site.ringshard("doctor t").output().unwrap().stdout).unwrap();
+    assert!(
+        doctor.contains(&format!("pid {}", site.pid(4))) && doctor.contains("middle of a push"),
+        "{doctor}"
+    );
+    for _ in 0..100 {
+        worker.push(Update::Add, &[20_000], &[1.0; 64]).and_then(|()| worker.flush()).unwrap();
+    }
+    assert!(!site.file("saved").exists());
+    signal(site.pid(4), Signal::SIGCONT);
+    wait_until("the save ends", || site.file("saved").exists());
+    let saved = weights(&fs::read(site.file("saved")).unwrap());
+    assert!(saved[..20_000 * 64].iter().all(|value| *value == 1.0) && saved[20_000 * 64] == 100.0);
 }

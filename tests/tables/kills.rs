@@ -7,8 +7,9 @@ use std::time::Duration;
 use std::{iter, thread};
 
 use rand::{RngExt, SeedableRng};
-use ringshard::shard::{Init, Optimizer, Table, Update};
+use ringshard::shard::{Bags, Init, Optimizer, Precision, Table, TableSpec, Update};
 
+use crate::collections::pull;
 use crate::common::journal::Journal;
 use crate::common::{Process, wait_until};
 use crate::fixture::{Random, Site, Spread, connect, contents, gradients, seeded, serve, setting};
@@ -159,7 +160,7 @@ fn the_table_is_the_sum_of_the_committed_frames_and_no_row_is_ever_torn() {
 }
 
 /// Takes steps while `goes_on` says so, and returns their number.
-fn train(site: &Site, seed: u64, goes_on: impl Fn(usize) -> bool) -> usize {
+fn train(site: &Site, seed: u64, goes_on: &dyn Fn(usize) -> bool) -> usize {
     let (table, mut random) = (site.table().open().unwrap(), Random::seed_from_u64(seed));
     // Made beforehand, so that the shards are the ones that are busy. The last takes several frames.
     let pushes = [1, 3, 40, 200, 700, 90, 2500].map(|count| gradients(&mut random, count, 2000, COLUMNS));
@@ -174,32 +175,101 @@ fn train(site: &Site, seed: u64, goes_on: impl Fn(usize) -> bool) -> usize {
     steps.count()
 }
 
+fn kill_shards(site: &Site, shards: usize, kills: usize, random: &mut Random) {
+    for _ in 0..kills {
+        let shard = random.random_range(0..shards);
+        site.pid(shard);
+        pause(random);
+        site.kill_shard(shard);
+    }
+}
+
 #[test]
 fn adam_gives_the_same_checkpoint_with_kills_as_without() {
+    same_with_kills(&[TableSpec::new(2000, COLUMNS)], train);
+}
+
+fn same_with_kills(specs: &[TableSpec], train: fn(&Site, u64, &dyn Fn(usize) -> bool) -> usize) {
+    let specs =
+        Vec::from_iter(specs.iter().map(|spec| spec.clone().init(Init::Uniform { low: -1.0, high: 1.0 })));
     let mut total = 0;
     in_rounds(|round, kills, random| {
         let (sites, shards, seed) = ([Site::new(), Site::new()], 1 + round % 3, random.random());
         let tables = sites.each_ref().map(|site| {
             let builder = site.table().shards(shards).optimizer(Optimizer::adam(0.01));
-            builder.init(Init::Uniform { low: -1.0, high: 1.0 }).create(2000, COLUMNS).unwrap()
+            builder.create_from(&specs).unwrap()
         });
         let (_supervisors, site) = (tables.each_ref().map(serve), &sites[0]);
         let steps = thread::scope(|scope| {
             let (running, stop) = channel::<()>();
             let goes_on = move |step| step < 10 || stop.try_recv() == Err(TryRecvError::Empty);
-            let trainer = scope.spawn(move || train(site, seed, goes_on));
-            for _ in 0..kills {
-                let shard = random.random_range(0..shards);
-                site.pid(shard);
-                pause(random);
-                site.kill_shard(shard);
-            }
+            let trainer = scope.spawn(move || train(site, seed, &goes_on));
+            kill_shards(site, shards, kills, random);
             drop(running);
             trainer.join().unwrap()
         });
-        total += train(&sites[1], seed, |step| step < steps);
+        total += train(&sites[1], seed, &|step| step < steps);
         let is_same = sites[0].checkpoint(&tables[0]) == sites[1].checkpoint(&tables[1]);
         assert!(is_same, "the checkpoints of round {round} differ after {steps} steps");
     });
     println!("{total} steps");
+}
+
+/// Takes steps on a collection with every kind of table, while `goes_on` says so.
+fn train_collection(site: &Site, seed: u64, goes_on: &dyn Fn(usize) -> bool) -> usize {
+    let (table, mut random) = (site.table().open().unwrap(), Random::seed_from_u64(seed));
+    let (values, mut worker) = (gradients(&mut random, 300, 1, COLUMNS).1, connect(&table));
+    let steps = (0..).take_while(|step| goes_on(*step)).inspect(|step| {
+        let (bags, size) = (random.random_range(1..300), [1, 6][step % 2]);
+        let ids = Vec::from_iter((0..bags * size).map(|_| random.random_range(0..2000)));
+        let offsets = Vec::from_iter((0..bags).map(|bag| bag * size));
+        let pieces =
+            (0..4).map(|index| (Bags::new(&ids).offsets(&offsets).table(index).stride(COLUMNS), &values[..]));
+        worker.push_pooled(Update::Gradient, &Vec::from_iter(pieces.skip(step % 3))).unwrap();
+    });
+    steps.count()
+}
+
+#[test]
+fn keys_eviction_and_half_rows_give_the_same_checkpoint_with_kills_as_without() {
+    let specs = [
+        TableSpec::new(2000, COLUMNS).name("half").precision(Precision::Bf16),
+        TableSpec::keyed(2000, 64).name("keyed"),
+        TableSpec::keyed(300, 9).name("evicting").evict(true).precision(Precision::F16),
+        TableSpec::keyed(200, 20).name("admitting").evict(true).admit_after(3),
+    ];
+    same_with_kills(&specs, train_collection);
+}
+
+#[test]
+fn a_pull_never_gives_another_keys_row() {
+    const KEYS: u64 = 400;
+    in_rounds(|round, kills, random| {
+        let (site, shards) = (&Site::new(), 1 + round % 2);
+        let table =
+            site.table().shards(shards).create_from(&[TableSpec::keyed(40, COLUMNS).evict(true)]).unwrap();
+        let (_supervisor, keys) = (serve(&table), &Vec::from_iter(1..=KEYS));
+        thread::scope(|scope| {
+            let ((_pushing, stop_pushing), (_pulling, stop_pulling)) = (channel::<()>(), channel::<()>());
+            scope.spawn(move || {
+                let mut worker = connect(&site.table().open().unwrap());
+                let values = Vec::from_iter(keys.iter().flat_map(|key| [*key as f32; COLUMNS]));
+                while stop_pushing.try_recv() == Err(TryRecvError::Empty) {
+                    worker.push_pooled(Update::Assign, &[(Bags::new(keys), &values)]).unwrap();
+                }
+            });
+            scope.spawn(move || {
+                let table = site.table().open().unwrap();
+                while stop_pulling.try_recv() == Err(TryRecvError::Empty) {
+                    for (key, row) in keys.iter().zip(pull(&table, 0, keys).chunks(COLUMNS)) {
+                        assert!(
+                            row == [0.0; COLUMNS] || row == [*key as f32; COLUMNS],
+                            "key {key} has {row:?}"
+                        );
+                    }
+                }
+            });
+            kill_shards(site, shards, kills, random);
+        });
+    });
 }

@@ -7,6 +7,7 @@
 mod common;
 
 mod checkpoints;
+mod collections;
 mod command;
 #[path = "../common/dying.rs"]
 mod dying;
@@ -18,7 +19,7 @@ mod restarts;
 mod rows;
 mod waiting;
 
-common::roles!(kills::worker, waiting::stepper);
+common::roles!(kills::worker, waiting::stepper, checkpoints::pusher);
 
 #[test]
 #[ignore = "the entry point of shard processes"]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ringshard::shard::{Init, Optimizer, Supervisor, Table, TableBuilder};
+use ringshard::shard::{Init, Optimizer, Precision, Supervisor, Table, TableBuilder, TableSpec};
 
 use crate::command::error::Usage;
 use crate::command::interrupt;
@@ -15,10 +15,11 @@ use crate::command::interrupt;
 /// It prints one line once the shards are ready. On SIGTERM or Ctrl-C they apply what has been pushed, and it ends.
 #[derive(clap::Args)]
 #[command(
+    group = clap::ArgGroup::new("shape").args(["rows", "tables"]),
     after_help = "Example:\n  ringshard shard users --rows 1000000 --columns 64 --init normal:0,0.1 --optimizer adagrad --lr 0.1"
 )]
 pub struct Shard {
-    /// The table's name; without --rows or --from it must exist
+    /// The table's name; without --rows, --table or --from it must exist
     name: String,
     /// The rows of a new table
     #[arg(long, value_name = "N", requires = "columns")]
@@ -26,14 +27,26 @@ pub struct Shard {
     /// Its columns
     #[arg(long, value_name = "N", requires = "rows")]
     columns: Option<usize>,
+    /// Make a collection, with this table in it; give it once for each
+    #[arg(long = "table", value_name = "NAME=ROWSxCOLUMNS", value_parser = table)]
+    tables: Vec<TableSpec>,
+    /// Take any 64-bit keys as ids; the rows are then the capacity
+    #[arg(long, requires = "shape")]
+    keyed: bool,
+    /// Give a new key its row once it has come in this many pushes
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "keyed", value_parser = clap::value_parser!(u8).range(1..))]
+    admit_after: u8,
+    /// When the table is full, give cold rows to new keys
+    #[arg(long, requires = "keyed")]
+    evict: bool,
     /// Its first values: zeros, constant:VALUE, uniform:LOW,HIGH or normal:MEAN,DEVIATION
-    #[arg(long, value_parser = init, requires = "rows")]
+    #[arg(long, value_parser = init, requires = "shape")]
     init: Option<Init>,
     /// The seed for --init [default: 1]
     #[arg(long, value_name = "N", requires = "init")]
     seed: Option<u64>,
     /// Make the table from a checkpoint, a safetensors file or a .npy file
-    #[arg(long, value_name = "FILE", conflicts_with = "rows")]
+    #[arg(long, value_name = "FILE", conflicts_with = "shape")]
     from: Option<PathBuf>,
     /// Let a new table outlive its processes
     #[arg(long)]
@@ -87,6 +100,9 @@ struct Options {
     /// The most workers at once [default: the table's, or 128]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     max_workers: Option<u16>,
+    /// How a new table stores its values: f32, bf16 or f16 [default: the checkpoint's, or f32]
+    #[arg(long, value_name = "TYPE", value_parser = precision)]
+    precision: Option<Precision>,
     /// The tensor to take from a safetensors file that has several
     #[arg(long, value_name = "NAME")]
     tensor: Option<String>,
@@ -127,6 +143,19 @@ fn init(text: &str) -> Result<Init, &'static str> {
     }
 }
 
+fn table(text: &str) -> Result<TableSpec, &'static str> {
+    let parsed = text.rsplit_once('=').and_then(|(name, shape)| {
+        let (rows, columns) = shape.split_once('x')?;
+        Some(TableSpec::new(rows.parse().ok()?, columns.parse().ok()?).name(name))
+    });
+    parsed.ok_or("expected a name and a shape, as in users=100000x64")
+}
+
+fn precision(text: &str) -> Result<Precision, &'static str> {
+    let known = [Precision::F32, Precision::Bf16, Precision::F16];
+    known.into_iter().find(|one| one.name() == text).ok_or("expected f32, bf16 or f16")
+}
+
 /// Applies a builder's method, if its option was given.
 fn given<B, T>(builder: B, option: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
     match option {
@@ -158,30 +187,42 @@ impl Options {
         let builder = given(builder, self.lr, TableBuilder::learning_rate);
         let builder = given(builder, self.shards.map(usize::from), TableBuilder::shards);
         let builder = given(builder, self.max_workers.map(usize::from), TableBuilder::max_workers);
+        let builder = given(builder, self.precision, TableBuilder::precision);
         Ok(given(builder, self.tensor.as_ref(), TableBuilder::tensor))
     }
 }
 
 fn describe(name: &str, table: &Table) -> String {
-    format!(
-        "{name:?}: {} rows of {} in {} shard(s), with {}",
-        table.rows(),
-        table.columns(),
-        table.shards(),
-        table.optimizer()
-    )
+    let tables = match table.tables() {
+        [only] => only.to_string(),
+        several => format!("{} tables", several.len()),
+    };
+    format!("{name:?}: {tables} in {} shard(s), with {}", table.shards(), table.optimizer())
 }
 
 impl Shard {
+    /// The tables to make, each with a seed of its own.
+    fn specs(&self) -> Vec<TableSpec> {
+        let only = self.rows.zip(self.columns).map(|(rows, columns)| TableSpec::new(rows, columns));
+        let complete = |(mut spec, index): (TableSpec, u64)| {
+            spec.is_keyed = self.keyed;
+            spec.precision(self.options.precision.unwrap_or_default())
+                .init(self.init.unwrap_or_default())
+                .seed(self.seed.unwrap_or(1).wrapping_add(index))
+                .admit_after(self.admit_after)
+                .evict(self.evict)
+        };
+        self.tables.iter().cloned().chain(only).zip(0..).map(complete).collect()
+    }
+
     pub fn run(self) -> Result<()> {
         ensure!(self.from.is_some() || self.options.tensor.is_none(), Usage("--tensor needs --from".into()));
         let builder = self.options.builder(&self.name)?.persistent(self.persistent);
-        let builder = given(given(builder, self.init, TableBuilder::init), self.seed, TableBuilder::seed);
         self.save.as_ref().map(Table::destination).transpose()?;
         interrupt::listen()?;
-        let table = match (&self.from, self.rows.zip(self.columns)) {
+        let table = match (&self.from, &self.specs()[..]) {
             (Some(file), _) => builder.load(file)?,
-            (_, Some((rows, columns))) => builder.create(rows, columns)?,
+            (_, specs @ [_, ..]) => builder.create_from(specs)?,
             _ => builder
                 .open()
                 .map_err(|error| missing(error, "give --rows and --columns, or --from, to make it"))?,

@@ -5,22 +5,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 
 use super::gate::Gate;
-use super::layout::{LogShape, METADATA_WORDS};
+use super::layout::{ArrayShape, LogShape, METADATA_WORDS};
 use super::{RedoLog, Store};
 use crate::segment::{PeerTable, SlotToken};
 use crate::sys::model::{check_asleep, check_without_fences, explore_one_copy, region};
 
 /// Two of the model's words.
 const COLUMNS: usize = 4;
-const SHAPE: LogShape = LogShape { rows: 2, columns: COLUMNS, state_columns: 0, shards: 1, log_rows: 2 };
+const LOG: LogShape = LogShape { shards: 1, log_rows: 2, record_floats: COLUMNS };
+const SHAPE: ArrayShape = ArrayShape { index: 0, rows: 2, columns: COLUMNS, state_columns: 0 };
 
 fn store(versions: usize) -> Store {
-    let sizes = [8 * versions, SHAPE.log_bytes(), 4 * SHAPE.rows * COLUMNS, 8];
-    Store::new(SHAPE, sizes.map(region))
+    let sizes = [8 * versions, LOG.log_bytes(), 4 * SHAPE.rows * COLUMNS, 8];
+    Store::new(LOG, SHAPE, sizes.map(region))
 }
 
 fn recover(store: &Store) -> RedoLog {
-    RedoLog::recover(store.clone(), &SlotToken::for_model(0)).unwrap()
+    RedoLog::recover(vec![store.clone()], &SlotToken::for_model(0)).unwrap()
 }
 
 /// Row 1 is negative, so that one row cannot pass for the other.
@@ -92,6 +93,23 @@ fn rows_may_share_a_version() {
             let mut log = recover(store);
             commit(&mut log, &[1, 0], 1);
             commit(&mut log, &[1], 2);
+        });
+    });
+}
+
+#[test]
+fn a_row_of_another_array_is_not_read_from_the_log() {
+    check_asleep(2, || {
+        let (versions, logs) = (region(8), region(LOG.log_bytes()));
+        let arrays = [0, 1].map(|index| {
+            let regions = [versions.clone(), logs.clone(), region(4 * SHAPE.rows * COLUMNS), region(8)];
+            Store::new(LOG, ArrayShape { index, ..SHAPE }, regions)
+        });
+        race(arrays[0].clone(), &[0, 1], 1, move |_| {
+            let mut log = RedoLog::recover(arrays.to_vec(), &SlotToken::for_model(0)).unwrap();
+            commit(&mut log, &[0], 1);
+            log.select(1);
+            commit(&mut log, &[0], 9);
         });
     });
 }
@@ -185,7 +203,7 @@ fn a_log_that_is_marked_as_copied_has_been() {
         let dying = store.clone();
         let shard = thread::spawn(move || commit(&mut recover(&dying), &[0], 1));
         let successor = thread::spawn(move || {
-            if store.is_copied_out(0, 1) {
+            if store.copied_out(0) == Some(1) {
                 let mut row = [0.0; COLUMNS];
                 store.values().load(0, &mut row);
                 assert_eq!(row, [1.0; COLUMNS]);
@@ -195,39 +213,54 @@ fn a_log_that_is_marked_as_copied_has_been() {
     });
 }
 
-/// A push of two frames races with a checkpoint, which must find both or neither.
-fn push_beside_checkpoint(attaches_late: bool) {
+/// A push of two frames races with a checkpoint. A cut must have both or neither.
+fn push_beside_checkpoint(attaches_late: bool, can_break: bool) {
     const SAVER: usize = 0;
     const WORKER: usize = 1;
     let peers = PeerTable::for_model(2);
-    let gate = Gate::new(peers.clone(), SAVER, WORKER..WORKER + 1, region(8));
-    let frames = region(16);
+    let word = can_break.then(|| region(8).word(0));
+    let gate = Gate::new(peers.clone(), word, SAVER, WORKER..WORKER + 1, region(8));
+    // Two frames, and a word that the saver resets for its cut.
+    let words = region(24);
     if !attaches_late {
         peers.attach_in_model(WORKER, 1);
     }
-    let worker = (peers.clone(), gate.clone(), frames.clone());
+    let worker = (peers.clone(), gate.clone(), words.clone());
     let pushing = thread::spawn(move || {
-        let (peers, gate, frames) = worker;
+        let (peers, gate, words) = worker;
         if attaches_late {
             peers.attach_in_model(WORKER, 1);
         }
-        let may_push = gate.enter(WORKER);
+        let mut may_push = gate.enter(WORKER, 1);
+        if let Some(closed) = gate.closed().filter(|_| !may_push && can_break) {
+            gate.leave(WORKER);
+            gate.break_open(closed);
+            may_push = gate.enter(WORKER, 1);
+        }
+        let is_after_cut = gate.copying().is_some();
+        assert!(!is_after_cut || words.atomic(16).load(Relaxed) == 1);
         if may_push {
-            [0, 8].into_iter().for_each(|frame| frames.atomic(frame).store(1, Relaxed));
+            [0, 8].into_iter().for_each(|frame| words.atomic(frame).store(1, Relaxed));
         }
         gate.leave(WORKER);
-        may_push
+        may_push && !is_after_cut
     });
     let saving = thread::spawn(move || {
         peers.attach_in_model(SAVER, 2);
-        gate.close().worker_inside().is_none().then(|| [0, 8].map(|frame| frames.atomic(frame).load(Relaxed)))
+        let closed = gate.close(1);
+        let saved =
+            closed.worker_inside().is_none().then(|| [0, 8].map(|frame| words.atomic(frame).load(Relaxed)));
+        words.atomic(16).store(1, Relaxed);
+        saved.filter(|_| closed.begin_copy())
     });
-    let has_pushed = pushing.join().unwrap();
-    assert!(saving.join().unwrap().is_none_or(|saved| saved == [u64::from(has_pushed); 2]));
+    let is_before_cut = pushing.join().unwrap();
+    assert!(saving.join().unwrap().is_none_or(|saved| saved == [u64::from(is_before_cut); 2]));
 }
 
 #[test]
 fn no_push_straddles_a_checkpoint() {
-    check_without_fences(3, || push_beside_checkpoint(false));
-    check_without_fences(2, || push_beside_checkpoint(true));
+    for can_break in [false, true] {
+        check_without_fences(3, move || push_beside_checkpoint(false, can_break));
+        check_without_fences(2, move || push_beside_checkpoint(true, can_break));
+    }
 }

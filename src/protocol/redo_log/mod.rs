@@ -13,7 +13,8 @@
 //! | a log, its commit word, and the rows and versions of its shard | that shard |
 //! | a worker's pushing flag | that worker |
 //!
-//! Rows share versions, but only rows of one shard. A version is twice the number of the last commit that changed one
+//! A segment may have several arrays of rows, and a commit changes one of them. Rows share versions, even across
+//! arrays, but only rows of one shard. A version is twice the number of the last commit that changed one
 //! of its rows, plus one while that is copied out. Metadata alternates between two places, so the last commit's stays
 //! whole.
 //!
@@ -33,12 +34,16 @@
 //! | before the commit | finds the last commit's metadata, and applies the message again |
 //! | after it, and before the log is marked as copied | copies the log out again, and resumes after the message |
 //!
-//! The checkpoint gate is stated in its own file.
+//! The checkpoint gate, and the index of a keyed table, are stated in their own files.
 
 pub(crate) mod gate;
+#[cfg(not(loom))]
+pub(crate) mod index;
 pub(crate) mod layout;
 mod log;
 #[cfg(all(test, loom))]
 mod loom;
+mod store;
 
-pub(crate) use log::{RedoLog, Store};
+pub(crate) use log::RedoLog;
+pub(crate) use store::Store;

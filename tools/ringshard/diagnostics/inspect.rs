@@ -99,7 +99,23 @@ fn print(out: &mut impl Write, segment: &Snapshot, unread: &[Option<u64>], rates
     let holder = if segment.is_open { "open" } else { "held by no live process" };
     writeln!(out, "{} in memory, of a file of {}; {holder}", size(*bytes), size(*file_bytes))?;
     if let Some(table) = &segment.table {
-        writeln!(out, "\n{} rows by {} columns of f32, split: {}", table.rows, table.columns, table.split)?;
+        writeln!(out)?;
+        if table.members.is_empty() {
+            writeln!(out, "{} rows by {} columns of f32, split: {}", table.rows, table.columns, table.split)?;
+        } else {
+            let members = table.members.iter().map(|member| {
+                let (name, keys) =
+                    (printable(member.name.as_bytes()), member.keys.map(|keys| keys.to_string()));
+                let (rows, columns) = (member.rows.to_string(), member.columns.to_string());
+                [name, rows, columns, member.precision.clone(), keys.unwrap_or("-".into())]
+            });
+            text::table(
+                out,
+                ["TABLE", "ROWS", "COLUMNS", "PRECISION", "KEYS"],
+                &members.collect::<Vec<_>>(),
+            )?;
+            writeln!(out)?;
+        }
         match &table.served {
             Some(served) => print_served(out, segment, served, rates)?,
             None => {
