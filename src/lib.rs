@@ -35,6 +35,8 @@ pub mod inspect;
 pub mod kernel;
 pub mod launch;
 pub mod message;
+#[cfg(feature = "recording")]
+pub mod recording;
 pub mod resources;
 #[cfg(feature = "shard")]
 pub mod shard;
@@ -45,8 +47,8 @@ pub mod word2vec;
 pub use channel::Async;
 pub use channel::{
     Broadcast, CallError, Caller, Claim, Client, ExternalLane, FrameClaim, Kept, Opaque, OwnedClaim, Queue,
-    Received, Receiver, Replier, RequestId, Selectable, Selector, Sender, Server, Service, Task, WorkQueue,
-    WorkReceiver, select,
+    Received, Receiver, Replier, RequestId, Selectable, Selector, Sender, Server, Service, Stamps, Task,
+    WorkQueue, WorkReceiver, select,
 };
 pub use error::{Error, PeerInfo, Result};
 pub use message::{BufferHandle, Frame, Framer, Message, Untyped};
@@ -62,5 +64,6 @@ pub use zerocopy;
 #[doc = include_str!("../docs/channels.md")]
 #[doc = include_str!("../docs/groups.md")]
 #[doc = include_str!("../docs/resources.md")]
+#[cfg_attr(feature = "recording", doc = include_str!("../docs/recordings.md"))]
 #[cfg_attr(feature = "shard", doc = include_str!("../docs/tables.md"))]
 struct Documents;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const LAYERS: [&str; 20] = [
+const LAYERS: [&str; 21] = [
     "sys",
     "error",
     "message",
@@ -23,6 +23,7 @@ const LAYERS: [&str; 20] = [
     "resources",
     "launch",
     "shard",
+    "recording",
     "word2vec",
     "inspect",
     "binding",

@@ -186,7 +186,7 @@ fn a_pipe_is_refused_without_waiting_for_a_writer() {
 fn a_checkpoint_of_a_newer_version_is_refused() {
     let file = replaced(&checkpoint(), r#""ringshard.checkpoint":"1""#, r#""ringshard.checkpoint":"9""#);
     assert!(matches!(load(&file, None), Err(Error::Unsupported { .. })));
-    assert_refused(&file, None, r#"version "2", and this program reads version 1"#);
+    assert_refused(&file, None, r#"version "9", and this program reads version 2"#);
 }
 
 #[test]

@@ -27,7 +27,7 @@ loom=$!
 step cargo test "${everything[@]}"
 
 venv=$CARGO_TARGET_DIR/venv
-step tools/venv.sh "$venv" 'ruff==0.14.*' 'mypy==1.18.*' 'pytest==9.*' 'numpy==2.*'
+step tools/venv.sh "$venv" 'ruff==0.14.*' 'mypy==1.18.*' 'pytest==9.*' 'numpy==2.*' 'mcap==1.*'
 # The package with the extension that was just built. `tools/install-check.sh` tries the real wheel.
 package=$(echo "$venv"/lib/python*/site-packages)/ringshard
 rm -rf -- "$package"

@@ -2,6 +2,7 @@
 
 - `Queue` and `JoinableQueue` stand in for those of `multiprocessing`.
 - `channel` has queues, broadcasts, work queues and services for bytes and arrays, also to Rust programs.
+- `recording` records a channel, and reads that as arrays.
 - `Pool` has buffers that are sent with no copy, and `SharedList` records that are stored once.
 - `Group` has collectives. `ringshard.torch` makes them a PyTorch backend, and has a `DataLoader`.
 - `Table` and `Collection` are a parameter server, and `word2vec` trains word vectors.
@@ -62,6 +63,7 @@ __all__ = [
     "WrongType",
     "bfloat16",
     "channel",
+    "recording",
     "word2vec",
 ]
 
@@ -90,7 +92,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from . import channel, word2vec
+    from . import channel, recording, word2vec
     from ._dlpack import bfloat16
     from ._group import Group, Mailbox, Regrouped
     from ._list import SharedList

@@ -65,6 +65,8 @@ class _Channel:
     """Aligns each message that is sent to a power of two up to 64. The default is 8."""
     wait: Literal["adaptive", "spin"] = "adaptive"
     """`"spin"` never gives up the core while it waits."""
+    stamps: Literal["off", "sampled", "all"] = "sampled"
+    """Which messages a sender stamps with their time, for latencies and recordings."""
     keep_open: bool = False
     """When nobody is left at the other end, wait for a newcomer instead of raising `Closed`."""
     attach_timeout: float | None = None
@@ -256,6 +258,15 @@ class Broadcast(_Channel):
         With `from_latest` it starts with the last message that was sent before it came.
         """
         return Receiver._open(self, {"lossy": lossy, "from_latest": from_latest})
+
+    def catch_up(
+        self, recording: str | os.PathLike[str], sequence: int = 0, *, lossy: bool = False
+    ) -> Receiver:
+        """Attaches a receiver that gets every message from `sequence` on: from the recording, and then live.
+
+        Where the recording has a gap, `recv` raises `Corrupt` once, unless the receiver is `lossy`.
+        """
+        return Receiver._open(self, {"lossy": lossy, "catch_up": (os.path.abspath(recording), sequence)})
 
 
 @dataclass(frozen=True, kw_only=True)

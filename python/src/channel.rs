@@ -7,7 +7,8 @@ use std::time::Duration;
 use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use ringshard::{Broadcast, Queue, Result, Service, Wait, WorkQueue};
+use ringshard::recording::Recording;
+use ringshard::{Broadcast, Queue, Result, Service, Stamps, Wait, WorkQueue};
 
 use crate::error::{choose, invalid};
 use crate::wait::seconds;
@@ -63,6 +64,14 @@ fn unknown(name: &Bound<'_, PyAny>) -> PyResult<Unknown> {
     choose("unknown", name.extract()?, &choices)
 }
 
+fn stamps(name: &Bound<'_, PyAny>) -> PyResult<Stamps> {
+    choose(
+        "stamps",
+        name.extract()?,
+        &[("off", Stamps::Off), ("sampled", Stamps::Sampled), ("all", Stamps::All)],
+    )
+}
+
 /// One that is infinite never ends.
 fn attach_timeout(timeout: &Bound<'_, PyAny>) -> PyResult<Option<Duration>> {
     let given: Option<f64> = timeout.extract()?;
@@ -80,6 +89,11 @@ pub struct Settings {
     align: Option<usize>,
     #[pyo3(from_py_with = crate::wait::mode)]
     wait: Wait,
+    #[pyo3(from_py_with = stamps)]
+    stamps: Stamps,
+    /// A recording, and the sequence in it to start from.
+    #[pyo3(default)]
+    catch_up: Option<(PathBuf, u64)>,
     keep_open: bool,
     group_access: bool,
     max_senders: Option<usize>,
@@ -111,7 +125,7 @@ impl Options {
 /// A builder of `$kind` with the options that all kinds have, and then each `$method` whose value was given.
 macro_rules! builder {
     ($settings:ident, $kind:ident $(, $method:ident($field:ident))*) => {{
-        let builder = $kind::named(&$settings.name).dir(&$settings.dir).wait($settings.wait);
+        let builder = $kind::named(&$settings.name).dir(&$settings.dir).wait($settings.wait).stamps($settings.stamps);
         let builder = builder.keep_open($settings.keep_open).group_access($settings.group_access);
         let builder = $settings.capacity.into_iter().fold(builder, $kind::capacity);
         let builder = $settings.attach_timeout.into_iter().fold(builder, $kind::attach_timeout);
@@ -149,6 +163,10 @@ impl Settings {
     }
 
     pub fn receiver(&self) -> Result<ringshard::Receiver> {
-        if self.kind == "broadcast" { self.broadcast().receiver() } else { self.queue().receiver() }
+        match (self.kind.as_str(), &self.catch_up) {
+            (_, Some((folder, sequence))) => Recording::open(folder)?.catch_up(&self.broadcast(), *sequence),
+            ("broadcast", _) => self.broadcast().receiver(),
+            _ => self.queue().receiver(),
+        }
     }
 }

@@ -23,6 +23,7 @@ mod process;
 mod program;
 mod queue;
 mod receiver;
+mod recording;
 mod selector;
 mod sender;
 mod service;
@@ -88,6 +89,7 @@ mod _native {
         program::set_program,
         queue::Queue,
         receiver::{Receiver, Task, WorkReceiver},
+        recording::{Recorder, Recording},
         segment_dir,
         selector::Selector,
         sender::{Claim, Sender},

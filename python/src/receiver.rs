@@ -2,8 +2,8 @@
 
 use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use numpy::PyArrayDescrMethods;
@@ -55,6 +55,8 @@ pub fn deliver<'py>(
 #[pyclass(frozen, subclass, module = "ringshard._native")]
 pub struct Receiver {
     handle: Handle<ringshard::Receiver>,
+    /// That of the last message, or zero.
+    stamp_ns: AtomicU64,
     settings: Arc<Settings>,
 }
 
@@ -81,7 +83,8 @@ impl Receiver {
     #[new]
     fn new(py: Python<'_>, options: &Options) -> PyResult<Self> {
         let settings = options.0.clone();
-        Ok(Self { handle: Handle::attach(py, move || settings.receiver())?, settings: options.0.clone() })
+        let handle = Handle::attach(py, move || settings.receiver())?;
+        Ok(Self { handle, stamp_ns: AtomicU64::new(0), settings: options.0.clone() })
     }
 
     /// Waits for the next message: bytes or an array.
@@ -96,7 +99,21 @@ impl Receiver {
         let found = end.call_or_wait(py, true, timeout, |end, timeout| {
             end.find(timeout, |id| self.settings.skips(id))
         })?;
-        deliver(py, &self.settings, end.take_found(found).or_raise()?, copy)
+        let message = end.take_found(found).or_raise()?;
+        self.stamp_ns.store(Received::stamp(&message).map_or(0, |stamp| stamp.as_nanos() as u64), Relaxed);
+        deliver(py, &self.settings, message, copy)
+    }
+
+    /// When the last message from `recv` was committed, by `time.monotonic_ns`, if its sender stamped it.
+    #[getter]
+    fn stamp_ns(&self) -> Option<u64> {
+        Some(self.stamp_ns.load(Relaxed)).filter(|stamp| *stamp != 0)
+    }
+
+    /// On a broadcast, the sequence of the next message.
+    #[getter]
+    fn sequence(&self, py: Python<'_>) -> PyResult<Option<u64>> {
+        Ok(self.handle.take(py)?.sequence())
     }
 
     /// Waits for a message of records or numbers, and returns one array of it and of those of its type that are ready, from

@@ -59,11 +59,7 @@ impl Sender {
         payload: &[u8],
         timeout: Option<Duration>,
     ) -> Result<()> {
-        if id < 1 || of.is_some_and(|of| of.id() != id || !of.align.is_power_of_two() || of.align > 64) {
-            return Err(Error::Invalid(format!("no message has the type {id} with this layout")));
-        }
-        let align = of.map_or(Ok(1), |of| self.adopt_forwarded(of.key, || Some(of.clone())))?;
-        self.write_forwarded(id, payload, align, timeout.into())
+        self.send_described(id, of, payload, timeout.into())
     }
 
     /// How many bytes the ring has had.

@@ -29,7 +29,7 @@ use crate::segment::Kind;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Broadcast {
-    options: Options,
+    pub(super) options: Options,
     from_latest: bool,
     lossy: bool,
     lossy_only: bool,
@@ -101,5 +101,28 @@ impl Broadcast {
         })?;
         let event = member.channel.message_event();
         Ok(Receiver::new(Inbox::of_broadcast(member, watch, joined)?, event))
+    }
+}
+
+#[cfg(feature = "recording")]
+impl Broadcast {
+    /// A receiver that starts with a backlog, none of whose messages needs a ring of over `capacity`.
+    pub(crate) fn receiver_after(
+        &self,
+        capacity: usize,
+        backlog: impl FnOnce(super::follower::Follower) -> Result<Box<dyn super::backlog::Backlog>>,
+    ) -> Result<Receiver> {
+        let channel = Channel::open_to_receive(&self.options, Kind::Broadcast)?;
+        let (watch, backlog) =
+            (channel.watch_senders()?, backlog(super::follower::Follower::new(channel.clone())?)?);
+        let capacity = capacity.max(channel.map_rings().map_or(0, |rings| rings.geometry.capacity));
+        let catch_up = super::backlog::CatchUp::new(backlog, capacity, !(self.lossy || self.lossy_only))?;
+        // A dead predecessor may still hold the sender back.
+        let (member, ()) = channel.join_receivers(|channel, token| {
+            channel.broadcast_control().leave(token);
+            Ok(())
+        })?;
+        let event = member.channel.message_event();
+        Ok(Receiver::new(Inbox::catching_up(member, watch, catch_up), event))
     }
 }

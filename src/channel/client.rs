@@ -67,6 +67,7 @@ impl Client {
             .map_err(|damage| channel.damaged(damage))?;
         // The server may be waiting for the room that a predecessor's replies take.
         reader.skip_all_but(0).map_err(|damage| channel.damaged(damage))?;
+        let reader = reader.sampling(member.sampler(channel.geometry.rings_of(slot).start + 1));
         let (event, gate) = (channel.reply_event(slot), channel.gate(slot));
         let mut replies = Receiver::new(Inbox::of_replies(member, server, reader), event);
         replies.skips_other_types = false;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::member::{Channel, Member};
-use super::rings::broadcast_control;
+use super::rings::{broadcast_control, hold};
 use crate::segment::layout::Status;
 use crate::segment::{Kind, Watch};
-use crate::wait::Poll;
+use crate::wait::{Poll, expect_no_notification};
 use crate::{Error, Result};
 
 pub(super) struct Downstream {
@@ -22,6 +22,10 @@ impl Downstream {
     pub fn check_peers(&mut self, poll: Poll) -> Result<()> {
         let Channel { segment, geometry, options, .. } = &self.member.channel;
         self.watch.update(poll)?;
+        if hold(segment, geometry).map_or(Ok(false), |hold| hold.drop_if_dead(|| segment.has_recorder()))? {
+            // A recorder has no slot, so nobody announces its death.
+            expect_no_notification();
+        }
         if geometry.kind == Kind::Broadcast {
             if poll == Poll::Probe {
                 let first = geometry.receiver_slots().start;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::backlog::CatchUp;
 use super::member::Member;
 use crate::protocol::broadcast::{CopyingReceiver, Joined};
 use crate::protocol::spsc::{Reader, Record};
@@ -24,6 +25,11 @@ pub(super) struct Inbox {
     /// A broadcast's receiver has no reader until a sender has come, with the capacity and its choice of receivers.
     joined: Option<Joined>,
     is_refused: bool,
+    /// Until then it may read a backlog, which feeds the one reader.
+    catch_up: Option<Box<CatchUp>>,
+    /// What that has left: the base of the sequences, and the messages that were missed.
+    sequence_base: u64,
+    missed: u64,
     pub watch: Watch,
     pub member: Arc<Member>,
 }
@@ -39,6 +45,9 @@ impl Inbox {
             copier: None,
             joined: None,
             is_refused: false,
+            catch_up: None,
+            sequence_base: 0,
+            missed: 0,
             watch,
             member,
         }
@@ -63,6 +72,43 @@ impl Inbox {
         inbox.open_new_lanes().map(|()| inbox)
     }
 
+    #[cfg(feature = "recording")]
+    pub fn catching_up(member: Arc<Member>, watch: Watch, (catch_up, reader): (CatchUp, Reader)) -> Self {
+        Self { catch_up: Some(Box::new(catch_up)), ..Self::of_replies(member, watch, reader) }
+    }
+
+    /// The next message of the backlog, or once that is over, of the ring.
+    #[cold]
+    fn seek_past(&mut self) -> Result<Option<Record>> {
+        let Some(catch_up) = &mut self.catch_up else { return Ok(None) };
+        let found = catch_up.refill(&mut self.readers[0], &self.member)?;
+        let Some((joined, base)) = found.is_none().then(|| catch_up.finish()).flatten() else {
+            return Ok(found);
+        };
+        (self.joined, self.sequence_base, self.missed) = (Some(joined), base, catch_up.missed);
+        self.catch_up = None;
+        self.readers.clear();
+        self.watch.refresh();
+        self.open_new_lanes()?;
+        self.seek(0)
+    }
+
+    pub fn missed(&self) -> u64 {
+        let copier = self.copier.as_ref().map_or(0, |copier| copier.missed());
+        self.missed + copier + self.catch_up.as_ref().map_or(0, |catch_up| catch_up.missed)
+    }
+
+    /// That of a broadcast's next message.
+    pub fn sequence(&self) -> u64 {
+        let passed = self.readers.first().map_or(0, Reader::passed);
+        let offset = match (&self.catch_up, &self.copier, &self.joined) {
+            (Some(catch_up), ..) => catch_up.sequence_offset,
+            (_, Some(copier), _) => copier.sequence_offset(),
+            (.., joined) => joined.as_ref().map_or(0, Joined::sequence),
+        };
+        self.sequence_base.wrapping_add(offset).wrapping_add(passed)
+    }
+
     #[cold]
     fn open_broadcast(&mut self) -> Result<()> {
         let channel = &self.member.channel;
@@ -75,10 +121,11 @@ impl Inbox {
         let private = private.map_err(|cause| Error::io("map a private ring", cause))?;
         let Some(joined) = self.joined.take() else { return Ok(()) };
         let reader = match private {
-            None => ring.reader(joined),
+            None => ring.reader(joined).map(|reader| Some(reader?.sampling(self.member.sampler(0)))),
             Some(private) => {
                 private.1.prefault();
-                CopyingReceiver::new(ring, joined, private).map(|(copier, reader)| {
+                CopyingReceiver::new(ring, joined, private).map(|(mut copier, reader)| {
+                    copier.sample(self.member.sampler(0));
                     self.copier = Some(Box::new(copier));
                     Some(reader)
                 })
@@ -101,6 +148,9 @@ impl Inbox {
 
     /// Drops all that is unread but each sender's newest message. Returns how many that was.
     pub fn skip_to_latest(&mut self) -> Result<u64> {
+        if self.catch_up.is_some() {
+            return Err(Error::Invalid("a receiver that is catching up cannot skip".into()));
+        }
         self.watch.refresh();
         self.open_new_lanes()?;
         let skip = |reader| match &mut self.copier {
@@ -149,6 +199,7 @@ impl Inbox {
         let Some(reader) = self.readers.get_mut(index) else { return Ok(None) };
         let found = match (reader.seek(), &mut self.copier) {
             (Ok(None), Some(copier)) => copier.refill(reader),
+            (Ok(None), None) if self.catch_up.is_some() => return self.seek_past(),
             (found, _) => found,
         };
         found.map_err(|damage| self.member.channel.damaged(damage))
@@ -170,7 +221,8 @@ impl Inbox {
                     channel.prepare_rings(slot)?;
                 }
                 let reader = channel.lane(slot).reader(self.member.peer.token());
-                let mut reader = reader.map_err(|damage| channel.damaged(damage))?;
+                let sampler = self.member.sampler(channel.geometry.rings_of(slot).start);
+                let mut reader = reader.map_err(|damage| channel.damaged(damage))?.sampling(sampler);
                 if channel.options.manual_release {
                     reader.release_manually();
                 }
@@ -194,16 +246,21 @@ impl Inbox {
         }
     }
 
+    #[inline(always)]
+    fn reads_copies(&self) -> bool {
+        self.copier.is_some() || self.catch_up.is_some()
+    }
+
     /// Whether a quick poll would look at the current reader and nothing else.
     #[inline]
     pub fn has_one_lane(&self) -> bool {
-        self.readers.len() == 1 && self.copier.is_none() && !self.watch.is_stale()
+        self.readers.len() == 1 && !self.reads_copies() && !self.watch.is_stale()
     }
 
     /// Whether a record has come. If so, its reader is the current one.
     #[inline(always)]
     pub fn has_record(&mut self, poll: Poll) -> Result<bool> {
-        if poll != Poll::Quick || self.watch.is_stale() || self.copier.is_some() {
+        if poll != Poll::Quick || self.watch.is_stale() || self.reads_copies() {
             return Ok(self.poll(poll)?.is_some());
         }
         // One other lane at a time, so that idle senders do not slow down a busy one.
@@ -232,6 +289,7 @@ impl Inbox {
         // The rings are read after the scan, so a sender's messages all come before its end.
         let found = self.next_turn()?;
         if found.is_none() {
+            self.catch_up.as_mut().map_or(Ok(()), |catch_up| catch_up.report())?;
             self.check_admitted()?;
             self.watch.report()?;
             match (self.member.channel.options.keep_open, self.member.other_role()) {
@@ -254,7 +312,8 @@ impl Inbox {
         if self.watch.refresh() {
             self.open_new_lanes()?;
         }
-        let after = (self.current + 1).min(self.readers.len());
+        let is_paused = self.readers.get(self.current).is_some_and(Reader::is_paused);
+        let after = (self.current + usize::from(!is_paused)).min(self.readers.len());
         for index in (after..self.readers.len()).chain(0..after) {
             if let Some(record) = self.seek(index)? {
                 self.current = index;

@@ -33,6 +33,11 @@ pub(crate) const RETURNS: usize = 128;
 pub(crate) const CAPACITY: usize = 256;
 /// In the control page, from version 2: one once any peer has asked for a service to be at-most-once.
 pub(crate) const AT_MOST_ONCE: usize = 264;
+/// In the control page, from version 2: the recorder's [hold](crate::protocol::spsc::Hold).
+pub(crate) const HOLD: usize = 384;
+/// In the trailer of any ring, from version 2: the recorder's head, and the sampled stamps.
+pub(crate) const RECORDER_HEAD: usize = 1280;
+pub(crate) const STAMPS: usize = 2048;
 /// In the trailer of a lane of requests, from version 2: its [gate](crate::protocol::requests).
 pub(crate) const GATE: usize = 1024;
 /// In the trailer of a sender's lane, from version 2: when its last sender came, in monotonic nanoseconds.

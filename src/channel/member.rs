@@ -12,7 +12,8 @@ use crate::protocol::broadcast::{BroadcastRing, Control};
 use crate::protocol::claims::layout::Holder;
 use crate::protocol::claims::{Returns, TaskReader, holders};
 use crate::protocol::requests::Gate;
-use crate::protocol::spsc::{Damage, Lane};
+use crate::protocol::spsc::layout::latency;
+use crate::protocol::spsc::{Damage, Histogram, Lane, Sampler};
 use crate::segment::layout::{Header, Status};
 use crate::segment::{
     Awaited, Kind, Peer, Role, Segment, Since, SlotToken, Spec, Types, Watch, wake_fifo, wake_pollers,
@@ -79,7 +80,7 @@ impl Channel {
     }
 
     /// Maps the rings, which exist once a sender has been seen.
-    fn map_rings(&self) -> Result<&Rings> {
+    pub fn map_rings(&self) -> Result<&Rings> {
         if self.rings.get().is_none() {
             let rings = Rings::of(&self.segment)?;
             let _ = self
@@ -192,6 +193,14 @@ impl Channel {
         )
     }
 
+    /// Where the peer in `slot` counts its latencies, if it receives anything.
+    fn histogram(&self, slot: usize) -> Option<(usize, Histogram)> {
+        let receives = self.geometry.kind == Kind::Service || self.geometry.receiver_slots().contains(&slot);
+        let offset =
+            self.segment.header().appendix().filter(|_| receives)?.latencies(self.geometry.slots(), slot);
+        Some((offset, Histogram(self.segment.region().part(offset, latency::BYTES))))
+    }
+
     pub fn damaged(&self, damage: Damage) -> Error {
         self.segment.corrupt(damage)
     }
@@ -273,6 +282,10 @@ impl Channel {
         prepare: impl FnOnce(&Self, &SlotToken) -> Result<T>,
     ) -> Result<(Arc<Member>, T)> {
         let prepare = |token: &SlotToken| {
+            if let Some((offset, histogram)) = self.histogram(token.slot()) {
+                self.segment.allocate(offset, latency::BYTES)?;
+                histogram.clear();
+            }
             Ok((Types::of_peer(&self.segment, token, rings::retire_type)?, prepare(&self, token)?))
         };
         let (peer, (types, prepared)) =
@@ -300,6 +313,11 @@ impl Member {
         let Channel { segment, options, .. } = &self.channel;
         let waiter = segment.waiter(event, options.wait).reporting(self.peer.report(awaited));
         waiter.woken_through(wake_fifo(segment, self.peer.slot(), awaited))
+    }
+
+    /// Times what this peer receives from the ring with this index.
+    pub fn sampler(&self, ring: usize) -> Option<Sampler> {
+        Some(Sampler::new(self.channel.rings().stamps(ring)?, self.channel.histogram(self.peer.slot())?.1))
     }
 
     pub fn other_role(&self) -> Role {

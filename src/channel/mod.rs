@@ -2,6 +2,7 @@
 
 #[cfg(feature = "tokio")]
 mod asynchronous;
+pub(crate) mod backlog;
 #[cfg(feature = "binding")]
 pub(crate) mod binding;
 mod broadcast;
@@ -9,6 +10,8 @@ mod claim;
 mod client;
 mod downstream;
 mod external;
+#[cfg(feature = "recording")]
+pub(crate) mod follower;
 mod forward;
 mod inbox;
 pub(crate) mod layout;
@@ -37,6 +40,7 @@ pub use claim::{Claim, FrameClaim, OwnedClaim};
 pub use client::Client;
 pub use external::ExternalLane;
 pub use forward::Opaque;
+pub use options::Stamps;
 pub use queue::Queue;
 pub use received::{Kept, Received};
 pub use receiver::Receiver;

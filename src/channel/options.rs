@@ -14,6 +14,27 @@ use crate::{Error, Result};
 const DEFAULT_CAPACITY: usize = 1 << 20;
 const DEFAULT_PEERS: usize = 128;
 
+/// Which of a sender's messages carry the time of their commit, for [`Received::stamp`](crate::Received::stamp), recordings, and the
+/// latencies that `ringshard top` shows. A segment of version 1 has no stamps.
+///
+/// ```
+/// let queue = ringshard::Queue::named("doc-stamps").stamps(ringshard::Stamps::All);
+/// queue.sender()?.send(&1_u8)?;
+/// assert!(ringshard::Received::age(&queue.receiver()?.recv::<u8>()?).is_some());
+/// # Ok::<(), ringshard::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stamps {
+    /// None.
+    Off,
+    /// About one every 10 ms, and each that wakes a receiver. They take no room in the ring.
+    #[default]
+    Sampled,
+    /// Each, for a reading of the clock and 24 bytes of the ring. A work queue and a service only sample.
+    All,
+}
+
 /// Words one option's value.
 type Show = fn(&Geometry) -> String;
 
@@ -27,6 +48,7 @@ pub(super) struct Options {
     pub receivers: Option<usize>,
     pub align: Option<usize>,
     pub wait: Wait,
+    pub stamps: Stamps,
     pub keep_open: bool,
     pub manual_release: bool,
     pub lock_memory: bool,
@@ -124,6 +146,12 @@ macro_rules! option_methods {
         /// How this handle waits.
         pub fn wait(mut self, wait: $crate::Wait) -> Self {
             self.options.wait = wait;
+            self
+        }
+
+        /// Which messages this handle stamps as it sends them.
+        pub fn stamps(mut self, stamps: $crate::Stamps) -> Self {
+            self.options.stamps = stamps;
             self
         }
 

@@ -3,10 +3,12 @@
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::member::Member;
 use crate::protocol::spsc::{Pinned, Taken};
-use crate::segment::Types;
+use crate::segment::{Kind, Types};
+use crate::sys::clock;
 use crate::{Message, Result, Untyped};
 
 /// A message in the ring. It borrows its receiver, and frees its space when dropped. If the process
@@ -35,6 +37,18 @@ pub struct Received<'a, T: ?Sized> {
 }
 
 impl<T: ?Sized> Received<'_, T> {
+    /// When it was committed, by the host's `CLOCK_MONOTONIC`, if its sender [stamped](crate::Stamps) it. Call it as
+    /// `Received::stamp(&message)`: a method would hide one of `T`'s.
+    pub fn stamp(message: &Self) -> Option<Duration> {
+        // A request's footer is its expiry.
+        message.taken.stamp(message.member.channel.geometry.kind != Kind::Service).map(Duration::from_nanos)
+    }
+
+    /// How long ago that was.
+    pub fn age(message: &Self) -> Option<Duration> {
+        Self::stamp(message).map(|stamp| clock::monotonic().saturating_sub(stamp))
+    }
+
     /// Lets the receiver go on while this message stays in the ring, with no copy.
     pub fn keep(self) -> Kept<T> {
         Kept { pinned: self.taken.pin(), _member: self.member.clone() }

@@ -12,7 +12,7 @@ use crate::Error;
 use crate::message::MessageType;
 use crate::message::record::Header;
 use crate::protocol::spsc::{Reader, Record};
-use crate::segment::{Awaited, Types};
+use crate::segment::{Awaited, Kind, Types};
 use crate::wait::{Canceller, Deadline, EventCount, Poll, Waiter, expect_no_notification, spin};
 use crate::{Message, PeerInfo, Result, Untyped};
 
@@ -153,7 +153,13 @@ impl Receiver {
     /// How many messages a [lossy](crate::Broadcast::lossy) receiver has missed so far. It goes up just
     /// before the first message after a gap is received.
     pub fn missed(&self) -> u64 {
-        self.inbox.copier.as_ref().map_or(0, |copier| copier.missed())
+        self.inbox.missed()
+    }
+
+    /// On a broadcast, the sequence of the next message: how many were sent before it. Keep it with the state that the earlier ones
+    /// made, to [catch up](crate::recording::Recording::catch_up) from there. A lossy receiver's may yet jump.
+    pub fn sequence(&self) -> Option<u64> {
+        (self.inbox.member.channel.geometry.kind == Kind::Broadcast).then(|| self.inbox.sequence())
     }
 
     /// The senders that are alive now.

@@ -2,12 +2,13 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::layout::{CAPACITY, Geometry};
+use super::layout::{CAPACITY, Geometry, HOLD, RECORDER_HEAD, STAMPS};
 use crate::Result;
 use crate::protocol::broadcast::{BroadcastRing, Control};
 use crate::protocol::pool::layout::Census;
-use crate::protocol::spsc::Lane;
 use crate::protocol::spsc::layout::lane::TRAILER_BYTES;
+use crate::protocol::spsc::layout::stamps;
+use crate::protocol::spsc::{Hold, Lane, RecorderHead, StampList};
 use crate::segment::layout::Status;
 use crate::segment::{Kind, Segment};
 use crate::sys::{Region, Word};
@@ -85,6 +86,17 @@ impl Rings {
         self.region.word(self.geometry.ring(index) + self.geometry.capacity + offset)
     }
 
+    /// Those of the ring with this index. Version 1 has none.
+    pub fn stamps(&self, index: usize) -> Option<StampList> {
+        let offset = self.geometry.ring(index) + self.geometry.capacity + STAMPS;
+        self.geometry.has_appendix.then(|| StampList(self.region.part(offset, stamps::BYTES)))
+    }
+
+    /// In the ring of the sender in `slot`, if a recorder can hold that back.
+    pub fn recorder_head(&self, segment: &Segment, slot: usize) -> Option<RecorderHead> {
+        Some(RecorderHead { hold: hold(segment, &self.geometry)?, head: self.word(slot, RECORDER_HEAD) })
+    }
+
     pub fn task_states(&self, slot: usize) -> Region {
         let (offset, bytes) = self.geometry.task_states(self.geometry.rings_of(slot).start);
         self.region.part(offset, bytes)
@@ -93,6 +105,12 @@ impl Rings {
     pub fn broadcast(&self, control: Control) -> BroadcastRing {
         BroadcastRing::new(self.region.part(self.geometry.ring(0), self.geometry.capacity), control)
     }
+}
+
+/// Only queues and broadcasts of version 2 have one.
+pub(super) fn hold(segment: &Segment, geometry: &Geometry) -> Option<Hold> {
+    let has_one = geometry.has_appendix && matches!(geometry.kind, Kind::Queue | Kind::Broadcast);
+    has_one.then(|| Hold(segment.region().word(geometry.control() + HOLD)))
 }
 
 /// It wakes no poller, and so allocates nothing.
@@ -131,7 +149,19 @@ pub(crate) fn is_worth_keeping(segment: &Segment) -> bool {
 pub(super) fn retire_type(segment: &Segment, id: i32) -> Result<bool> {
     let Some(rings) = Rings::of(segment)? else { return Ok(true) };
     let geometry = &rings.geometry;
-    if geometry.kind == Kind::Broadcast {
+    let is_unrecorded = |slot| {
+        let Some(recorder) = rings.recorder_head(segment, slot).filter(|one| one.get().is_some()) else {
+            return false;
+        };
+        let tap = match geometry.kind {
+            Kind::Broadcast => rings.broadcast(broadcast_control(segment, geometry)).tap(),
+            _ => rings.lane(slot).tap(),
+        };
+        segment.has_recorder().unwrap_or(true) && tap.has_type(id, || recorder.get().unwrap_or(0))
+    };
+    if senders_seen(segment, geometry).any(is_unrecorded) {
+        return Ok(false);
+    } else if geometry.kind == Kind::Broadcast {
         let is_alive = |index| segment.is_locked(geometry.receiver_slots().start + index).unwrap_or(true);
         let retired = rings.broadcast(broadcast_control(segment, geometry)).retire(id, is_alive);
         return retired.map_err(|damage| segment.corrupt(damage));

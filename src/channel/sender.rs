@@ -9,7 +9,7 @@ use zerocopy::KnownLayout;
 
 use super::downstream::Downstream;
 use super::member::{Channel, Member};
-use super::{Claim, FrameClaim, OwnedClaim, stall};
+use super::{Claim, FrameClaim, OwnedClaim, Stamps, stall};
 use crate::message::{FrameBuilder, MessageType};
 use crate::protocol::spsc::{Reserved, Writer};
 use crate::wait::{Canceller, Deadline, Waiter};
@@ -64,14 +64,29 @@ impl Sender {
     ) -> Result<Self> {
         let watch = channel.watch_receivers()?;
         let (member, writer) = channel.join_senders(writer)?;
-        Ok(Self::assemble(member, watch, writer))
+        let (Channel { segment, geometry, .. }, slot) = (&member.channel, member.peer.slot());
+        let is_lossy_only =
+            geometry.kind == Kind::Broadcast && member.channel.broadcast_control().is_lossy_only();
+        let recorder = member.channel.rings().recorder_head(segment, slot).filter(|_| !is_lossy_only);
+        let (writer, ring) = (writer.obeying(recorder), geometry.rings_of(slot).start);
+        Ok(Self::assemble(member, watch, writer, ring))
     }
 
-    pub(super) fn assemble(member: Arc<Member>, watch: Watch, writer: Writer<AnyFlow>) -> Self {
+    /// `ring` is the index of the writer's.
+    pub(super) fn assemble(member: Arc<Member>, watch: Watch, writer: Writer<AnyFlow>, ring: usize) -> Self {
         let channel = &member.channel;
         let (types, waiter) =
             (member.types.clone(), member.waiter(writer.room_event().clone(), Awaited::Room));
         let writer = writer.aligned(channel.options.align.unwrap_or(1));
+        let has_footers = matches!(channel.geometry.kind, Kind::Queue | Kind::Broadcast);
+        let writer = match (channel.rings().stamps(ring), channel.options.stamps) {
+            (Some(list), Stamps::Off) => {
+                list.promise_none();
+                writer
+            }
+            (Some(list), stamps) => writer.stamping(list, stamps == Stamps::All && has_footers),
+            (None, _) => writer,
+        };
         Self {
             writer,
             types,
@@ -231,6 +246,15 @@ impl Sender {
     /// A handle that ends this sender's waits.
     pub fn canceller(&self) -> Canceller {
         self.waiter.canceller()
+    }
+
+    /// Sleeps for this long at most, unless it is cancelled.
+    #[cfg(feature = "recording")]
+    pub(crate) fn rest(&mut self, most: Duration) -> Result<()> {
+        self.waiter.admit(Deadline::Never)?;
+        crate::wait::interrupt::check(true)?;
+        std::thread::sleep(most.min(Duration::from_millis(20)));
+        Ok(())
     }
 
     #[inline(always)]

@@ -54,8 +54,9 @@ impl Replies {
         let writer =
             channel.rings().reply_lane(slot).writer(self.member.peer.token(), channel.reply_event(slot));
         let client = Watch::new(&channel.segment, slot..slot + 1, Since::Now)?;
-        let mut sender =
-            Sender::assemble(self.member.clone(), client, writer.map_err(|damage| channel.damaged(damage))?);
+        let (writer, ring) =
+            (writer.map_err(|damage| channel.damaged(damage))?, channel.geometry.rings_of(slot).start + 1);
+        let mut sender = Sender::assemble(self.member.clone(), client, writer, ring);
         sender.waiter.obey(&self.canceller);
         Ok((sender, channel.first_request(slot)))
     }

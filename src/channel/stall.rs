@@ -50,6 +50,9 @@ pub(super) fn no_room(
     };
     let Deadline::After(timeout) = deadline else { return Error::Full { kept } };
     let (peer, clause) = match slowest.filter(|&slot| channel.segment.state(slot).is_present()) {
+        _ if writer.held_by().is_some() => {
+            (None, format!("its recorder (pid {}) is behind", writer.held_by().unwrap_or(0)))
+        }
         Some(slot) => {
             let peer = channel.segment.describe(slot);
             (Some(peer.clone()), format!("{peer} is {}", peer.state))

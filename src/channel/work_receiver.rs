@@ -11,6 +11,7 @@ use super::select::{Parts, Selectable, sealed::Source};
 use super::stall;
 use crate::protocol::claims::layout::Holder;
 use crate::protocol::claims::{Candidate, Returns, TaskGuard, TaskReader};
+use crate::protocol::spsc::Sampler;
 use crate::segment::{Awaited, Since, Types, Watch};
 use crate::wait::{Canceller, Deadline, EventCount, Poll, Waiter, expect_no_notification};
 
@@ -44,6 +45,8 @@ pub struct WorkReceiver {
 struct Search {
     /// For each sender's slot that has been used, in order of discovery.
     readers: Vec<(usize, TaskReader)>,
+    /// One for each of those.
+    samplers: Vec<Option<Sampler>>,
     /// The reader that had the last message.
     current: usize,
     senders: Watch,
@@ -61,6 +64,7 @@ impl Search {
             if self.readers.iter().all(|(known, _)| *known != slot) {
                 channel.prepare_rings(slot)?;
                 self.readers.push((slot, channel.task_reader(slot, peer)));
+                self.samplers.push(self.member.sampler(channel.geometry.rings_of(slot).start));
             }
         }
         Ok(())
@@ -130,6 +134,7 @@ impl WorkReceiver {
         let (types, waiter) = (member.types.clone(), member.waiter(event.clone(), Awaited::Message));
         let mut search = Search {
             readers: Vec::new(),
+            samplers: Vec::new(),
             current: 0,
             senders: channel.watch_senders()?,
             receivers: Watch::new(&channel.segment, channel.geometry.receiver_slots(), Since::Now)?,
@@ -228,6 +233,9 @@ impl WorkReceiver {
                     search.current = search.current.checked_sub(1).unwrap_or(search.readers.len());
                     return Err(types.wrong_type(&T::TYPE, id, bytes));
                 } else if let Some(guard) = search.readers[search.current].1.take(candidate) {
+                    search.samplers[search.current]
+                        .iter_mut()
+                        .for_each(|one| one.observe(guard.record().position()));
                     return guard.cast().map(Some).ok_or_else(|| types.wrong_type(&T::TYPE, id, bytes));
                 }
             }

@@ -13,6 +13,8 @@ use crate::message::Frame;
 use crate::segment::layout;
 use crate::{Error, Result};
 
+type Column = (String, usize, String);
+
 const MAX_DEPTH: usize = 16;
 const MAX_BYTES: usize = 1 << 30;
 
@@ -131,9 +133,14 @@ impl FromStr for Fields {
 impl Fields {
     /// The layout that a segment records for a type, unless that was cut short.
     pub fn of(info: &TypeInfo) -> Option<Self> {
-        let text = info.layout.find(['{', '<']).map_or(&*info.layout, |start| &info.layout[start..]);
+        Self::of_layout(&info.layout, info.align)
+    }
+
+    /// The same from a type's text, such as `Tick{id:u64,price:f64}`, and its alignment.
+    pub fn of_layout(layout: &str, align: usize) -> Option<Self> {
+        let text = layout.find(['{', '<']).map_or(layout, |start| &layout[start..]);
         match text.strip_prefix("<frame of ") {
-            Some(inner) => Some(inner.strip_suffix('>')?.parse::<Self>().ok()?.framed(info.align)),
+            Some(inner) => Some(inner.strip_suffix('>')?.parse::<Self>().ok()?.framed(align)),
             None => text.parse().ok(),
         }
     }
@@ -142,6 +149,43 @@ impl Fields {
     #[must_use]
     pub fn framed(self, align: usize) -> Self {
         Self { form: Form::Frame(Box::new(self)), size: 0, align: align.clamp(8, 64).next_power_of_two() }
+    }
+
+    /// For a layout of a fixed size: its size, and each number or text in it, with its name, its offset and NumPy's code for it. Nested
+    /// fields are named as `bid.price` and `sizes[0]`, and a bare number `value`. Nothing, if there are over 65,536.
+    pub fn columns(&self) -> Option<(usize, Vec<Column>)> {
+        let mut columns = Vec::new();
+        let name = if matches!(self.form, Form::Struct(_)) { "" } else { "value" };
+        self.flatten(name, 0, &mut columns).map(|()| (self.size, columns))
+    }
+
+    fn flatten(&self, name: &str, offset: usize, columns: &mut Vec<Column>) -> Option<()> {
+        let code = match &self.form {
+            // NumPy has no type for these, so they stay bytes.
+            Form::Number(class) if *class == 'b' || self.size == 16 => format!("|V{}", self.size),
+            Form::Number('?') => "|b1".into(),
+            Form::Number('c') => "|S1".into(),
+            Form::Number(class) => format!("<{class}{}", self.size),
+            Form::List(element, Some(len)) if matches!(element.form, Form::Number('c')) => format!("|S{len}"),
+            Form::List(element, Some(len)) => {
+                return (0..*len).try_for_each(|index| {
+                    element.flatten(&format!("{name}[{index}]"), offset + index * element.size, columns)
+                });
+            }
+            Form::Struct(fields) => {
+                let dot = if name.is_empty() { "" } else { "." };
+                return fields.iter().try_for_each(|(own, start, field)| {
+                    field.flatten(
+                        &format!("{name}{dot}{}", own.trim_start_matches("r#")),
+                        offset + start,
+                        columns,
+                    )
+                });
+            }
+            Form::List(_, None) | Form::Frame(_) => return None,
+        };
+        columns.push((name.into(), offset, code));
+        (columns.len() <= 1 << 16).then_some(())
     }
 
     fn is_open(&self) -> bool {

@@ -30,6 +30,7 @@ mod finding;
 mod folder;
 mod holdups;
 mod inspector;
+mod latency;
 mod loaders;
 mod outages;
 mod ranks;
@@ -48,6 +49,7 @@ pub use fields::Fields;
 pub use finding::Finding;
 pub use folder::{Collect, Folder, Verdict};
 pub use inspector::Inspector;
+pub use latency::Latency;
 pub use loaders::Pace;
 pub use snapshot::{
     Cursor, LoaderWorker, MemberTable, Peer, PoolInfo, Rank, Ring, Serving, ShardProgress, Snapshot, Spool,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::site::Site;
 use super::{Cursor, Inspector, Peer, Ring};
-use crate::channel::layout::Geometry;
+use crate::channel::layout::{Geometry, RECORDER_HEAD, STAMPS};
 use crate::message::record::{Header, PADDING};
 use crate::protocol::broadcast::layout::{self as broadcast, Admits};
 use crate::protocol::claims::layout::{Holder, TASK_SPAN, TaskState};
@@ -24,6 +24,7 @@ impl Site {
             missed: words[cursor::MISSED / 8],
             holder: self.holder(file, head)?,
             lag_bytes: 0,
+            oldest_unread_s: None,
             released: words[cursor::RELEASED / 8],
             kept: words[cursor::KEPT / 8],
             is_lossless: !self.is_broadcast || words[cursor::LOSSLESS / 8] & 1 == 1 && is_gated()?,
@@ -56,6 +57,7 @@ pub(super) fn read(
     geometry: &Geometry,
     taken: &[usize],
     peers: &[Peer],
+    is_recorded: bool,
 ) -> Result<Vec<Ring>> {
     let (senders, receivers) = (geometry.sender_slots(), geometry.receiver_slots());
     let is_broadcast = geometry.kind == Kind::Broadcast;
@@ -84,7 +86,13 @@ pub(super) fn read(
             } else {
                 vec![site.cursor(file, control + lane::CURSOR, readers)?]
             };
-            cursors.iter_mut().for_each(|cursor| cursor.lag_bytes = tail.saturating_sub(cursor.head));
+            let age_at = file.ages(data + capacity + STAMPS)?;
+            for cursor in &mut cursors {
+                cursor.lag_bytes = tail.saturating_sub(cursor.head);
+                cursor.oldest_unread_s = age_at(cursor.head).filter(|_| cursor.lag_bytes > 0);
+            }
+            let recorded =
+                is_recorded.then(|| file.read::<u64>(data + capacity + RECORDER_HEAD)).transpose()?;
             if !is_broadcast {
                 site.check_lag(file, cursors[0].lag_bytes)?;
             }
@@ -102,7 +110,8 @@ pub(super) fn read(
                 tail,
                 messages,
                 has_open_claim,
-                is_full,
+                is_full: is_full || recorded.is_some_and(|head| head < wanted),
+                recorder_lag_bytes: recorded.map(|head| tail.saturating_sub(head)),
                 cursors,
                 site,
             });

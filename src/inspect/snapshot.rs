@@ -53,6 +53,8 @@ pub struct Snapshot {
     pub types: Vec<TypeInfo>,
     /// A channel's rings.
     pub rings: Vec<Ring>,
+    /// The pid of the live recorder that its senders wait for.
+    pub recorder_pid: Option<u32>,
     /// A table's shape and progress.
     pub table: Option<TableInfo>,
     /// A group's members, by slot.
@@ -160,6 +162,13 @@ impl Snapshot {
         self.peers.iter().filter(move |peer| roles.contains(&peer.role.as_str()))
     }
 
+    /// The age of the oldest message that the peer in `slot` has yet to release.
+    pub fn oldest_unread_s(&self, slot: usize) -> Option<f64> {
+        let cursors =
+            self.rings.iter().flat_map(|ring| &ring.cursors).filter(|cursor| cursor.readers.contains(&slot));
+        cursors.filter_map(|cursor| cursor.oldest_unread_s).reduce(f64::max)
+    }
+
     /// The peer in `slot`.
     pub fn peer(&self, slot: usize) -> Option<&Peer> {
         self.peers.iter().find(|peer| peer.slot == slot)
@@ -185,6 +194,8 @@ pub struct Peer {
     pub awaits: Option<&'static str>,
     /// How long it and its predecessors in the slot have waited in blocking calls. In version 1 it is zero.
     pub blocked_s: f64,
+    /// How late the messages that it receives are.
+    pub latency: Option<super::Latency>,
     #[serde(skip)]
     pub(super) wait_flags: u64,
     #[serde(skip)]
@@ -227,6 +238,8 @@ pub struct Ring {
     pub has_open_claim: bool,
     /// Whether the writer has found no room, and not been given any since.
     pub is_full: bool,
+    /// The bytes that its lossless recorder has yet to write.
+    pub recorder_lag_bytes: Option<u64>,
     /// How far it has been read. A broadcast has one for each receiver.
     pub cursors: Vec<Cursor>,
     #[serde(skip)]
@@ -255,6 +268,8 @@ pub struct Cursor {
     pub head: u64,
     /// The bytes from there to the tail.
     pub lag_bytes: u64,
+    /// The age of the message at the head, if there is one, by the nearest stamp.
+    pub oldest_unread_s: Option<f64>,
     /// The messages before the head.
     pub released: u64,
     /// The messages that the receiver keeps.

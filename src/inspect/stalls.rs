@@ -16,7 +16,11 @@ pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Vec<Finding> {
         let start = findings.len();
         for ring in &now.rings {
             let earlier = before.rings.iter().find(|earlier| earlier.index == ring.index);
-            let found = [stopped_in_claim(now, ring), earlier.and_then(|earlier| full(now, earlier, ring))];
+            let found = [
+                stopped_in_claim(now, ring),
+                earlier
+                    .and_then(|earlier| unrecorded(now, earlier, ring).or_else(|| full(now, earlier, ring))),
+            ];
             // One receiver that holds up many lanes is one fault.
             for finding in found.into_iter().flatten() {
                 if findings[start..]
@@ -59,6 +63,24 @@ fn stopped_in_claim(segment: &Snapshot, ring: &Ring) -> Option<Finding> {
     let cause =
         format!("{writer} is stopped inside a claim on {:?}, so its message has not been sent", segment.name);
     Some(Finding::new("stopped-in-claim", Some(&segment.name), cause, resume(writer)))
+}
+
+fn unrecorded(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {
+    let (pid, lag_bytes) = (segment.recorder_pid?, ring.recorder_lag_bytes?);
+    let is_stuck = earlier.is_full
+        && ring.is_full
+        && ring.tail - earlier.tail.min(ring.tail) < ring.capacity_bytes / SLOW_WATCHES;
+    (is_stuck && lag_bytes > ring.fill_bytes()).then(|| {
+        let cause = format!(
+            "{:?} is held back by its recorder (pid {pid}), with {} unwritten",
+            segment.name,
+            ByteSize(lag_bytes)
+        );
+        let remedy = format!(
+            "see whether pid {pid} is stopped or its disk is slow; or end it, and record with --lossy"
+        );
+        Finding::new("recorder-slow", Some(&segment.name), cause, remedy)
+    })
 }
 
 fn full(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
 use super::{Inspector, Peer, Snapshot, Spool, TypeInfo, ranks, rings, tables};
-use crate::channel::layout::{CAPACITY, Geometry};
+use crate::channel::layout::{CAPACITY, Geometry, HOLD};
 use crate::protocol::mpmc_log::layout as queue;
 use crate::segment::layout::{self, Header, Identity, State, Status, slot};
 use crate::segment::{Awaited, Kind, descriptions};
@@ -59,6 +59,7 @@ impl Inspector {
             roles_seen,
             types: self.types()?,
             rings: Vec::new(),
+            recorder_pid: None,
             table: None,
             ranks: Vec::new(),
             spool: None,
@@ -74,7 +75,10 @@ impl Inspector {
                         .with_capacity(self.read(geometry.control() + CAPACITY)?)
                         .ok_or_else(misfit)?;
                 }
-                snapshot.rings = rings::read(self, &geometry, &taken, &snapshot.peers)?;
+                let hold: u64 = self.read(geometry.control() + HOLD)?;
+                let is_held = hold & 1 == 1 && self.is_locked(layout::RECORDER_LOCK)?;
+                snapshot.recorder_pid = is_held.then_some((hold >> 32) as u32);
+                snapshot.rings = rings::read(self, &geometry, &taken, &snapshot.peers, is_held)?;
             }
             Kind::Group => snapshot.ranks = ranks::read(self, &taken, &snapshot)?,
             Kind::Buffer | Kind::Ledger | Kind::List => {}
@@ -139,6 +143,7 @@ impl Inspector {
             state: info.state,
             awaits,
             blocked_s: self.read::<u64>(layout::slot_offset(slot) + slot::BLOCKED_NS)? as f64 / 1e9,
+            latency: self.latency(slot)?,
             wait_flags: awaited & flag::ALL,
             pid_namespace: identity.pid_namespace,
         }))

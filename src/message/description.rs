@@ -16,6 +16,7 @@ pub struct Description {
 }
 
 impl Description {
+    #[inline]
     pub fn id(&self) -> i32 {
         (self.key >> 32) as i32
     }

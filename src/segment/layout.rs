@@ -38,6 +38,8 @@ pub(crate) const SLOT_BYTES: usize = 128;
 pub(crate) const MAX_SLOTS: usize = 4096;
 
 pub(crate) const PRESENCE_LOCK: u64 = 0;
+/// A channel's lossless recorder holds this.
+pub(crate) const RECORDER_LOCK: u64 = 1 << 31;
 /// A ledger's keeper first locks as many bytes from here on as its pid says.
 pub(crate) const PID_LOCK: u64 = 1 << 32;
 
@@ -146,7 +148,7 @@ impl Header {
 /// Where the last part of a channel starts. It has more about its types, each by its index among the keys.
 ///
 /// ```text
-///  | 128 present layouts: 8 each | for each slot, the 128 keys that it uses: 8 each | 128 whole texts |
+///  | 128 present layouts: 8 each | for each slot, the 128 keys that it uses: 8 each | 128 whole texts | for each slot, its latencies |
 /// ```
 #[derive(Clone, Copy)]
 pub(crate) struct Appendix(usize);
@@ -155,9 +157,11 @@ impl Appendix {
     pub const ROW_BYTES: usize = 8 * MAX_TYPES;
     /// For a layout and a name.
     pub const TEXT_BYTES: usize = MAX_TEXT_BYTES + 256;
+    pub const LATENCY_BYTES: usize = 2048;
 
     pub const fn bytes(slots: usize) -> usize {
-        ((1 + slots) * Self::ROW_BYTES + MAX_TYPES * Self::TEXT_BYTES).next_multiple_of(PAGE_BYTES)
+        ((1 + slots) * Self::ROW_BYTES + MAX_TYPES * Self::TEXT_BYTES + slots * Self::LATENCY_BYTES)
+            .next_multiple_of(PAGE_BYTES)
     }
 
     pub fn layouts(self) -> usize {
@@ -170,6 +174,10 @@ impl Appendix {
 
     pub fn text(self, slots: usize, index: usize) -> usize {
         self.row(slots) + index * Self::TEXT_BYTES
+    }
+
+    pub fn latencies(self, slots: usize, slot: usize) -> usize {
+        self.text(slots, MAX_TYPES) + slot * Self::LATENCY_BYTES
     }
 
     /// The key of a type now. Its `layout` is zero, or has the fingerprint in the low half and a count in the high.

@@ -205,6 +205,19 @@ impl Segment {
         lock::is_held(&self.file, slot_lock(slot)).map_err(|cause| self.place.io("probe", cause))
     }
 
+    pub fn has_recorder(&self) -> Result<bool> {
+        lock::is_held(&self.file, layout::RECORDER_LOCK).map_err(|cause| self.place.io("probe", cause))
+    }
+
+    /// Nothing, if another recorder has the lock.
+    #[cfg(feature = "recording")]
+    pub fn lock_for_recorder(&self) -> Result<Option<lock::LockGuard>> {
+        let locked = Locker::new(&self.file).and_then(|locker| {
+            locker.try_lock(layout::RECORDER_LOCK, Mode::Exclusive)?.then(|| locker.hold()).transpose()
+        });
+        locked.map_err(|cause| self.place.io("record", cause))
+    }
+
     /// The peer that is, or last was, in `slot`.
     pub fn describe(&self, slot: usize) -> PeerInfo {
         let identity = self.peers.identity(slot);

@@ -206,7 +206,13 @@ impl Types {
     pub fn key_of(&self, id: i32) -> Option<u64> {
         let index = self.index_of(id)?;
         let first_key = self.first_key(index);
-        Some(self.user.as_ref().map_or(first_key, |user| user.users.present_key(index, first_key)))
+        // Whoever recorded the key has allocated the layouts.
+        let layout =
+            |appendix: Appendix| self.segment.region.atomic(appendix.layouts() + 8 * index).load(Relaxed);
+        Some(match &self.user {
+            Some(user) => user.users.present_key(index, first_key),
+            None => Appendix::present_key(first_key, self.segment.header.appendix().map_or(0, layout)),
+        })
     }
 
     /// Their type. In version 1 a long text is cut short.

@@ -120,6 +120,19 @@ impl Region {
         }
     }
 
+    /// As [`load`](Self::load), at the speed of `memcpy`, for a caller that finds out afterwards whether the copy is whole.
+    #[cfg(all(feature = "recording", not(loom)))]
+    pub fn append_to(&self, offset: usize, len: usize, into: &mut Vec<u8>) {
+        assert!(self.holds(offset, len));
+        into.reserve(len);
+        // SAFETY: the source was just checked, and the spare capacity is this long and exclusive. A sender may be writing: as with any
+        // seqlock, the caller then discards the copy unread. Any bits are bytes.
+        unsafe {
+            self.address(offset).copy_to_nonoverlapping(into.as_mut_ptr().add(into.len()), len);
+            into.set_len(into.len() + len);
+        }
+    }
+
     /// Copies in bytes that may be being read, and zeroes the rest of the last word.
     pub fn store(&self, offset: usize, from: &[u8]) {
         for (index, part) in from.chunks(8).enumerate() {

@@ -107,10 +107,16 @@ impl EventCount {
     /// Wakes whoever sleeps here. With nobody asleep it is one load of a line that does not change.
     #[inline(always)]
     pub fn notify(&self) {
-        light_fence();
-        if self.word.load(Relaxed) & (SLEEPING | POLLING | SPARSE) != 0 {
+        if self.is_awaited() {
             self.notify_slowly();
         }
+    }
+
+    /// Whether [`notify`](Self::notify) has anything to do.
+    #[inline(always)]
+    pub fn is_awaited(&self) -> bool {
+        light_fence();
+        self.word.load(Relaxed) & (SLEEPING | POLLING | SPARSE) != 0
     }
 
     #[cold]

@@ -1,7 +1,6 @@
 //! Saving while workers push, resuming, and savers that die.
 
 use std::io::Read;
-use std::os::unix::process::ExitStatusExt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc::{TryRecvError, channel};
@@ -93,10 +92,10 @@ fn a_saver_that_dies_leaves_the_old_file_whole_and_the_workers_running() {
     drop((saver, stopped));
     push();
 
-    // While it writes: the limit on a file's size kills it there.
+    // While it writes: the limit on a file's size stops it there.
     let script = r#"ulimit -c 0; ulimit -f 64; exec "$0" save t saved"#;
     let status = site.command("sh").args(["-c", script, env!("CARGO_BIN_EXE_ringshard")]).status().unwrap();
-    assert_eq!(status.signal(), Some(libc::SIGXFSZ));
+    assert_eq!(status.code(), Some(1));
     push();
 
     assert!(fs::read(site.file("saved")).unwrap() == old);

@@ -9,3 +9,13 @@ pub struct Usage(pub String);
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Remedy(pub &'static str);
+
+/// Adds a remedy to the error of a name that is not there.
+pub fn missing(error: ringshard::Error, remedy: &str) -> anyhow::Error {
+    match &error {
+        ringshard::Error::Io { cause, .. } if cause.kind() == std::io::ErrorKind::NotFound => {
+            anyhow::anyhow!("{error}\n  {remedy}")
+        }
+        _ => error.into(),
+    }
+}

@@ -7,11 +7,17 @@ mod demo;
 mod diagnostics;
 mod error;
 mod eval;
+mod export;
 mod interrupt;
 mod output;
+mod payload;
 mod queue;
+mod record;
+mod recording;
 mod recv;
+mod replay;
 mod resources;
+pub mod rows;
 mod run;
 mod send;
 mod shard;
@@ -38,6 +44,9 @@ enum Command {
     Eval(eval::Eval),
     Send(send::Send),
     Recv(recv::Recv),
+    Record(record::Record),
+    Replay(replay::Replay),
+    Export(export::Export),
     Shard(shard::Shard),
     Save(shard::Save),
     Load(shard::Load),
@@ -54,6 +63,11 @@ enum Command {
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     // Otherwise its children would be called `exe` or `python`.
     let _ = sys::set_process_name(c"ringshard");
+    // A write past `ulimit -f` then fails, and says so. Unlike ignoring it, a handler is not passed on to children.
+    let _ = signal_hook::flag::register(
+        signal_hook::consts::SIGXFSZ,
+        std::sync::Arc::new(std::sync::atomic::AtomicBool::new(false)),
+    );
     run::guard_if_child();
     ringshard::word2vec::serve_if_child();
     bench::run_if_child();
@@ -65,6 +79,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Eval(eval) => eval.run(),
         Command::Send(send) => send.run(),
         Command::Recv(recv) => recv.run(),
+        Command::Record(record) => record.run(),
+        Command::Replay(replay) => replay.run(),
+        Command::Export(export) => export.run(),
         Command::Shard(shard) => shard.run(),
         Command::Save(save) => save.run(),
         Command::Load(load) => load.run(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ringshard::shard::{Init, Optimizer, Precision, Supervisor, Table, TableBuilder, TableSpec};
 
-use crate::command::error::Usage;
+use crate::command::error::{Usage, missing};
 use crate::command::interrupt;
 
 /// Serve a table: start its shards, and restart any that dies
@@ -251,15 +251,6 @@ impl Shard {
         // What has been applied is worth saving, even if a shard has failed.
         let stopped = shards.stop();
         Ok(self.save.iter().try_for_each(|file| table.save(file)).and(stopped)?)
-    }
-}
-
-fn missing(error: ringshard::Error, remedy: &str) -> anyhow::Error {
-    match &error {
-        ringshard::Error::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound => {
-            anyhow::anyhow!("{error}\n  {remedy}")
-        }
-        _ => error.into(),
     }
 }
 

@@ -36,6 +36,11 @@ impl Joined {
     pub fn is_lossless(&self) -> bool {
         self.is_lossless
     }
+
+    /// That of the first message that it will get, unless a type has been retired.
+    pub fn sequence(&self) -> u64 {
+        self.start.messages.wrapping_add(u64::from(self.skip_until > self.start.position))
+    }
 }
 
 impl Control {
@@ -70,7 +75,7 @@ impl Control {
         self.region.atomic(TAIL_INTENT).load(Acquire)
     }
 
-    pub(super) fn latest(&self) -> Result<Latest, Damage> {
+    pub fn latest(&self) -> Result<Latest, Damage> {
         let mut tries = 0;
         loop {
             let before = self.tail_intent();
@@ -92,6 +97,10 @@ impl Control {
             Err(found) if found == Admits::LossyOnly as u64 => Admits::LossyOnly,
             Err(_) => Admits::Any,
         }
+    }
+
+    pub fn is_lossy_only(&self) -> bool {
+        self.region.atomic(ADMITS).load(Relaxed) == Admits::LossyOnly as u64
     }
 
     /// Gives a receiver its place: at the next message sent or, if `from_latest`, the last one.
@@ -133,7 +142,7 @@ impl Control {
 
     /// The earliest position that a live receiver may have yet to read.
     pub(super) fn oldest_unread(&self, is_alive: impl Fn(usize) -> bool) -> Option<u64> {
-        let is_gated = self.region.atomic(ADMITS).load(Relaxed) != Admits::LossyOnly as u64;
+        let is_gated = !self.is_lossy_only();
         // Acquire: pairs with `join`, and with `CopyingReceiver::publish_unread`, so that receiver's reads are over.
         let unread_from = |cursor: Cursor| match cursor.word::<LOSSLESS>().load(Acquire) & 1 {
             1 => is_gated.then(|| cursor.head()),

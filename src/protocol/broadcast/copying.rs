@@ -9,7 +9,7 @@ use crate::message::record::{HEADER_BYTES, MAX_ALIGN};
 use crate::protocol::spsc::cursor::{Cursor, ReadPosition};
 use crate::protocol::spsc::layout::cursor::{MISSED, UNREAD_FROM};
 use crate::protocol::spsc::layout::lane::TRAILER_BYTES;
-use crate::protocol::spsc::{Damage, Lane, LaneFlow, Reader, Record, Writer};
+use crate::protocol::spsc::{Damage, Lane, LaneFlow, Reader, Record, Sampler, Stamp, Writer, with_footer};
 use crate::segment::{Ownership, SlotToken};
 use crate::sys::Region;
 
@@ -28,6 +28,11 @@ pub(crate) struct CopyingReceiver {
     skip_until: u64,
     missed: u64,
     copies: Writer<LaneFlow>,
+    /// How many messages it has put there.
+    copied: u64,
+    sampler: Option<Sampler>,
+    /// The last that was sampled, at its copy's position.
+    stamp: Option<Stamp>,
 }
 
 impl CopyingReceiver {
@@ -51,10 +56,23 @@ impl CopyingReceiver {
             next: joined.start,
             skip_until: joined.skip_until,
             missed: 0,
+            copied: 0,
+            sampler: None,
+            stamp: None,
             copies: lane.writer(&private_token, lane.room_event())?,
         };
         receiver.copy(0)?;
         Ok((receiver, lane.reader(&private_token)?))
+    }
+
+    /// A message counts as received when it is copied.
+    pub fn sample(&mut self, sampler: Option<Sampler>) {
+        self.sampler = sampler;
+    }
+
+    /// What turns the count of messages that its reader has passed into a sequence.
+    pub fn sequence_offset(&self) -> u64 {
+        self.next.messages.wrapping_sub(self.copied)
     }
 
     fn skips(&self) -> bool {
@@ -92,6 +110,7 @@ impl CopyingReceiver {
         loop {
             let start = self.copies.position();
             self.copy(BATCH_BYTES)?;
+            reader.copied_stamp = self.stamp;
             let found = reader.seek()?;
             // If only padding was written, the message behind it may need the space that it took.
             if found.is_some() || self.copies.position() == start {
@@ -156,16 +175,32 @@ impl CopyingReceiver {
             return Ok(Some(false));
         }
         let too_large = |_| Damage::Record { position: record.position, header: record.header };
-        if !self.copies.fits(bytes, align) && !self.copies.make_room(bytes, align).map_err(too_large)? {
+        let sampled = self.sampler.as_mut().and_then(|sampler| {
+            sampler.observe(record.position);
+            sampler.stamp_at(record.position)
+        });
+        let stamp =
+            self.ring.data.footer(record).filter(|_| with_footer(bytes) <= self.copies.max_payload_bytes());
+        let room = if stamp.is_some() { with_footer(bytes) } else { bytes };
+        if !self.copies.fits(room, align) && !self.copies.make_room(room, align).map_err(too_large)? {
             return Ok(None);
         }
-        let Some(mut copy) = self.copies.reserve_in_place(record.type_id(), bytes, align) else {
+        self.stamp =
+            sampled.map(|time_ns| Stamp { position: self.copies.position(), time_ns }).or(self.stamp);
+        let Some(mut copy) = self.copies.reserve_in_place(record.type_id(), room, align) else {
             return Ok(None);
         };
-        self.ring.data.region().load(offset, &mut copy);
+        self.ring.data.region().load(offset, &mut copy[..bytes]);
         let is_whole = !self.ring.is_lapped(record.position);
-        if is_whole {
-            copy.commit(bytes);
+        self.copied = self.copied.wrapping_add(is_whole.into());
+        match stamp {
+            _ if !is_whole => {}
+            None => copy.commit(bytes),
+            Some(stamp) => {
+                drop(copy);
+                // The claim has left the payload where it is.
+                self.copies.write_with_footer(record.type_id(), (bytes, align), stamp, |_| {});
+            }
         }
         Ok(Some(is_whole))
     }

@@ -51,7 +51,7 @@ unsafe impl FlowControl for BroadcastFlow {
         self.cursors[index].kept()
     }
 
-    fn free_until(&mut self, tail: u64, end: u64, capacity: u64) -> u64 {
+    fn free_until(&mut self, tail: u64, end: u64, capacity: u64, held: u64) -> u64 {
         if end > self.latest_position + capacity {
             self.set_latest(tail, false);
         }
@@ -59,7 +59,7 @@ unsafe impl FlowControl for BroadcastFlow {
         fence(SeqCst);
         let oldest = self.slowest().map_or(self.latest_position, |(_, head)| head.min(self.latest_position));
         // Lossy receivers lose what lies a lap behind the tail intent, so it moves in small steps.
-        let free_until = (oldest + capacity).min(end.max(tail + capacity / 8));
+        let free_until = (oldest.min(held) + capacity).min(end.max(tail + capacity / 8));
         if free_until > self.tail_intent {
             self.tail_intent = free_until;
             self.control.atomic(SENT).store(self.sent, Relaxed);
@@ -87,10 +87,10 @@ impl From<LaneFlow> for AnyFlow {
 
 // SAFETY: each call goes to an implementation that keeps the promise.
 unsafe impl FlowControl for AnyFlow {
-    fn free_until(&mut self, tail: u64, end: u64, capacity: u64) -> u64 {
+    fn free_until(&mut self, tail: u64, end: u64, capacity: u64, held: u64) -> u64 {
         match self {
-            Self::Lane(flow) => flow.free_until(tail, end, capacity),
-            Self::Broadcast(flow) => flow.free_until(tail, end, capacity),
+            Self::Lane(flow) => flow.free_until(tail, end, capacity, held),
+            Self::Broadcast(flow) => flow.free_until(tail, end, capacity, held),
         }
     }
 

@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering::Acquire;
 
 use super::control::{Control, Joined, SENDER_SLOT};
 use super::flow::{AnyFlow, BroadcastFlow};
-use super::layout::{Admits, LATEST};
+use super::layout::{Admits, LATEST, TAIL_INTENT};
 use crate::protocol::spsc::data::{Damage, Data};
-use crate::protocol::spsc::{FlowControl, Reader, Writer};
+use crate::protocol::spsc::{FlowControl, Reader, Tap, Writer};
 use crate::segment::SlotToken;
 use crate::sys::Region;
 use crate::sys::sync::fence;
@@ -69,6 +69,11 @@ impl BroadcastRing {
             end = record.end();
         }
         Ok(Some(reader))
+    }
+
+    pub fn tap(&self) -> Tap {
+        let bound = self.control.region.word(TAIL_INTENT);
+        Tap { data: self.data.clone(), room: self.control.room(), bound, lag: self.data.capacity() }
     }
 
     /// Whether what has just been read at `position` may have been overwritten.

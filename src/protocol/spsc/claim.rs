@@ -10,8 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::{FromBytes, IntoBytes, KnownLayout};
 
 use super::bypass::{STAGED_BYTES, STAGING_ALIGN};
+use super::footer::with_footer;
 use super::writer::Writable;
-use super::{FlowControl, Writer};
+use super::{FlowControl, Record, Writer};
 use crate::message::record::{HEADER_BYTES, Header};
 use crate::sys::Region;
 use crate::{Error, Result};
@@ -228,5 +229,19 @@ impl<T: ?Sized> Drop for Detached<T> {
         if self.writable.origin.is_here() {
             self.writable.data.header_word(self.position).store(0, Relaxed);
         }
+    }
+}
+
+impl<F: FlowControl> Writer<F> {
+    /// Sends a payload that `fill` writes, and a footer, if they [fit](with_footer).
+    pub fn write_with_footer(
+        &mut self,
+        type_id: i32,
+        (bytes, align): (usize, usize),
+        footer: u64,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Option<Record> {
+        fill(&mut self.reserve_in_place(type_id, with_footer(bytes), align)?[..bytes]);
+        Some(self.commit_with_footer(type_id, bytes, footer))
     }
 }

@@ -36,7 +36,7 @@ impl Record {
         self.header.payload_bytes()
     }
 
-    #[cfg(feature = "shard")]
+    #[inline(always)]
     pub fn position(self) -> u64 {
         self.position
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use super::cursor::{Cursor, Room};
 use super::data::{Damage, Data, check_position};
 use super::layout::lane::{CURSOR, HEAD_CACHE, ROOM, TAIL, TRAILER_BYTES};
-use super::{FlowControl, Reader, Writer};
+use super::{FlowControl, Reader, Tap, Writer};
 use crate::segment::SlotToken;
 use crate::sys::sync::fence;
 use crate::sys::{Region, Word};
@@ -77,6 +77,16 @@ impl Lane {
             .map(Reader::evicting)
     }
 
+    pub fn tap(&self) -> Tap {
+        Tap { data: self.data.clone(), room: self.room(), bound: self.trailer.word(HEAD_CACHE), lag: 0 }
+    }
+
+    /// Where the first unread record starts.
+    #[cfg(feature = "recording")]
+    pub fn head(&self) -> u64 {
+        self.cursor().head()
+    }
+
     /// Whether a message of this type is unread. A damaged lane counts as having one.
     pub fn has_unread_of(&self, type_id: i32) -> bool {
         let cursor = self.cursor();
@@ -107,12 +117,12 @@ pub(crate) struct LaneFlow {
 
 // SAFETY: `free_until` gives at most a lap past the head, which `Cursor::head` has acquired.
 unsafe impl FlowControl for LaneFlow {
-    fn free_until(&mut self, tail: u64, end: u64, capacity: u64) -> u64 {
+    fn free_until(&mut self, tail: u64, end: u64, capacity: u64, held: u64) -> u64 {
         // An inspector trusts what lies from the cache on, so that moves in small steps. An Agrona writer
         // that takes over this lane starts from it too.
         let enough = end.max(tail + capacity / 8).saturating_sub(capacity);
         // It never goes back: a predecessor may have written that far into a claim.
-        let head = self.cursor.head().min(tail).min(enough.max(self.head_cache.load(Relaxed)));
+        let head = self.cursor.head().min(tail).min(enough.min(held).max(self.head_cache.load(Relaxed)));
         self.head_cache.store(head, Relaxed);
         // Pairs with `Data::header` in `TaskReader::find`, and with an inspector's read: whoever sees an
         // overwritten byte sees this head.

@@ -56,3 +56,42 @@ pub(crate) mod room {
     /// The receiver notifies as its head reaches this position.
     pub const WANTED: usize = 8;
 }
+
+/// Offsets in a ring's list of sampled stamps.
+pub(crate) mod stamps {
+    /// How many have been made.
+    pub const COUNT: usize = 0;
+    /// One more than the position from which the next is due, or zero.
+    pub const DUE: usize = 8;
+    /// The last ones, each a message's position and the monotonic nanoseconds of its commit.
+    pub const ENTRIES: usize = 64;
+    pub const KEPT: u64 = 124;
+    pub const BYTES: usize = ENTRIES + 16 * KEPT as usize;
+
+    pub const fn entry(index: u64) -> usize {
+        ENTRIES + 16 * (index % KEPT) as usize
+    }
+}
+
+/// Offsets in a receiver's histogram of latencies. It has two windows, in the two halves of each bucket's word.
+pub(crate) mod latency {
+    /// When the present window began, in monotonic nanoseconds, with its half in bit 0.
+    pub const WINDOW: usize = 0;
+    /// The worst latency of each half.
+    pub const WORST: usize = 8;
+    pub const BUCKETS: usize = 64;
+    pub const BUCKET_COUNT: usize = 248;
+    pub const BYTES: usize = BUCKETS + 8 * BUCKET_COUNT;
+
+    /// There are eight buckets for each power of two, from 16 ns on.
+    pub fn bucket(ns: u64) -> usize {
+        let (ns, octave) = (ns.max(16), ns.max(16).ilog2());
+        ((8 * (octave - 4)) as usize + (ns >> (octave - 3)) as usize % 8).min(BUCKET_COUNT - 1)
+    }
+
+    /// The middle of a bucket.
+    #[cfg(feature = "inspect")]
+    pub fn middle_ns(bucket: usize) -> u64 {
+        (17 + 2 * (bucket as u64 % 8)) << (bucket / 8)
+    }
+}

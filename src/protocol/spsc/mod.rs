@@ -19,7 +19,7 @@
 //! position, reads the payload in place, and stores the head. Messages that it keeps, or has yet to release by hand, hold
 //! the head back (`pins`). A claim is the same send in two calls, and the writer does nothing else in between (`claim`).
 //! Between far cores either end may change how the lines move (`bypass`, `eviction`), which no peer can tell.
-//! A number may follow a message (`footer`).
+//! A number may follow a message (`footer`). Some messages are timed (`stamps`), and a recorder may copy them all (`tap`).
 //!
 //! **Invariant.** The committed records from the head on are the reader's, and all other bytes are the writer's. The
 //! header after the last committed record is never ready, so the reader cannot take stale bytes for a record.
@@ -56,13 +56,21 @@ mod loom;
 pub(super) mod model_ends;
 mod pins;
 mod reader;
+mod stamps;
+mod tap;
 mod window;
 mod writer;
 
 pub(crate) use claim::{Detached, Reserved};
 pub(crate) use data::{Damage, Record};
+#[cfg(feature = "recording")]
+pub(crate) use footer::footer_in;
 pub(crate) use footer::with_footer;
 pub(crate) use lane::{Lane, LaneFlow};
 pub(crate) use pins::Pinned;
 pub(crate) use reader::{Reader, Taken};
+pub(crate) use stamps::{Histogram, Sampler, Stamp, StampList};
+#[cfg(feature = "recording")]
+pub(crate) use tap::Span;
+pub(crate) use tap::{Hold, RecorderHead, Tap};
 pub(crate) use writer::{FlowControl, Writer};

@@ -10,6 +10,7 @@ use super::cursor::{Cursor, ReadPosition, Room};
 use super::data::{Damage, Data, Record, check_position};
 use super::eviction::Eviction;
 use super::pins::{Pinned, Pins};
+use super::stamps::{Sampler, Stamp};
 use crate::message::record::{HEADER_BYTES, Header};
 use crate::segment::Ownership;
 use crate::sys::Origin;
@@ -44,6 +45,13 @@ pub(crate) struct Reader {
     /// How many messages had been read then.
     messages_at_back_off: u64,
     eviction: Eviction,
+    sampler: Option<Box<Sampler>>,
+    /// A turn pauses here, so that `seek` meets the next stamped message.
+    stamp_due: u64,
+    /// Where it would have ended.
+    turn_end: u64,
+    /// For a ring of copies: the stamp of an original, at its copy's position.
+    pub(in crate::protocol) copied_stamp: Option<Stamp>,
 }
 
 impl Reader {
@@ -73,6 +81,10 @@ impl Reader {
             last_back_off: 0,
             messages_at_back_off: next.messages,
             eviction: Eviction::never(),
+            sampler: None,
+            stamp_due: u64::MAX,
+            turn_end: 0,
+            copied_stamp: None,
         })
     }
 
@@ -86,6 +98,17 @@ impl Reader {
     #[cfg(feature = "shard")]
     pub fn position(&self) -> u64 {
         self.next.position
+    }
+
+    /// Makes it time the messages that are stamped.
+    pub fn sampling(self, sampler: Option<Sampler>) -> Self {
+        let stamp_due = if sampler.is_some() { 0 } else { u64::MAX };
+        Self { sampler: sampler.map(Box::new), stamp_due, stop: self.next.position, ..self }
+    }
+
+    /// How many messages lie before the next.
+    pub fn passed(&self) -> u64 {
+        self.next.messages
     }
 
     pub fn kept(&self) -> u64 {
@@ -130,13 +153,20 @@ impl Reader {
     #[inline]
     pub fn begin_turn(&mut self) {
         self.eviction.follow(&self.data, self.next.position);
-        self.stop = (self.next.position + TURN_BYTES).min(self.data.lap_end(self.next.position));
+        self.turn_end = (self.next.position + TURN_BYTES).min(self.data.lap_end(self.next.position));
+        self.stop = self.turn_end.min(self.stamp_due);
+    }
+
+    /// Whether its turn has stopped only for a stamp, which must not change the order among senders.
+    #[inline]
+    pub fn is_paused(&self) -> bool {
+        self.stop < self.turn_end && self.next.position < self.turn_end
     }
 
     /// Makes the peeks find nothing.
     #[inline]
     pub fn end_turn(&mut self) {
-        self.stop = self.next.position;
+        (self.stop, self.turn_end) = (self.next.position, 0);
     }
 
     /// How often to pause after catching up with a fast stream: reading at the sender's heels takes each cache line
@@ -166,8 +196,13 @@ impl Reader {
         self.eviction.follow(&self.data, start);
         while let Some(record) = self.data.record(self.next.position)? {
             if !record.is_padding() {
-                self.stop =
-                    (record.position + TURN_BYTES).clamp(record.end(), self.data.lap_end(record.position));
+                if let Some(sampler) = &mut self.sampler {
+                    sampler.observe(record.position);
+                    self.stamp_due = sampler.due;
+                }
+                let end = if self.is_paused() { self.turn_end } else { record.position + TURN_BYTES };
+                self.turn_end = end.clamp(record.end(), self.data.lap_end(record.position));
+                self.stop = self.turn_end.min(self.stamp_due).max(record.end());
                 return Ok(Some(record));
             }
             self.next.position = record.end();
@@ -331,6 +366,15 @@ unsafe impl<T: ?Sized + Sync> Sync for Taken<'_, T> {}
 impl<T: ?Sized> Taken<'_, T> {
     pub fn record(&self) -> Record {
         self.record
+    }
+
+    /// When it was committed, if that was sampled or, with `has_footer`, follows it.
+    pub fn stamp(&self, has_footer: bool) -> Option<u64> {
+        let sampled = self.reader.sampler.as_ref().and_then(|sampler| sampler.stamp_at(self.record.position));
+        let copied = self.reader.copied_stamp.filter(|stamp| stamp.position == self.record.position);
+        sampled
+            .or(copied.map(|stamp| stamp.time_ns))
+            .or_else(|| self.reader.footer(self.record).filter(|_| has_footer))
     }
 
     /// Lets the reader move on while this message stays where it is.

@@ -7,11 +7,13 @@ use super::bypass::{self, Bypass};
 use super::cursor::Room;
 use super::data::{Data, Record};
 use super::layout::OVERHEAD_BYTES;
+use super::stamps::{Stamp, StampList, Stamper};
+use super::tap::RecorderHead;
 use crate::message::record::{HEADER_BYTES, Header, PADDING, stride};
 use crate::segment::Ownership;
 use crate::sys::cache::{copy_bypassing, prefetch_for_writing};
 use crate::sys::sync::AtomicU64;
-use crate::sys::{Origin, Region};
+use crate::sys::{Origin, Region, clock};
 use crate::wait::{Deadline, EventCount, Poll, Waiter, expect_no_notification};
 use crate::{Error, Result};
 
@@ -23,8 +25,8 @@ const WRITE_AHEAD_BYTES: usize = 1024;
 /// # Safety
 /// No receiver has, or can get, a reference into a lap before the position that `free_until` returns.
 pub(crate) unsafe trait FlowControl {
-    /// How far a writer at `tail` may go, given that it needs to reach `end`.
-    fn free_until(&mut self, tail: u64, end: u64, capacity: u64) -> u64;
+    /// How far a writer at `tail` may go, given that it needs to reach `end`. `held` counts as one more head.
+    fn free_until(&mut self, tail: u64, end: u64, capacity: u64, held: u64) -> u64;
 
     /// A message has been committed between these positions.
     fn committed(&mut self, start: u64, end: u64);
@@ -65,6 +67,12 @@ pub(crate) struct Writer<F> {
     /// The least head with which it could go on at all.
     needed: u64,
     bypass: Option<Box<Bypass>>,
+    /// A message from this position on takes the slow way to its commit.
+    stamp_due: u64,
+    stamper: Option<Box<Stamper>>,
+    /// What must be free behind each message: room for a footer, if all are stamped.
+    footer_bytes: u64,
+    recorder: Option<RecorderHead>,
 }
 
 impl<F: FlowControl> Writer<F> {
@@ -98,12 +106,41 @@ impl<F: FlowControl> Writer<F> {
             room,
             wanted: 0,
             needed: 0,
+            stamp_due: u64::MAX,
+            stamper: None,
+            footer_bytes: 0,
+            recorder: None,
         }
     }
 
     /// Aligns every payload to at least `align`.
     pub fn aligned(self, align: usize) -> Self {
         Self { align_mask: self.align_mask | (align as u64 - 1), ..self }
+    }
+
+    /// Makes it list a sample of its messages' times. With `all`, each message gets its time as a footer too.
+    pub fn stamping(self, list: StampList, all: bool) -> Self {
+        let (stamper, footer_bytes) =
+            (Stamper::new(list, self.tail), if all { super::footer::BYTES } else { 0 });
+        Self { stamp_due: 0, stamper: Some(Box::new(stamper)), footer_bytes, limit: self.tail, ..self }
+    }
+
+    /// Makes it wait for a recorder too.
+    pub fn obeying(self, recorder: Option<RecorderHead>) -> Self {
+        Self { recorder, ..self }
+    }
+
+    /// The recorder's pid, if that is what it waits for.
+    pub fn held_by(&self) -> Option<u32> {
+        let recorder = self
+            .recorder
+            .as_ref()
+            .filter(|_| self.held() < self.flow.slowest().map_or(self.tail, |one| one.1));
+        recorder?.hold.holder()
+    }
+
+    fn held(&self) -> u64 {
+        self.recorder.as_ref().and_then(RecorderHead::get).unwrap_or(u64::MAX)
     }
 
     pub fn position(&self) -> u64 {
@@ -168,10 +205,10 @@ impl<F: FlowControl> Writer<F> {
         }
         loop {
             let start = self.tail + self.misalignment(align);
-            let end = start + (stride(bytes) + HEADER_BYTES) as u64;
+            let end = start + (stride(bytes) + HEADER_BYTES) as u64 + self.footer_bytes;
             let lap_end = self.data.lap_end(self.tail);
             if end <= lap_end {
-                if end > self.limit && !self.take_until(end) {
+                if end > self.limit + self.footer_bytes && !self.take_until(end) {
                     return Ok(false);
                 }
                 if start > self.tail {
@@ -192,10 +229,11 @@ impl<F: FlowControl> Writer<F> {
     /// Makes the bytes up to `end` ours, or else asks to be woken.
     fn take_until(&mut self, end: u64) -> bool {
         let capacity = self.data.capacity();
-        let free_until = self.flow.free_until(self.tail, end, capacity);
+        let free_until = self.flow.free_until(self.tail, end, capacity, self.held());
         // The second bound makes `fits` refuse whatever `make_room` would.
         let largest = self.tail + (stride(self.max_payload_bytes()) + HEADER_BYTES) as u64;
-        self.limit = free_until.min(largest.max(end)).min(self.data.lap_end(self.tail));
+        let limit = free_until.min(largest.max(end)).min(self.data.lap_end(self.tail));
+        self.limit = limit.saturating_sub(self.footer_bytes);
         if free_until < end {
             // Going on at the first free byte would cost a wake, or a cache miss, for each message.
             self.needed = end - capacity;
@@ -205,9 +243,9 @@ impl<F: FlowControl> Writer<F> {
         free_until >= end
     }
 
-    /// The position before which every receiver has released everything.
+    /// The position before which every receiver, and the recorder, has released everything.
     pub fn head(&self) -> u64 {
-        self.flow.slowest().map_or(self.tail, |(_, head)| head)
+        self.flow.slowest().map_or(self.tail, |(_, head)| head).min(self.held())
     }
 
     /// Waits until the payload fits. Returns false once the deadline has passed. `check_peers` is called on
@@ -276,13 +314,67 @@ impl<F: FlowControl> Writer<F> {
         // SAFETY: the record and the header after it end by the limit, which is within this lap.
         let (header, next) =
             unsafe { (region.atomic_unchecked(offset), region.atomic_unchecked(offset + stride)) };
-        let ahead = region.address(offset + stride + WRITE_AHEAD_BYTES);
+        let (ahead, is_stamped) =
+            (region.address(offset + stride + WRITE_AHEAD_BYTES), start >= self.stamp_due);
         write(region, offset + HEADER_BYTES);
+        if is_stamped {
+            return self.commit_stamped(type_id, bytes);
+        }
         publish(header, Header::committed(type_id, bytes), next);
         self.tail = end;
         self.flow.committed(start, end);
-        self.event.notify();
+        if self.event.is_awaited() {
+            self.stamp_and_wake(start);
+        }
         prefetch_for_writing(ahead);
+    }
+
+    /// The payload is written, and there was room for it.
+    #[cold]
+    #[inline(never)]
+    fn commit_stamped(&mut self, type_id: i32, bytes: usize) {
+        let (start, time_ns) = (self.tail, clock::monotonic_ns());
+        if self.stamper.as_ref().is_some_and(|stamper| start >= stamper.due) {
+            self.stamp(Stamp { position: start, time_ns });
+        }
+        if self.footer_bytes > 0 {
+            self.commit_with_footer(type_id, bytes, time_ns);
+        } else {
+            let end = start + stride(bytes) as u64;
+            publish(
+                self.data.header_word(start),
+                Header::committed(type_id, bytes),
+                self.data.header_word(end),
+            );
+            self.advance(end);
+        }
+    }
+
+    /// Commits the payload at the tail, for which there is room with a footer.
+    pub(super) fn commit_with_footer(&mut self, type_id: i32, bytes: usize, footer: u64) -> Record {
+        let record = Record { position: self.tail, header: Header::committed(type_id, bytes) };
+        let end = self.data.write_footer(record.end(), footer);
+        // Release: pairs with `Data::header`. This store is the commit.
+        self.data.header_word(record.position).store(record.header.0, Release);
+        self.advance(end);
+        record
+    }
+
+    /// A wake-up costs far more than a stamp, and says that messages are few.
+    #[cold]
+    #[inline(never)]
+    fn stamp_and_wake(&mut self, start: u64) {
+        if self.stamper.as_ref().is_some_and(|stamper| !stamper.has_stamped(start)) {
+            self.stamp(Stamp { position: start, time_ns: clock::monotonic_ns() });
+        }
+        self.event.notify();
+    }
+
+    fn stamp(&mut self, stamp: Stamp) {
+        let Some(mut stamper) = self.stamper.take() else { return };
+        stamper.stamp(stamp, |old| old.saturating_add(self.data.capacity()) < self.tail || old < self.head());
+        self.stamp_due = if self.footer_bytes > 0 { 0 } else { stamper.due };
+        self.stamper = Some(stamper);
     }
 
     /// Tells the receivers of what has been committed up to `end`.

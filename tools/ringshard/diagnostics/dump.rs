@@ -3,71 +3,61 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ringshard::inspect::{Fields, Folder, Inspector, Record, TypeInfo};
+use ringshard::inspect::{Folder, Inspector, Record};
 use serde::Serialize;
 
+use crate::command::error::Usage;
 use crate::command::interrupt;
-use crate::command::output::printable;
+use crate::command::output::{self, printable};
+use crate::command::payload::{Both, Decoder, Decoding};
+use crate::command::recording::{self, Decoders, Faults, Part};
 
 const POLL: Duration = Duration::from_millis(2);
-/// Without `--full`, how much of a payload is shown.
-const SHOWN_BYTES: usize = 256;
-/// A decoded value takes many times the memory of its bytes.
-const DECODED_BYTES: usize = 1 << 20;
 
-/// Print the unread records of a channel, without consuming them
+/// Print the unread records of a channel, without consuming them; or a recording
 ///
 /// Messages are decoded by the fields that their sender registered. Plain bytes are shown as text, or else in hex.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  ringshard dump ticks --follow --layout id:u64,price:f64")]
 pub struct Dump {
-    /// A segment's name, or the path of a copy
+    /// A segment's name, the path of a copy, or a recording's folder
     name: OsString,
     /// Go on with live traffic, until the segment is removed
     #[arg(short, long)]
     follow: bool,
-    /// Decode payloads, or a frame's entries, as these fields: numbers, bool, [char;N], [T;N], {...} and a last [T]
-    #[arg(long, value_name = "FIELDS")]
-    layout: Option<Fields>,
     /// Show only records of this type id
     #[arg(long = "type", value_name = "ID")]
     type_id: Option<i32>,
-    /// Show every payload in hex
-    #[arg(long, conflicts_with = "layout")]
-    hex: bool,
-    /// Do not cut long payloads short
-    #[arg(long)]
-    full: bool,
+    #[command(flatten)]
+    decoding: Decoding,
+    #[command(flatten)]
+    part: Part,
     /// Print an array, with a whole record on each line
     #[arg(long)]
     json: bool,
 }
 
-/// A type's name, and how to decode it.
-type Decoder = (String, Option<Fields>);
-
-/// A record in the output of `--json`. It has one of the last three.
+/// What `--json` says of a record, before its content.
 #[derive(Serialize)]
-struct Element<'a, V> {
+struct About<'a> {
     ring: usize,
     position: u64,
     type_id: i32,
     type_name: &'a str,
     length: usize,
     deliveries: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    value: Option<V>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    text: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    hex: Option<String>,
 }
 
 impl Dump {
     pub fn run(self, folder: &Folder) -> Result<()> {
+        if let Some(path) = recording::named(folder, &self.name) {
+            return self.run_on_recording(path);
+        }
+        ensure!(self.part.is_whole(), Usage("--from and --to are for a recording".into()));
         let (file, mut out) = (folder.open(&self.name)?, BufWriter::new(io::stdout().lock()));
         let segment = file.snapshot()?;
         ensure!(
@@ -93,14 +83,37 @@ impl Dump {
         visited
     }
 
+    fn run_on_recording(&self, path: &Path) -> Result<()> {
+        ensure!(!self.follow, Usage("--follow is for a channel".into()));
+        let (mut out, mut faults, mut separator) =
+            (BufWriter::new(io::stdout().lock()), Faults::default(), "[");
+        let mut decoders = Decoders::new(&self.decoding);
+        let visited = self.part.visit(path, &mut faults, |message| {
+            if self.type_id.is_some_and(|id| id != message.type_id) {
+                return Ok(());
+            } else if self.json {
+                writeln!(out, "{}", std::mem::replace(&mut separator, ","))?;
+                return Ok(output::json_line(&mut out, &decoders.element(&message))?);
+            }
+            let (time, mark) =
+                (recording::date(message.time_ns), if message.stamp_ns.is_some() { "" } else { "~" });
+            write!(out, "sequence {} at {mark}{time} sender {}", message.sequence, message.sender)?;
+            Ok(self.print_payload(&mut out, message.type_id, message.payload, None, decoders.of(&message))?)
+        });
+        if self.json {
+            writeln!(out, "{}]", if separator == "[" { separator } else { "\n" })?;
+        }
+        out.flush()?;
+        visited.and_then(|()| faults.finish())
+    }
+
     fn visit<W: Write>(
         &self,
         file: &Inspector,
         out: &mut W,
         mut print: impl FnMut(&mut W, usize, &Record, &Decoder) -> io::Result<()>,
     ) -> Result<()> {
-        let (mut taps, unregistered, mut is_first) =
-            (BTreeMap::new(), (String::new(), self.layout.clone()), true);
+        let (mut taps, unregistered, mut is_first) = (BTreeMap::new(), self.decoding.decoder("", 1), true);
         let mut decoders = BTreeMap::new();
         loop {
             let is_last = !self.follow || file.is_removed() || interrupt::check().is_err();
@@ -117,7 +130,9 @@ impl Dump {
                     // A type may be new, or have a new layout.
                     if !batch.records.is_empty() {
                         let types = file.types()?.into_iter().filter(|info| !info.layout.is_empty());
-                        decoders.extend(types.map(|info| (info.id, self.decoder(&info))));
+                        decoders.extend(
+                            types.map(|info| (info.id, self.decoding.decoder(&info.layout, info.align))),
+                        );
                     }
                     if batch.missed_bytes > 0 {
                         out.flush()?;
@@ -154,22 +169,28 @@ impl Dump {
         }
     }
 
-    fn print(
+    fn print(&self, out: &mut impl Write, ring: usize, record: &Record, decoder: &Decoder) -> io::Result<()> {
+        write!(out, "ring {ring} position {}", record.position)?;
+        self.print_payload(out, record.type_id, &record.payload, record.deliveries, decoder)
+    }
+
+    fn print_payload(
         &self,
         out: &mut impl Write,
-        ring: usize,
-        record: &Record,
+        type_id: i32,
+        payload: &[u8],
+        deliveries: Option<u32>,
         (name, fields): &Decoder,
     ) -> io::Result<()> {
-        write!(out, "ring {ring} position {} type {}", record.position, record.type_id)?;
+        write!(out, " type {type_id}")?;
         if !name.is_empty() {
             write!(out, " ({})", printable(name.as_bytes()))?;
         }
-        write!(out, " length {}", record.payload.len())?;
-        if let Some(count @ 1..) = record.deliveries {
+        write!(out, " length {}", payload.len())?;
+        if let Some(count @ 1..) = deliveries {
             write!(out, " deliveries {count}")?;
         }
-        writeln!(out, ": {}", self.show(&record.payload, fields.as_ref()))
+        writeln!(out, ": {}", self.decoding.show(payload, fields.as_ref()))
     }
 
     fn print_json(
@@ -179,67 +200,8 @@ impl Dump {
         record: &Record,
         (name, fields): &Decoder,
     ) -> io::Result<()> {
-        let (payload, fields) = (&record.payload, self.usable(fields.as_ref(), &record.payload));
-        let value = fields.and_then(|fields| fields.decode(payload));
-        let text = self.as_text(payload).filter(|_| fields.is_none());
-        let hex = (value.is_none() && text.is_none())
-            .then(|| payload.iter().map(|byte| format!("{byte:02x}")).collect());
-        let Record { position, type_id, deliveries, .. } = *record;
-        let element = Element {
-            ring,
-            position,
-            type_id,
-            type_name: name,
-            length: payload.len(),
-            deliveries,
-            value,
-            text,
-            hex,
-        };
-        Ok(serde_json::to_writer(out, &element)?)
-    }
-
-    fn usable<'a>(&self, fields: Option<&'a Fields>, payload: &[u8]) -> Option<&'a Fields> {
-        fields.filter(|_| !self.hex && payload.len() <= DECODED_BYTES * if self.full { 4 } else { 1 })
-    }
-
-    fn as_text<'a>(&self, payload: &'a [u8]) -> Option<&'a str> {
-        str::from_utf8(payload).ok().filter(|text| !self.hex && !text.contains('\0'))
-    }
-
-    fn decoder(&self, info: &TypeInfo) -> Decoder {
-        let name = info.layout.split(['{', '<']).next().unwrap_or_default();
-        let fields = match self.layout.clone() {
-            Some(fields) if info.layout.contains("<frame of ") => Some(fields.framed(info.align)),
-            None if info.layout != "u8" => Fields::of(info),
-            given => given,
-        };
-        (name.to_owned(), fields)
-    }
-
-    fn show(&self, payload: &[u8], fields: Option<&Fields>) -> String {
-        let fields = self.usable(fields, payload);
-        if let Some(value) = fields.and_then(|fields| fields.decode(payload)) {
-            let cut = |line: &str| match line.floor_char_boundary(if self.full {
-                line.len()
-            } else {
-                4 * SHOWN_BYTES
-            }) {
-                end if end < line.len() => format!("{} ...", &line[..end]),
-                _ => line.to_owned(),
-            };
-            return value.to_string().lines().map(cut).collect::<Vec<_>>().join("\n");
-        }
-        let end = if self.full { payload.len() } else { payload.len().min(SHOWN_BYTES) };
-        let text = self.as_text(payload).filter(|_| fields.is_none());
-        let shown = match text {
-            Some(text) => format!("\"{}\"", printable(&payload[..text.floor_char_boundary(end)])),
-            None => payload[..end].iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(" "),
-        };
-        format!(
-            "{shown}{}{}",
-            if end < payload.len() { " ..." } else { "" },
-            if fields.is_some() { " (does not fit the layout)" } else { "" }
-        )
+        let Record { position, type_id, deliveries, ref payload, .. } = *record;
+        let about = About { ring, position, type_id, type_name: name, length: payload.len(), deliveries };
+        output::json_line(out, &Both { about, content: self.decoding.content(payload, fields.as_ref()) })
     }
 }

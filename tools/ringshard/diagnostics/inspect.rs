@@ -13,11 +13,11 @@ use crate::command::output::{self, printable};
 /// How long a served table is watched for its rates.
 const WATCH: Duration = Duration::from_millis(200);
 
-/// Show one segment: its header, peers, ranks, shards, rings and types
+/// Show one segment: its header, peers, ranks, shards, rings, latencies and types; or a recording
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  ringshard inspect ticks")]
 pub struct Inspect {
-    /// A segment's name, or the path of a copy
+    /// A segment's name, the path of a copy, or a recording's folder
     name: OsString,
     /// Print one JSON object
     #[arg(long)]
@@ -26,6 +26,9 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn run(self, folder: &Folder) -> Result<()> {
+        if let Some(path) = crate::command::recording::named(folder, &self.name) {
+            return super::recorded::inspect(path, self.json);
+        }
         let file = folder.open(&self.name)?;
         let (started, first) = (Instant::now(), file.snapshot()?);
         if first.is_open && first.served().is_some() {
@@ -207,6 +210,29 @@ fn print(out: &mut impl Write, segment: &Snapshot, unread: &[Option<u64>], rates
             ["RING", "READER", "HEAD", "LAG", "RELEASED", "KEPT", ""],
             &rows.collect::<Vec<_>>(),
         )?;
+    }
+    let timed = segment.peers.iter().map(|peer| (peer, text::latency(segment, peer)));
+    let timed = timed.filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty())).map(
+        |(peer, [p50, p99, worst, oldest])| {
+            [
+                format!("slot {}", peer.slot),
+                peer.latency.map_or(0, |latency| latency.samples).to_string(),
+                p50,
+                p99,
+                worst,
+                oldest,
+            ]
+        },
+    );
+    if let timed @ [_, ..] = &Vec::from_iter(timed)[..] {
+        let [p50, p99, worst, oldest] = text::LATENCY_TITLES;
+        writeln!(out)?;
+        text::table(out, ["RECEIVER", "TIMED", p50, p99, worst, oldest], timed)?;
+    }
+    if let Some(pid) = segment.recorder_pid {
+        let lag =
+            segment.rings.iter().filter_map(|ring| ring.recorder_lag_bytes).fold(0, u64::saturating_add);
+        writeln!(out, "\nrecorded by pid {pid}, which has {} to write", size(lag))?;
     }
     if !segment.types.is_empty() {
         let rows = segment.types.iter().map(|info| [info.id.to_string(), printable(info.layout.as_bytes())]);

@@ -10,7 +10,7 @@ use ringshard::inspect::Folder;
 use crate::command::output::printable;
 
 /// Those that end in `_total` are counters, and the rest gauges.
-const FAMILIES: [(&str, &str); 28] = [
+const FAMILIES: [(&str, &str); 31] = [
     ("unreadable_files", "Files in the folder that are foreign, corrupt or of a newer format."),
     ("segment_bytes", "Memory that the segment takes."),
     ("segment_age_seconds", "Time since the segment was created."),
@@ -31,6 +31,12 @@ const FAMILIES: [(&str, &str); 28] = [
     ("reader_lag_bytes", "Bytes that the reader has yet to release."),
     ("reader_kept_messages", "Messages that the reader keeps."),
     ("reader_missed_messages_total", "Messages that the slot's lossy receivers have missed."),
+    ("reader_oldest_unread_seconds", "Age of the oldest message that the reader has yet to release."),
+    (
+        "receiver_latency_seconds",
+        "Time from commit to receipt in the last 30 to 60 s of activity; quantile 1 is the worst.",
+    ),
+    ("recorder_lag_bytes", "Bytes that the lossless recorder has yet to write."),
     ("rank_collectives_total", "Collectives that a group's member has completed."),
     ("table_learning_rate", "The learning rate that is in force."),
     ("shard_up", "One if the shard is attached, and neither dead nor stopped."),
@@ -43,7 +49,9 @@ const FAMILIES: [(&str, &str); 28] = [
 
 /// Print every segment's figures in Prometheus's text format
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  ringshard metrics > /var/lib/node_exporter/ringshard.prom")]
+#[command(
+    after_help = "Example:\n  cd /var/lib/node_exporter && ringshard metrics > ringshard.tmp && mv ringshard.tmp ringshard.prom"
+)]
 pub struct Metrics {}
 
 impl Metrics {
@@ -72,6 +80,15 @@ impl Metrics {
                 add("peers", &format!("{labels},role=\"{}\",state=\"{}\"", peer.role, peer.state), 1.0);
                 let labels = format!("{labels},role=\"{}\",slot=\"{}\"", peer.role, peer.slot);
                 add("peer_blocked_seconds_total", &labels, peer.blocked_s);
+                for (quantile, ns) in
+                    peer.latency.iter().flat_map(|of| [(0.5, of.p50_ns), (0.99, of.p99_ns), (1.0, of.max_ns)])
+                {
+                    add(
+                        "receiver_latency_seconds",
+                        &format!("{labels},quantile=\"{quantile}\""),
+                        ns as f64 / 1e9,
+                    );
+                }
             }
             add("deaths_total", &labels, segment.deaths as f64);
             if let Some(spool) = &segment.spool {
@@ -128,9 +145,13 @@ impl Metrics {
                 add("ring_written_bytes_total", &labels, ring.tail as f64);
                 add("ring_messages_total", &labels, ring.messages as f64);
                 add("ring_backlog_bytes", &labels, ring.fill_bytes() as f64);
+                ring.recorder_lag_bytes
+                    .into_iter()
+                    .for_each(|bytes| add("recorder_lag_bytes", &labels, bytes as f64));
                 for cursor in &ring.cursors {
                     let labels = format!("{labels},slot=\"{}\"", cursor.readers.start);
                     add("reader_lag_bytes", &labels, cursor.lag_bytes as f64);
+                    add("reader_oldest_unread_seconds", &labels, cursor.oldest_unread_s.unwrap_or(0.0));
                     add("reader_kept_messages", &labels, cursor.kept as f64);
                     add("reader_missed_messages_total", &labels, cursor.missed as f64);
                 }

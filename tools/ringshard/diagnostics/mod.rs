@@ -6,6 +6,7 @@ mod gc;
 mod inspect;
 mod ls;
 mod metrics;
+mod recorded;
 mod text;
 mod top;
 

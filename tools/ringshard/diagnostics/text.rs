@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use bytesize::ByteSize;
 use ringshard::Error;
-use ringshard::inspect::{Peer, Ring, Snapshot};
+use ringshard::inspect::{Latency, Peer, Ring, Snapshot};
 use unicode_width::UnicodeWidthStr;
 
 use crate::command::output::printable;
@@ -115,4 +115,14 @@ pub fn loader_workers(segment: &Snapshot) -> Vec<[String; 6]> {
         ]
     };
     segment.loader_workers.iter().map(row).collect()
+}
+
+pub const LATENCY_TITLES: [&str; 4] = ["P50", "P99", "WORST", "OLDEST UNREAD"];
+
+/// A cell is empty where there is nothing to show.
+pub fn latency(segment: &Snapshot, peer: &Peer) -> [String; 4] {
+    let [p50, p99, worst] = [|of: Latency| of.p50_ns, |of: Latency| of.p99_ns, |of: Latency| of.max_ns]
+        .map(|figure| peer.latency.map(|latency| figure(latency) as f64 / 1e9));
+    let show = |seconds: f64| format!("{:.1?}", std::time::Duration::from_secs_f64(seconds));
+    [p50, p99, worst, segment.oldest_unread_s(peer.slot)].map(|seconds| seconds.map(show).unwrap_or_default())
 }

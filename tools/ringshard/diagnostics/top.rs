@@ -191,10 +191,16 @@ impl Watched {
                 .flat_map(|ring| &ring.cursors)
                 .filter(|cursor| cursor.readers.contains(&peer.slot));
             let lag = cursors.map(|cursor| cursor.lag_bytes).reduce(u64::saturating_add);
-            Row::new(text::peer(peer).into_iter().chain(lag.map(text::size)))
+            Row::new(
+                text::peer(peer)
+                    .into_iter()
+                    .chain([lag.map(text::size).unwrap_or_default()])
+                    .chain(text::latency(segment, peer)),
+            )
         });
-        let table = Table::new(rows, [4, 9, 8, 16, 9, 10, 10].map(Length))
-            .header(Row::new(text::PEER_TITLES.into_iter().chain(["LAG"])).bold());
+        let table = Table::new(rows, [4, 8, 7, 10, 8, 9, 9, 7, 7, 7, 13].map(Length)).header(
+            Row::new(text::PEER_TITLES.into_iter().chain(["LAG"]).chain(text::LATENCY_TITLES)).bold(),
+        );
         frame.render_widget(
             table.block(block(format!("{} peer(s) of {} ", segment.peers.len(), self.name))),
             peers,
