@@ -1,4 +1,4 @@
-//! What the Python package needs beyond the public API. The two are released together, so nothing here, and no
+//! What the Python package and the C library need beyond the public API. All are released together, so nothing here, and no
 //! hidden method that the feature `binding` adds, is kept stable for anyone else.
 
 pub use crate::channel::binding::Found;

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Installs the last commit in each way that users do, in empty folders outside the checkout, and runs the main job with
-# the result. `confined` needs root. `aarch64` needs micromamba, and Debian's qemu-user, gcc-aarch64-linux-gnu and
+# the result. `c` and `java` need micromamba. `confined` needs root. `aarch64` needs micromamba, and Debian's qemu-user, gcc-aarch64-linux-gnu and
 # libc6-dev-arm64-cross.
 #
-# usage: tools/install-check.sh [crate|git|library|wheel|sdist|pip-git|readme|confined|aarch64]...
+# usage: tools/install-check.sh [crate|git|library|c|java|wheel|sdist|pip-git|readme|confined|aarch64]...
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -61,6 +61,33 @@ check_library() {
         "built in $((SECONDS - started)) s"
 }
 
+install_c() { CARGO_TARGET_DIR=$shared "$work/clone/tools/install-c.sh" "$PWD/prefix"; }
+
+check_c() {
+    install_c
+    awk '$0 == "```" { out = "" } out { print > out } $0 == "```c" { out = count++ ? "receive.c" : "send.c" }' "$work/clone/docs/c.md"
+    for name in send receive; do
+        # shellcheck disable=SC2046
+        cc $name.c -o $name $(PKG_CONFIG_PATH=prefix/lib/pkgconfig pkg-config --cflags --libs ringshard)
+    done
+    [[ $(export LD_LIBRARY_PATH=prefix/lib && ./send && ./receive | xargs) == "9.5 9.5 9.5" ]]
+    micromamba create --yes --quiet --prefix "$PWD/cmake" --channel conda-forge cmake
+    printf '%s\n' 'cmake_minimum_required(VERSION 3.16)' 'project(user C)' 'find_package(ringshard 0.1 REQUIRED)' \
+        'add_executable(send send.c)' 'target_link_libraries(send ringshard::ringshard)' \
+        'add_executable(receive receive.c)' 'target_link_libraries(receive ringshard::static)' >CMakeLists.txt
+    cmake/bin/cmake -B build -DCMAKE_PREFIX_PATH="$PWD/prefix" && cmake/bin/cmake --build build
+    [[ $(build/send && build/receive | xargs) == "9.5 9.5 9.5" ]]
+}
+
+check_java() {
+    install_c
+    micromamba create --yes --quiet --prefix "$PWD/jdk" --channel conda-forge 'openjdk>=22'
+    c++ -std=c++17 "$work/clone/examples/market/feed.cpp" -o feed -Iprefix/include prefix/lib/libringshard.a -lpthread -ldl
+    timeout 60 ./feed 1 &
+    [[ $(jdk/bin/java --enable-native-access=ALL-UNNAMED "$work/clone/examples/market/Reader.java" prefix/lib/libringshard.so) == "mean 104.5" ]]
+    wait $!
+}
+
 check_wheel() {
     maturin build --quiet --release --locked
     try_python ./*.whl
@@ -109,7 +136,7 @@ check_aarch64() {
     PYO3_NO_PYTHON=1 cargo check "${options[@]}" --target-dir . --workspace --all-features
 }
 
-(($#)) || set -- crate git library wheel sdist pip-git readme confined aarch64
+(($#)) || set -- crate git library c java wheel sdist pip-git readme confined aarch64
 for check; do
     printf '\n== %d:%02d %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$check" >&2
     mkdir "$work/$check.d"

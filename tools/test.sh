@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every check: rustfmt, clippy, the fuzz targets' build, the tests and loom; then ruff, mypy and pytest. The tests of PyTorch need it in
+# Runs every check: rustfmt, clippy, the fuzz targets' build, the tests and loom; then ruff, mypy and pytest, which builds the tests of C and C++. The tests of PyTorch need it in
 # python3, or in $PYTHON: try PYTHON=$(tools/torch.sh).
 set -euo pipefail
 cd "$(dirname "$0")/.."

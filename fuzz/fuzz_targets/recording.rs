@@ -24,7 +24,8 @@ fn mend(bytes: &mut [u8]) {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (folder, mut bytes) = (tempfile::TempDir::with_prefix_in("ringshard-fuzz-", "/dev/shm").unwrap(), bytes.to_vec());
+    let (folder, mut bytes) =
+        (tempfile::TempDir::with_prefix_in("ringshard-fuzz-", "/dev/shm").unwrap(), bytes.to_vec());
     mend(&mut bytes);
     std::fs::write(folder.path().join("00000001.ringshard"), bytes).unwrap();
     let Ok(mut recording) = Recording::open(&folder) else { return };
@@ -33,7 +34,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         while let Ok(Some(entry)) = recording.read() {
             if let Entry::Message(message) = entry {
                 let _ = message.get::<[u64]>();
-                message.of_type().and_then(|of| ringshard::inspect::Fields::of_layout(of.layout(), of.align())?.columns());
+                message
+                    .of_type()
+                    .and_then(|of| ringshard::inspect::Fields::of_layout(of.layout(), of.align())?.columns());
             }
         }
         let _ = match seek {

@@ -11,7 +11,7 @@ use crate::message::description::Description;
 use crate::message::record::Header;
 use crate::protocol::spsc::Record;
 use crate::sys::pages::Window;
-use crate::{Error, Result, Untyped};
+use crate::{Error, Message, Result, Untyped};
 
 /// A message that has been waited for or sent, without a borrow. It is of use only to the handle that gave it.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +26,21 @@ impl Found {
 
 #[doc(hidden)]
 impl Sender {
+    /// Sends, if that needs no check, padding or wait.
+    #[inline(always)]
+    pub fn send_here(&mut self, of: &MessageType, payload: &[u8]) -> bool {
+        self.plain_type == of.key() && self.writer.write_here(of.id, payload)
+    }
+
+    pub fn send_as(&mut self, of: &MessageType, payload: &[u8], timeout: Option<Duration>) -> Result<()> {
+        self.write_as(of, payload, timeout.into())
+    }
+
+    pub fn check_type(&self, of: &MessageType) -> Result<()> {
+        self.types.check(of)
+    }
+
+    #[inline]
     pub fn claim_as(
         &mut self,
         of: &MessageType,
@@ -75,17 +90,24 @@ impl Sender {
 
 #[doc(hidden)]
 impl<'a> Opaque<'a> {
+    #[inline]
     pub fn id(&self) -> i32 {
         self.id
     }
 
+    #[inline]
     pub fn payload(&self) -> &'a [u8] {
         self.payload
     }
 
     /// Fails if the channel knows this type's id with other fields.
+    #[inline]
     pub fn check(&self, of: &MessageType) -> Result<()> {
         self.types.check(of)
+    }
+
+    pub fn is_not(&self, of: &MessageType) -> Error {
+        self.types.wrong_type(of, self.id, self.payload.len())
     }
 
     /// The error for a type that the receiver does not know.
@@ -116,7 +138,31 @@ impl Receiver {
         self.next_wanted(timeout.into(), |_, record| Ok(!is_skipped(record.type_id()))).map(Found)
     }
 
+    /// Waits for a message of this type, or of any.
+    #[inline(always)]
+    pub fn find_as(&mut self, of: Option<&MessageType>, timeout: Option<Duration>) -> Result<Found> {
+        self.next_of(of.unwrap_or(&Untyped::TYPE), timeout.into()).map(Found)
+    }
+
+    /// The next message of this turn.
     #[inline]
+    pub fn find_ready(&mut self) -> Option<Found> {
+        self.inbox.readers.get(self.inbox.current)?.peek().map(Found)
+    }
+
+    /// As `recv_batch`, for a type of one size. A payload is aligned to 8 bytes, or as its sender knows the type.
+    #[inline(always)]
+    pub fn recv_batch_as(
+        &mut self,
+        of: &MessageType,
+        max: usize,
+        timeout: Option<Duration>,
+        handler: impl FnMut(&[u8]),
+    ) -> Result<usize> {
+        self.receive_batch(&{ *of }, timeout.into(), max, handler)
+    }
+
+    #[inline(always)]
     pub fn take_found(&mut self, found: Found) -> Result<Received<'_, Untyped>> {
         self.take(found.0)
     }
@@ -157,7 +203,12 @@ impl WorkReceiver {
         timeout: Option<Duration>,
         is_left: impl Fn(i32) -> bool,
     ) -> Result<Task<Untyped>> {
-        self.receive_unless(timeout.into(), is_left)
+        self.receive_unless(&Untyped::TYPE, timeout.into(), is_left)
+    }
+
+    /// A task with the id of `of`, or any.
+    pub fn recv_as(&mut self, of: Option<&MessageType>, timeout: Option<Duration>) -> Result<Task<Untyped>> {
+        self.receive_unless(of.unwrap_or(&Untyped::TYPE), timeout.into(), |_| false)
     }
 }
 

@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::member::Member;
+use super::member::{Channel, Member};
 use crate::protocol::spsc::layout::lane::ROOM;
+use crate::segment::layout::{State, Status};
+use crate::{Error, Result};
 
 /// A place on a [`Queue`](crate::Queue) that is kept for a program that uses Agrona's
 /// `OneToOneRingBuffer` or Aeron's `aeron_spsc_rb`. That program maps [`bytes`](Self::bytes) at
@@ -20,17 +22,47 @@ use crate::protocol::spsc::layout::lane::ROOM;
 /// # Ok::<(), ringshard::Error>(())
 /// ```
 pub struct ExternalLane {
-    member: Arc<Member>,
+    channel: Channel,
+    slot: usize,
+    state: State,
+    /// The slot whose lane it uses.
+    sender: usize,
     path: PathBuf,
-    offset: u64,
 }
 
 impl ExternalLane {
-    /// Hands the member's place over. `sender` is the slot whose lane it uses.
-    pub(super) fn new(member: Arc<Member>, sender: usize) -> Self {
+    /// Hands the member's place over.
+    pub(super) fn new(member: Arc<Member>) -> Self {
         member.peer.hand_over();
-        let (geometry, path) = (&member.channel.rings().geometry, member.channel.segment.place().path());
-        Self { offset: geometry.ring(geometry.rings_of(sender).start) as u64, path, member }
+        Self::at(member.channel.clone(), member.peer.slot())
+    }
+
+    fn at(channel: Channel, slot: usize) -> Self {
+        let senders = channel.geometry.sender_slots();
+        let sender = if senders.contains(&slot) { slot } else { senders.start };
+        Self {
+            slot,
+            state: channel.segment.state(slot),
+            sender,
+            path: channel.segment.place().path(),
+            channel,
+        }
+    }
+
+    pub(super) fn all(channel: &Channel) -> Result<Vec<Self>> {
+        let slots = (0..channel.geometry.slots())
+            .filter(|slot| channel.segment.state(*slot).status() == Status::External);
+        slots.map(|slot| channel.map_rings().map(|_| Self::at(channel.clone(), slot))).collect()
+    }
+
+    /// The number of its place, as `ringshard inspect` shows it.
+    pub fn slot(&self) -> usize {
+        self.slot
+    }
+
+    /// Whether the other program writes the lane.
+    pub fn is_sender(&self) -> bool {
+        self.slot == self.sender
     }
 
     /// The segment's file.
@@ -40,22 +72,40 @@ impl ExternalLane {
 
     /// Where the lane starts in the file: a multiple of 4,096. Where pages are larger, map from the page before.
     pub fn offset(&self) -> u64 {
-        self.offset
+        let geometry = &self.channel.rings().geometry;
+        geometry.ring(geometry.rings_of(self.sender).start) as u64
     }
 
     /// The length of the lane's data and Agrona's trailer.
     pub fn bytes(&self) -> usize {
-        self.member.channel.rings().geometry.capacity + ROOM
+        self.channel.rings().geometry.capacity + ROOM
+    }
+
+    /// Drops the message that a sender was writing when it died, which would hold up all later ones. Returns whether there was one.
+    ///
+    /// Call it before that sender's successor starts. Later is as good if the death was inside `tryClaim`, but if it was inside `write`,
+    /// the message's length is unknown, and all behind it are dropped too.
+    pub fn recover(&self) -> Result<bool> {
+        if !self.channel.segment.origin().is_here() {
+            return Err(Error::Forked);
+        }
+        let is_external = self.is_sender() && self.channel.segment.state(self.slot) == self.state;
+        if !is_external {
+            return Ok(false);
+        }
+        self.channel.lane(self.sender).drop_unfinished().map_err(|damage| self.channel.damaged(damage))
     }
 
     /// Closes the place. The other program must have finished with the lane.
     pub fn close(self) {
-        self.member.peer.take_back();
+        // What follows an unfinished message is then still delivered.
+        let _ = self.recover();
+        self.channel.segment.close_external(self.slot, self.state);
     }
 }
 
 impl std::fmt::Debug for ExternalLane {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "ExternalLane at {} of {:?}", self.offset, self.path)
+        write!(f, "ExternalLane at {} of {:?}", self.offset(), self.path)
     }
 }

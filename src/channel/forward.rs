@@ -18,6 +18,7 @@ pub struct Opaque<'a> {
 }
 
 impl<'a> From<&'a Received<'_, Untyped>> for Opaque<'a> {
+    #[inline]
     fn from(message: &'a Received<'_, Untyped>) -> Self {
         Self { types: message.types, id: message.type_id(), payload: message.bytes() }
     }

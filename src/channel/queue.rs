@@ -61,9 +61,7 @@ impl Queue {
 
     /// Keeps a sender's place and lane for a Java or C program.
     pub fn external_sender(&self) -> Result<ExternalLane> {
-        let member = self.sender()?.downstream.member;
-        let slot = member.peer.slot();
-        Ok(ExternalLane::new(member, slot))
+        Ok(ExternalLane::new(self.sender()?.downstream.member))
     }
 
     /// Keeps the receiver's place for a Java or C program. That reads one lane, so the queue has one sender.
@@ -71,7 +69,11 @@ impl Queue {
         let member = Receiver::of_lanes(Channel::open(&self.clone().max_senders(1).options, Kind::Queue)?)?
             .inbox
             .member;
-        let slot = member.channel.geometry.sender_slots().start;
-        Ok(ExternalLane::new(member, slot))
+        Ok(ExternalLane::new(member))
+    }
+
+    /// The places that are kept for such programs, whichever process has made them.
+    pub fn external_lanes(&self) -> Result<Vec<ExternalLane>> {
+        ExternalLane::all(&Channel::open_to_receive(&self.options, Kind::Queue)?)
     }
 }

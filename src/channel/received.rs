@@ -62,6 +62,7 @@ impl Received<'_, Untyped> {
     }
 
     /// The id of the message's type.
+    #[inline]
     pub fn type_id(&self) -> i32 {
         self.taken.record().type_id()
     }

@@ -48,10 +48,10 @@ pub struct Receiver {
 
 /// The next record of `reader`, if it is ready and is a `T`.
 #[inline(always)]
-fn peek<T: Message + ?Sized>(reader: &Reader) -> Option<Record> {
-    match T::TYPE.exact_size {
-        Some(bytes) => reader.peek_exact(T::TYPE.id, bytes),
-        None => reader.peek().filter(|record| T::TYPE.id == Untyped::ID || T::TYPE.id == record.type_id()),
+fn peek(reader: &Reader, of: &MessageType) -> Option<Record> {
+    match of.exact_size {
+        Some(bytes) => reader.peek_exact(of.id, bytes),
+        None => reader.peek().filter(|record| of.id == Untyped::ID || of.id == record.type_id()),
     }
 }
 
@@ -96,7 +96,7 @@ impl Receiver {
     /// Returns how many there were. A message of another type ends the batch.
     #[inline]
     pub fn recv_batch<T: Message + ?Sized>(&mut self, max: usize, handler: impl FnMut(&T)) -> Result<usize> {
-        self.receive_batch(Deadline::Never, max, handler)
+        self.receive_batch(&T::TYPE, Deadline::Never, max, handler)
     }
 
     /// As [`recv_batch`](Self::recv_batch), but fails with [`Error::Empty`] instead of waiting.
@@ -106,7 +106,7 @@ impl Receiver {
         max: usize,
         handler: impl FnMut(&T),
     ) -> Result<usize> {
-        self.receive_batch(Deadline::Now, max, handler)
+        self.receive_batch(&T::TYPE, Deadline::Now, max, handler)
     }
 
     /// As [`recv_batch`](Self::recv_batch), but fails with [`Error::TimedOut`] after `timeout`.
@@ -117,7 +117,7 @@ impl Receiver {
         timeout: Duration,
         handler: impl FnMut(&T),
     ) -> Result<usize> {
-        self.receive_batch(Deadline::After(timeout), max, handler)
+        self.receive_batch(&T::TYPE, Deadline::After(timeout), max, handler)
     }
 
     /// With [`manual_release`](crate::Queue::manual_release), frees all that has been received and is
@@ -189,31 +189,32 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn receive_batch<T: Message + ?Sized>(
+    pub(super) fn receive_batch<T: Message + ?Sized>(
         &mut self,
+        of: &MessageType,
         deadline: Deadline,
         max: usize,
         mut handler: impl FnMut(&T),
     ) -> Result<usize> {
-        let accept =
-            |header: Header| match T::TYPE.exact_size.map(|bytes| Header::committed(T::TYPE.id, bytes)) {
-                Some(exact) => (header == exact).then_some(exact),
-                None => (header.type_id() > 0 && [Untyped::ID, header.type_id()].contains(&T::TYPE.id))
-                    .then_some(header),
-            };
+        let accept = |header: Header| match of.exact_size.map(|bytes| Header::committed(of.id, bytes)) {
+            Some(exact) => (header == exact).then_some(exact),
+            None => {
+                (header.type_id() > 0 && [Untyped::ID, header.type_id()].contains(&of.id)).then_some(header)
+            }
+        };
         if max == 0 {
             return Ok(0);
         }
         // Batches from a backlog may never wait, and must still hear of deaths.
         if self.waiter.is_probe_due() || self.inbox.watch.unreported().is_some() {
-            self.await_message(&T::TYPE, deadline, false)?;
+            self.await_message(of, deadline, false)?;
         }
-        let (first, mut count) = (self.next::<T>(deadline)?, 0);
+        let (first, mut count) = (self.next_of(of, deadline)?, 0);
         loop {
             let before = count;
             count += self.inbox.readers[self.inbox.current].read_turn(max - count, accept, &mut handler);
             if count == 0 {
-                return Err(self.types.wrong_type(&T::TYPE, first.type_id(), first.payload_bytes()));
+                return Err(self.types.wrong_type(of, first.type_id(), first.payload_bytes()));
             }
             if let [only] = &mut self.inbox.readers[..]
                 && count < max
@@ -233,19 +234,26 @@ impl Receiver {
     /// The next record of the current reader, which has `T`'s id.
     #[inline(always)]
     pub(super) fn next<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<Record> {
-        if T::TYPE.id != Untyped::ID {
-            self.types.check(&T::TYPE)?;
+        self.next_of(&T::TYPE, deadline)
+    }
+
+    #[inline(always)]
+    pub(super) fn next_of(&mut self, of: &MessageType, deadline: Deadline) -> Result<Record> {
+        if of.id != Untyped::ID {
+            self.types.check(of)?;
         }
         loop {
-            if let Some(record) = self.inbox.readers.get(self.inbox.current).and_then(peek::<T>) {
+            if let Some(record) =
+                self.inbox.readers.get(self.inbox.current).and_then(|reader| peek(reader, of))
+            {
                 return Ok(record);
             }
-            if self.await_message(&T::TYPE, deadline, true)? {
+            if self.await_message(of, deadline, true)? {
                 continue;
             }
             // Every instruction from a message's arrival on adds to its latency, so this spin is in the caller's code.
             let reader = &self.inbox.readers[self.inbox.current];
-            match spin(|| reader.poll().then(|| peek::<T>(reader))) {
+            match spin(|| reader.poll().then(|| peek(reader, of))) {
                 Some(Some(record)) => return Ok(record),
                 Some(None) => {}
                 None => self.wait(deadline)?,

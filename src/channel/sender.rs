@@ -260,10 +260,15 @@ impl Sender {
     #[inline(always)]
     pub(super) fn write<T: Message + ?Sized>(&mut self, message: &T, deadline: Deadline) -> Result<()> {
         const { assert!(T::TYPE.id != Untyped::ID, "`Untyped` cannot be sent") };
+        self.write_as(&T::TYPE, message.as_bytes(), deadline)
+    }
+
+    #[inline(always)]
+    pub(super) fn write_as(&mut self, of: &MessageType, payload: &[u8], deadline: Deadline) -> Result<()> {
         // No call takes the message, so that a small one goes from registers straight to the ring.
-        let mut is_prepared = self.plain_type == T::TYPE.key();
-        while !(is_prepared && self.writer.write_here(T::TYPE.id, message.as_bytes())) {
-            self.prepare(&T::TYPE, size_of_val(message), deadline)?;
+        let mut is_prepared = self.plain_type == of.key();
+        while !(is_prepared && self.writer.write_here(of.id, payload)) {
+            self.prepare(of, payload.len(), deadline)?;
             is_prepared = true;
         }
         Ok(())

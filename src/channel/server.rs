@@ -202,6 +202,18 @@ pub struct Caller {
 }
 
 impl Caller {
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn to_words(self) -> [u64; 3] {
+        [self.service, self.slot as u64, self.request]
+    }
+
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn from_words([service, slot, request]: [u64; 3]) -> Self {
+        Self { service, slot: slot as usize, request, is_redelivered: false }
+    }
+
     /// Whether an earlier server took this request, and so may have carried it out. A segment of version 1 cannot tell.
     pub fn is_redelivered(&self) -> bool {
         self.is_redelivered

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::member::{Channel, Member};
 use super::select::{Parts, Selectable, sealed::Source};
 use super::stall;
+use crate::message::MessageType;
 use crate::protocol::claims::layout::Holder;
 use crate::protocol::claims::{Candidate, Returns, TaskGuard, TaskReader};
 use crate::protocol::spsc::Sampler;
@@ -194,12 +195,13 @@ impl WorkReceiver {
 
     fn receive<T: Message + ?Sized>(&mut self, deadline: Deadline) -> Result<Task<T>> {
         let skips = self.search.member.channel.options.skips_other_types && T::TYPE.id != Untyped::ID;
-        self.receive_unless(deadline, |id| skips && id != T::TYPE.id)
+        self.receive_unless(&T::TYPE, deadline, |id| skips && id != T::TYPE.id)
     }
 
     /// `is_left` says which types to leave to the other receivers.
     pub(super) fn receive_unless<T: Message + ?Sized>(
         &mut self,
+        of: &MessageType,
         deadline: Deadline,
         is_left: impl Fn(i32) -> bool,
     ) -> Result<Task<T>> {
@@ -207,10 +209,10 @@ impl WorkReceiver {
         const MAX_LEFT: usize = 1 << 16;
         let Self { search, types, waiter, left_for, event } = self;
         waiter.admit(deadline)?;
-        if T::TYPE.id != Untyped::ID {
-            types.check(&T::TYPE)?;
+        if of.id != Untyped::ID {
+            types.check(of)?;
         }
-        if left_for.take_if(|id| *id != T::TYPE.id).is_some() {
+        if left_for.take_if(|id| *id != of.id).is_some() {
             search.readers.iter_mut().for_each(|(_, reader)| reader.rewind());
         }
         let mut take = |poll| {
@@ -219,7 +221,7 @@ impl WorkReceiver {
                 let (id, bytes) = (candidate.record.type_id(), candidate.record.payload_bytes());
                 if is_left(id) {
                     search.readers[search.current].1.leave(candidate);
-                    *left_for = Some(T::TYPE.id);
+                    *left_for = Some(of.id);
                     left += 1;
                     if left == 1 {
                         // This receiver may have had its wake-up.
@@ -228,15 +230,15 @@ impl WorkReceiver {
                         expect_no_notification();
                         break;
                     }
-                } else if T::TYPE.id != id && T::TYPE.id != Untyped::ID {
+                } else if of.id != id && of.id != Untyped::ID {
                     // The lane keeps its turn, so that the next call gets this message.
                     search.current = search.current.checked_sub(1).unwrap_or(search.readers.len());
-                    return Err(types.wrong_type(&T::TYPE, id, bytes));
+                    return Err(types.wrong_type(of, id, bytes));
                 } else if let Some(guard) = search.readers[search.current].1.take(candidate) {
                     search.samplers[search.current]
                         .iter_mut()
                         .for_each(|one| one.observe(guard.record().position()));
-                    return guard.cast().map(Some).ok_or_else(|| types.wrong_type(&T::TYPE, id, bytes));
+                    return guard.cast().map(Some).ok_or_else(|| types.wrong_type(of, id, bytes));
                 }
             }
             Ok(None)

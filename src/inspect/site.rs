@@ -94,6 +94,12 @@ impl Site {
         } else {
             self.position(file, self.control + lane::TAIL)?
         };
+        if self.has_early_tail {
+            let head = self.position(file, self.control + lane::CURSOR)?;
+            if head < tail && !Header(file.read(self.offset(head))?).is_ready() {
+                return Ok((head, true));
+            }
+        }
         // Both are hints, which a message or two and their padding may have passed.
         for _ in 0..6 {
             let header = Header(file.read(self.offset(tail))?);

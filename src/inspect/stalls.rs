@@ -18,6 +18,7 @@ pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Vec<Finding> {
             let earlier = before.rings.iter().find(|earlier| earlier.index == ring.index);
             let found = [
                 stopped_in_claim(now, ring),
+                earlier.and_then(|earlier| unfinished(now, earlier, ring)),
                 earlier
                     .and_then(|earlier| unrecorded(now, earlier, ring).or_else(|| full(now, earlier, ring))),
             ];
@@ -63,6 +64,16 @@ fn stopped_in_claim(segment: &Snapshot, ring: &Ring) -> Option<Finding> {
     let cause =
         format!("{writer} is stopped inside a claim on {:?}, so its message has not been sent", segment.name);
     Some(Finding::new("stopped-in-claim", Some(&segment.name), cause, resume(writer)))
+}
+
+fn unfinished(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {
+    let writer = segment.peer(ring.writer).filter(|writer| writer.state == PeerState::External)?;
+    (earlier.has_open_claim && ring.has_open_claim && earlier.tail == ring.tail).then(|| {
+        let (name, slot) = (&segment.name, writer.slot);
+        let cause = format!("the external sender in slot {slot} of {name:?} has not finished a message, which holds up all later ones");
+        let remedy = format!("if that program has died, run `ringshard lane recover --slot {slot}` on this queue");
+        Finding::new("external-unfinished", Some(name), cause, remedy)
+    })
 }
 
 fn unrecorded(segment: &Snapshot, earlier: &Ring, ring: &Ring) -> Option<Finding> {

@@ -74,7 +74,28 @@ impl MessageType {
         Some(Self::new(id, "", Box::leak(Box::new(layout))))
     }
 
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn binding_key(&self) -> u64 {
+        self.key()
+    }
+
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn binding_align(&self) -> usize {
+        self.align
+    }
+
     /// The number that tells this type from the others on a channel.
+    #[inline]
     pub const fn id(&self) -> i32 {
         self.id
     }
@@ -177,6 +198,7 @@ impl Untyped {
     pub(crate) const ID: i32 = 0;
 
     /// The payload.
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.0
     }

@@ -33,6 +33,12 @@ impl PartialEq for RecordedType {
 }
 
 impl RecordedType {
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn binding_key(&self) -> u64 {
+        self.0.key
+    }
+
     pub(super) fn of(stored: &StoredType) -> Self {
         let align = stored.align.min(MAX_ALIGN).next_power_of_two();
         Self(Description { key: stored.key(), size: stored.size, align, text: stored.layout.clone() })

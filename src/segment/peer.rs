@@ -140,11 +140,6 @@ impl Peer {
         self.change(Status::Attached, Status::External);
     }
 
-    /// Undoes [`hand_over`](Self::hand_over).
-    pub fn take_back(&self) {
-        self.change(Status::External, Status::Attached);
-    }
-
     fn change(&self, from: Status, to: Status) {
         if self.segment.origin.is_here() {
             self.segment.peers.change(self.slot(), self.state.with(from), self.state.with(to));
@@ -159,6 +154,13 @@ impl Drop for Peer {
 }
 
 impl Segment {
+    /// Closes a place that has been [handed over](Peer::hand_over), if it is still in this state.
+    pub fn close_external(&self, slot: usize, state: State) {
+        if self.origin.is_here() && state.status() == Status::External {
+            self.peers.change(slot, state, state.with(Status::Closed));
+        }
+    }
+
     fn no_place(&self, role: Role, slots: &Range<usize>, timeout: Option<Duration>) -> Error {
         let holder = (slots.len() == 1).then(|| self.describe(slots.start));
         let cause = match &holder {

@@ -3,7 +3,7 @@
 # installs the libraries that Aeron's build needs.
 #
 # usage: tools/peers/messaging.sh [PROGRAM [ARGUMENT...]]
-#   compare   ringshard, Aeron and iceoryx2 on the same work, interleaved (the default)
+#   compare   ringshard from Rust and from C, Aeron and iceoryx2 on the same work, interleaved (the default)
 #   interop   Aeron's C ring writes a lane that ringshard reads, and the other way round
 set -euo pipefail
 
@@ -22,6 +22,9 @@ if command -v dpkg >/dev/null && ! dpkg -s "${packages[@]}" &>/dev/null; then
 fi
 [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
 "$venv/bin/pip" install --quiet --disable-pip-version-check 'cmake>=3.30,<4' >&2
+
+export RINGSHARD_PREFIX=$CARGO_TARGET_DIR/c
+"$root/tools/install-c.sh" "$RINGSHARD_PREFIX" >&2
 
 PATH=$venv/bin:$PATH exec cargo run --release --locked \
     --manifest-path "$root/tools/peers/messaging/Cargo.toml" --bin "${1:-compare}" -- "${@:2}"

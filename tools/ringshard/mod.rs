@@ -9,6 +9,7 @@ mod error;
 mod eval;
 mod export;
 mod interrupt;
+mod lane;
 mod output;
 mod payload;
 mod queue;
@@ -44,6 +45,8 @@ enum Command {
     Eval(eval::Eval),
     Send(send::Send),
     Recv(recv::Recv),
+    #[command(subcommand)]
+    Lane(lane::Lane),
     Record(record::Record),
     Replay(replay::Replay),
     Export(export::Export),
@@ -79,6 +82,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Eval(eval) => eval.run(),
         Command::Send(send) => send.run(),
         Command::Recv(recv) => recv.run(),
+        Command::Lane(lane) => lane.run(),
         Command::Record(record) => record.run(),
         Command::Replay(replay) => replay.run(),
         Command::Export(export) => export.run(),

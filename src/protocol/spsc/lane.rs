@@ -6,6 +6,7 @@ use super::cursor::{Cursor, Room};
 use super::data::{Damage, Data, check_position};
 use super::layout::lane::{CURSOR, HEAD_CACHE, ROOM, TAIL, TRAILER_BYTES};
 use super::{FlowControl, Reader, Tap, Writer};
+use crate::message::record::{HEADER_BYTES, Header, PADDING};
 use crate::segment::SlotToken;
 use crate::sys::sync::fence;
 use crate::sys::{Region, Word};
@@ -75,6 +76,24 @@ impl Lane {
         let ownership = token.own(self.receiver_slot, &self.trailer, CURSOR);
         Reader::new(ownership, token.origin(), self.data.clone(), self.cursor(), self.room())
             .map(Reader::evicting)
+    }
+
+    /// For a lane whose Agrona writer has died. That moves the tail first, and gives a claim a negative length. Returns whether a
+    /// record was unfinished.
+    pub fn drop_unfinished(&self) -> Result<bool, Damage> {
+        let (end, tail) = (self.data.walk(self.cursor().head(), drop)?, self.trailer.word(TAIL));
+        let header = self.data.header(end);
+        if header.length() >= 0 {
+            let was = tail.load(Relaxed);
+            return Ok(was != end && tail.compare_exchange(was, end, Relaxed, Relaxed).is_ok());
+        }
+        let bytes = (header.length().unsigned_abs() as usize).saturating_sub(HEADER_BYTES);
+        let padding = Header::committed(PADDING, bytes);
+        if !padding.is_valid((self.data.lap_end(end) - end) as usize) {
+            return Err(Damage::Record { position: end, header });
+        }
+        // Release: pairs with `Data::header`, as a commit does.
+        Ok(self.data.header_word(end).compare_exchange(header.0, padding.0, Release, Relaxed).is_ok())
     }
 
     pub fn tap(&self) -> Tap {

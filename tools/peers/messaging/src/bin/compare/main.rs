@@ -1,6 +1,7 @@
 //! Runs ringshard, Aeron and iceoryx2 on the same work, interleaved, and prints the ratios.
 
 mod aeron;
+mod c;
 #[allow(dead_code, reason = "the command uses the rest")]
 #[path = "../../../../../ringshard/bench/harness/mod.rs"]
 mod harness;
@@ -26,7 +27,7 @@ struct Options {
     /// Message sizes for throughput, in bytes. Round trips have 32
     #[arg(long, value_delimiter = ',', default_value = "32,65536,4194304")]
     size: Vec<usize>,
-    #[arg(long, value_delimiter = ',', default_value = "ringshard,floor,aeron-ipc,aeron-ring,iceoryx2")]
+    #[arg(long, value_delimiter = ',', default_value = "ringshard,ringshard-c,floor,aeron-ipc,aeron-ring,iceoryx2")]
     only: Vec<String>,
     /// Run an endless shell loop on each core meanwhile
     #[arg(long)]
@@ -38,6 +39,7 @@ fn main() -> Result<()> {
     run_case_if_child(|scope, case, part| match case.transport.as_str() {
         "aeron-ipc" => aeron::ipc(case, part),
         "aeron-ring" => aeron::ring(scope, case, part),
+        "ringshard-c" => c::run(scope, case, part),
         "iceoryx2" => iceoryx::run(scope, case, part),
         _ => harness::rings::run(scope, case, part),
     });
@@ -51,7 +53,7 @@ fn main() -> Result<()> {
         let case = |name: &String| {
             // The peers spin. For throughput ringshard keeps its default, which could wake a sleeper.
             let wait =
-                if name == "ringshard" && measure == Measure::Throughput { Wait::Sleep } else { Wait::Spin };
+                if name.starts_with("ringshard") && measure == Measure::Throughput { Wait::Sleep } else { Wait::Spin };
             Case::new(name, measure, size, wait, Duration::from_millis(300))
         };
         let cases: Vec<_> = transports.map(case).collect();
