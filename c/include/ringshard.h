@@ -90,6 +90,8 @@
 // What a call returns. Later versions may add failures.
 typedef enum rs_status {
   RS_OK = 0,
+  // What has no code of its own. The message says what.
+  RS_OTHER = 2147483647,
   // With RS_NO_WAIT: there is no message. In a recording: there is no more.
   RS_EMPTY = 1,
   // With RS_NO_WAIT: there is no room.
@@ -118,8 +120,6 @@ typedef enum rs_status {
   RS_IO = 18,
   // Messages are missing at this place in a recording.
   RS_GAP = 19,
-  // Anything else. The message says what.
-  RS_OTHER = 20,
 } rs_status;
 
 // Ends one handle's waits. It may outlive that handle, and any number of threads may use it at once.
@@ -194,6 +194,8 @@ typedef struct rs_field {
   const struct rs_type *of;
   // An array's length, or 0.
   uint32_t count;
+  // Zero.
+  uint32_t reserved;
 } rs_field;
 
 // A message type: RS_TYPE(name) for one value, RS_SLICE(name) for any number. RS_MESSAGE defines both. A language without
@@ -207,6 +209,8 @@ typedef struct rs_type {
   uint32_t size;
   uint32_t align;
   bool is_slice;
+  // Zero.
+  uint32_t reserved;
   // The library's.
   void *cache;
 } rs_type;
@@ -369,7 +373,7 @@ enum rs_status rs_recv(struct rs_receiver *receiver,
 // Frees the space of the last message now.
 enum rs_status rs_release(struct rs_receiver *receiver);
 
-// Waits for a message, and calls `handler` for it and for those that are ready behind it, up to `max`. This is the fastest way.
+// Waits for a message, and calls `handler` for it and for some that are ready behind it, up to `max`. This is the fastest way.
 enum rs_status rs_recv_batch(struct rs_receiver *receiver,
                              struct rs_type *type,
                              size_t max,
@@ -468,7 +472,8 @@ enum rs_status rs_client_open(const char *name, const struct rs_options *options
 void rs_client_close(struct rs_client *client);
 
 // Sends a request and waits for its reply, which is valid until this client calls, receives, releases or closes. Replies to earlier
-// requests are dropped. After a failure, rs_last_error says whether the request may have been served.
+// requests are dropped. The timeout bounds the wait for room, and then that for the reply.
+// After a failure, rs_last_error says whether the request may have been served.
 enum rs_status rs_call(struct rs_client *client,
                        struct rs_type *type,
                        const void *data,
@@ -619,7 +624,7 @@ enum rs_status rs_work_receiver_canceller(struct rs_work_receiver *receiver, str
 #define RS_MEMBERS_B_(...) RS_PICK_(__VA_ARGS__, RS_MANY_, RS_ONE_, ~)(__VA_ARGS__) RS_MEMBERS_A_
 #define RS_MEMBERS_A_END
 #define RS_MEMBERS_B_END
-#define RS_FIELD_(T, name, length, ...) {#name, &rs_types_of_##T[0], length},
+#define RS_FIELD_(T, name, length, ...) {#name, &rs_types_of_##T[0], length, 0},
 #define RS_FIELDS_A_(...) RS_FIELD_(__VA_ARGS__, 0, ~) RS_FIELDS_B_
 #define RS_FIELDS_B_(...) RS_FIELD_(__VA_ARGS__, 0, ~) RS_FIELDS_A_
 #define RS_FIELDS_A_END
@@ -641,8 +646,8 @@ enum rs_status rs_work_receiver_canceller(struct rs_work_receiver *receiver, str
 #endif
 
 #define RS_DESCRIBE_(T, name, id, fields, count)                                                                  \
-    RS_GLOBAL_ rs_type rs_types_of_##T[2] = {{name, fields, count, id, sizeof(T), __alignof__(T), false, NULL},   \
-                                             {name, fields, count, id, sizeof(T), __alignof__(T), true, NULL}};   \
+    RS_GLOBAL_ rs_type rs_types_of_##T[2] = {{name, fields, count, id, sizeof(T), __alignof__(T), false, 0, NULL}, \
+                                             {name, fields, count, id, sizeof(T), __alignof__(T), true, 0, NULL}}; \
     RS_OVERLOAD_(T)
 
 typedef struct rs_f16 { uint16_t bits; } rs_f16;

@@ -112,7 +112,8 @@ template <> class View<Any> {
 public:
     explicit View(const rs_message &of) : message(of) {}
     template <class T> bool is() const { return message.type_id == type_of<T>()->id; }
-    template <class T> View<T> as() const { return detail::check(rs_message_check(&message, type_of<T>())), View<T>(message); }
+    template <class T> View<T> as() const && = delete;
+    template <class T> View<T> as() const & { return detail::check(rs_message_check(&message, type_of<T>())), View<T>(message); }
 
     rs_message message;
 };
@@ -121,6 +122,9 @@ public:
 template <class T, class H = rs_receiver, auto release = rs_release> class Received : public View<T> {
 public:
     Received(const rs_message &of, H *from) : View<T>(of), holder(from) {}
+    Received(Received &&) = default;
+    // The old guard would release the new message.
+    Received &operator=(Received &&) = delete;
 
 protected:
     detail::Owned<H, release> holder;
@@ -130,6 +134,8 @@ protected:
 template <class T> class Claim {
 public:
     Claim(rs_sender *of, void *at, size_t items) : sender(of), start(static_cast<T *>(at)), count(items) {}
+    Claim(Claim &&) = default;
+    Claim &operator=(Claim &&) = delete;
     T *data() const { return start; }
     size_t size() const { return count; }
     T &operator[](size_t index) const { return start[index]; }
@@ -344,7 +350,7 @@ struct Table : detail::Handle<rs_table, rs_table_close> {
 struct Recording : detail::Handle<rs_recording, rs_recording_close> {
     explicit Recording(const std::string &folder) : Handle(detail::out<rs_recording *>(rs_recording_open, folder.c_str())) {}
 
-    // Nothing at the end. View<Any>(recorded->message).as<T>() reads it. A gap throws, and reading may go on.
+    // Nothing at the end. A View<Any> of its message reads it. A gap throws, and reading may go on.
     std::optional<rs_recorded> read() {
         rs_recorded found;
         return detail::went_ahead(rs_recording_read(get(), &found)) ? std::optional(found) : std::nullopt;

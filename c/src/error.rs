@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ringshard::Error;
@@ -12,6 +13,8 @@ use ringshard::Error;
 #[allow(clippy::upper_case_acronyms)]
 pub enum rs_status {
     RS_OK = 0,
+    /// What has no code of its own. The message says what.
+    RS_OTHER = 0x7fff_ffff,
     /// With RS_NO_WAIT: there is no message. In a recording: there is no more.
     RS_EMPTY = 1,
     /// With RS_NO_WAIT: there is no room.
@@ -40,8 +43,6 @@ pub enum rs_status {
     RS_IO = 18,
     /// Messages are missing at this place in a recording.
     RS_GAP = 19,
-    /// Anything else. The message says what.
-    RS_OTHER = 20,
 }
 
 /// Why a call failed. Later versions may add fields.
@@ -139,12 +140,18 @@ struct Last {
     described: Option<(rs_error, CString)>,
 }
 
-thread_local!(static LAST: RefCell<Last> = RefCell::default());
+thread_local! {
+    static LAST: RefCell<Last> = RefCell::default();
+    /// For `atexit` handlers and destructors, which run after `LAST` has gone. This has no destructor, and so stays.
+    static AT_EXIT: RefCell<Option<ManuallyDrop<(rs_error, CString)>>> = const { RefCell::new(None) };
+}
 
 #[inline(never)]
 fn remember(failure: Failure) -> rs_status {
     let status = failure.status();
-    // A destructor that runs as its thread ends has nowhere to keep it.
+    if LAST.try_with(|_| ()).is_err() {
+        AT_EXIT.set(Some(ManuallyDrop::new(failure.describe())));
+    }
     let _ = LAST.try_with(|last| *last.borrow_mut() = Last { failure: Some(failure), described: None });
     status
 }
@@ -153,12 +160,15 @@ fn remember(failure: Failure) -> rs_status {
 #[inline(always)]
 pub(crate) fn guard(body: impl FnOnce() -> Result) -> rs_status {
     let told = || body().map_or_else(remember, |()| rs_status::RS_OK);
-    catch_unwind(AssertUnwindSafe(told)).unwrap_or_else(|_| {
-        remember(Failure::Told(
-            rs_status::RS_OTHER,
-            "a bug in ringshard has ended this call\n  close the handle".into(),
-        ))
-    })
+    catch_unwind(AssertUnwindSafe(told)).unwrap_or_else(|_| panicked())
+}
+
+#[cold]
+pub(crate) fn panicked() -> rs_status {
+    remember(Failure::Told(
+        rs_status::RS_OTHER,
+        "a bug in ringshard has ended this call\n  close the handle".into(),
+    ))
 }
 
 /// This thread's last failure. It is never null, and is the library's: valid until this thread next fails, or ends.
@@ -176,5 +186,6 @@ pub extern "C" fn rs_last_error() -> *const rs_error {
         let Last { failure, described } = &mut *last.borrow_mut();
         failure.as_ref().map(|failure| &raw const described.get_or_insert_with(|| failure.describe()).0)
     });
-    found.ok().flatten().unwrap_or(NONE)
+    let at_exit = || AT_EXIT.with_borrow(|last| last.as_ref().map(|last| std::ptr::from_ref(&last.0)));
+    found.unwrap_or_else(|_| at_exit()).unwrap_or(NONE)
 }

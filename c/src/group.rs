@@ -193,7 +193,8 @@ pub unsafe extern "C" fn rs_gather(
     output_count: usize,
 ) -> rs_status {
     collective!(group, r#type, {
-        let (input, output) = both::<T>(input, input_count, output, output_count)?;
+        let (input, output) =
+            both::<T>(input, input_count, output, if group.rank() == root { output_count } else { 0 })?;
         group.gather(root, input, output)
     })
 }
@@ -244,6 +245,7 @@ pub unsafe extern "C" fn rs_scatter(
 ) -> rs_status {
     collective!(group, r#type, {
         let (part, part_count) = (Out::new(part, "part")?, Out::new(part_count, "part_count")?);
+        let count = if group.rank() == root { count } else { 0 };
         let own = group.scatter(root, input(data.cast::<T>(), count, "data")?, &Deal::by_rank())?;
         part.set(own.as_ptr().cast()).and(part_count.set(own.len()))
     })

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use ringshard::Opaque;
 
 use crate::arguments::null;
-use crate::error::{Failure, Result, guard, rs_status};
+use crate::error::{Failure, guard, rs_status};
 use crate::types::{Type, required, rs_type};
 
 /// A message, read in place. Its bytes are the channel's, and must not be written.
@@ -32,13 +32,13 @@ impl rs_message {
 
     /// Fails unless it is of the `wanted` type, if there is one.
     #[inline(always)]
-    pub(crate) fn of(message: Opaque<'_>, wanted: Option<&Type>) -> Result<Self> {
+    pub(crate) fn of(message: Opaque<'_>, wanted: Option<&Type>) -> ringshard::Result<Self> {
         let Some(wanted) = wanted else {
             return Ok(Self::new(message.payload(), message.id(), message.key()));
         };
         message.check(&wanted.of)?;
         let found = Self::new(message.payload(), message.id(), Some(wanted.of.binding_key()));
-        if found.fits(wanted) { Ok(found) } else { Err(message.is_not(&wanted.of).into()) }
+        if found.fits(wanted) { Ok(found) } else { Err(message.is_not(&wanted.of)) }
     }
 
     #[inline(always)]

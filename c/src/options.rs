@@ -97,6 +97,12 @@ macro_rules! channel {
 impl Options<'_> {
     pub unsafe fn new(name: *const c_char, given: *const rs_options) -> Result<Self> {
         const MAX_BYTES: usize = 4096;
+        const {
+            assert!(
+                size_of::<rs_options>() == 56,
+                "programs of the first ABI pass 56 bytes: read the rest as zeros"
+            )
+        };
         // SAFETY: the contract.
         let name = unsafe { text(name, "name") }?;
         if given.is_null() {

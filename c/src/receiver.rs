@@ -27,7 +27,7 @@ pub type rs_handler = Option<unsafe extern "C" fn(context: *mut c_void, message:
 /// Describes a message, and leaves it in the ring until it is taken again.
 #[inline(always)]
 pub(crate) fn hold(message: Received<'_, Untyped>, wanted: Option<&Type>) -> Result<rs_message> {
-    rs_message::of(Opaque::from(&*ManuallyDrop::new(message)), wanted)
+    Ok(rs_message::of(Opaque::from(&*ManuallyDrop::new(message)), wanted)?)
 }
 
 impl rs_receiver {
@@ -110,7 +110,7 @@ pub unsafe extern "C" fn rs_release(receiver: *mut rs_receiver) -> rs_status {
     guard(|| unsafe { handle(receiver, "receiver") }?.released().map(drop))
 }
 
-/// Waits for a message, and calls `handler` for it and for those that are ready behind it, up to `max`. This is the fastest way.
+/// Waits for a message, and calls `handler` for it and for some that are ready behind it, up to `max`. This is the fastest way.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rs_recv_batch(
     receiver: *mut rs_receiver,

@@ -2,15 +2,17 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 
+use ringshard::zerocopy::IntoBytes;
 use ringshard::{Claim, Sender};
 
 use crate::arguments::{Out, close, get, handle, input, open, timeout};
 use crate::cancel::{canceller_of, rs_canceller};
-use crate::error::{Result, guard, invalid, rs_status};
+use crate::error::{Result, guard, invalid, panicked, rs_status};
 use crate::options::{Options, RS_BROADCAST, RS_QUEUE, RS_WORK_QUEUE, rs_options};
-use crate::types::{Type, required, rs_type};
+use crate::types::{Type, cached, required, rs_type};
 
 /// Sends on a queue, a broadcast or a work queue. While there is room, a call makes no system call and learns nothing of the
 /// receivers. One that must wait gives RS_PEER_DIED or RS_CLOSED if they have gone, except on a broadcast.
@@ -91,18 +93,52 @@ pub unsafe extern "C" fn rs_send(
     size: usize,
     timeout_ns: i64,
 ) -> rs_status {
+    // SAFETY: the contract.
+    let quickly = || unsafe {
+        let (this, of) = (sender.as_mut().filter(|this| this.claim.is_none())?, cached(r#type)?);
+        let words = NonNull::new(data.cast::<u64>().cast_mut())
+            .filter(|words| words.is_aligned() && size == of.size)?;
+        let sender = this.sender.as_mut();
+        match size {
+            8 => send_words::<1>(sender, of, words),
+            16 => send_words::<2>(sender, of, words),
+            24 => send_words::<3>(sender, of, words),
+            32 => send_words::<4>(sender, of, words),
+            48 => send_words::<6>(sender, of, words),
+            64 => send_words::<8>(sender, of, words),
+            _ => None,
+        }
+    };
+    match catch_unwind(AssertUnwindSafe(quickly)) {
+        Ok(Some(())) => rs_status::RS_OK,
+        // SAFETY: the contract.
+        Ok(None) => unsafe { send(sender, r#type, data, size, timeout_ns) },
+        Err(_) => panicked(),
+    }
+}
+
+/// The caller has probably just stored the fields. A load that spans two such stores waits until every earlier store has reached the
+/// cache, the ring's too, so the loads are kept to single words.
+#[inline(always)]
+unsafe fn send_words<const N: usize>(sender: &mut Sender, of: &Type, words: NonNull<u64>) -> Option<()> {
+    // SAFETY: the caller has `N` aligned words there.
+    let words: [u64; N] = std::array::from_fn(|index| unsafe { words.add(index).read_volatile() });
+    sender.send_here(&of.of, words.as_bytes()).then_some(())
+}
+
+#[inline(never)]
+unsafe fn send(
+    sender: *mut rs_sender,
+    of: *mut rs_type,
+    data: *const c_void,
+    size: usize,
+    timeout_ns: i64,
+) -> rs_status {
     guard(|| {
         // SAFETY: the contract.
         let (sender, (of, payload)) =
-            unsafe { (handle(sender, "sender")?.sender()?, outgoing(r#type, data, size)?) };
-        // A copy of a known length takes a few moves, and no call.
-        let is_sent = match size {
-            8 => sender.send_here(&of.of, &payload[..8]),
-            16 => sender.send_here(&of.of, &payload[..16]),
-            32 => sender.send_here(&of.of, &payload[..32]),
-            _ => sender.send_here(&of.of, payload),
-        };
-        if is_sent { Ok(()) } else { Ok(sender.send_as(&of.of, payload, timeout(timeout_ns))?) }
+            unsafe { (handle(sender, "sender")?.sender()?, outgoing(of, data, size)?) };
+        Ok(sender.send_as(&of.of, payload, timeout(timeout_ns))?)
     })
 }
 

@@ -97,7 +97,8 @@ pub unsafe extern "C" fn rs_client_close(client: *mut rs_client) {
 }
 
 /// Sends a request and waits for its reply, which is valid until this client calls, receives, releases or closes. Replies to earlier
-/// requests are dropped. After a failure, rs_last_error says whether the request may have been served.
+/// requests are dropped. The timeout bounds the wait for room, and then that for the reply.
+/// After a failure, rs_last_error says whether the request may have been served.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rs_call(
     client: *mut rs_client,
@@ -240,7 +241,8 @@ pub unsafe extern "C" fn rs_server_recv(
             )
         };
         let server = this.released()?;
-        let (found, caller) = server.find(timeout(timeout_ns), |_| Ok(false))?;
+        let (found, caller) =
+            server.find_checked(timeout(timeout_ns), |request| rs_message::of(request, wanted).map(drop))?;
         request.set(hold(server.take_found(found, caller)?, wanted)?)?;
         this.held = Some((found, caller));
         out.set(rs_caller { words: caller.to_words(), is_redelivered: caller.is_redelivered() })

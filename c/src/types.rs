@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_void};
+use std::ptr::NonNull;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Mutex, PoisonError};
 
 use ringshard::message::MessageType;
 
@@ -23,6 +24,8 @@ pub struct rs_field {
     pub of: *const rs_type,
     /// An array's length, or 0.
     pub count: u32,
+    /// Zero.
+    pub reserved: u32,
 }
 
 /// A message type: RS_TYPE(name) for one value, RS_SLICE(name) for any number. RS_MESSAGE defines both. A language without
@@ -37,6 +40,8 @@ pub struct rs_type {
     pub size: u32,
     pub align: u32,
     pub is_slice: bool,
+    /// Zero.
+    pub reserved: u32,
     /// The library's.
     pub cache: *mut c_void,
 }
@@ -66,23 +71,35 @@ impl Type {
     }
 }
 
+/// Nothing for null, or for a type that has not been used yet.
+#[inline(always)]
+pub(crate) unsafe fn cached(described: *mut rs_type) -> Option<&'static Type> {
+    // Acquire: pairs with `wanted`.
+    // SAFETY: the contract, by which only atomics touch the cache. It is null, or was leaked by `intern`.
+    unsafe {
+        AtomicPtr::from_ptr(&raw mut (*NonNull::new(described)?.as_ptr()).cache)
+            .load(Acquire)
+            .cast::<Type>()
+            .as_ref()
+    }
+}
+
 /// Nothing for null, which stands for any type.
 #[inline(always)]
 pub(crate) unsafe fn wanted(described: *mut rs_type) -> Result<Option<&'static Type>> {
-    if described.is_null() {
-        return Ok(None);
+    // SAFETY: as in `cached`.
+    unsafe {
+        match cached(described) {
+            None if !described.is_null() => {
+                let known = intern(described)?;
+                // Release: pairs with `cached`.
+                AtomicPtr::from_ptr(&raw mut (*described).cache)
+                    .store(std::ptr::from_ref(known).cast_mut().cast(), Release);
+                Ok(Some(known))
+            }
+            known => Ok(known),
+        }
     }
-    // SAFETY: the contract, by which only this function touches the cache.
-    let cache = unsafe { AtomicPtr::from_ptr(&raw mut (*described).cache) };
-    // Acquire: pairs with the store below.
-    // SAFETY: it is null, or was leaked by `intern`.
-    if let Some(known) = unsafe { cache.load(Acquire).cast::<Type>().as_ref() } {
-        return Ok(Some(known));
-    }
-    // SAFETY: the contract.
-    let known = unsafe { intern(described) }?;
-    cache.store(std::ptr::from_ref(known).cast_mut().cast(), Release);
-    Ok(Some(known))
 }
 
 #[inline(always)]
@@ -104,9 +121,14 @@ unsafe fn intern(described: *const rs_type) -> Result<&'static Type> {
     if !fields.is_null() && BUILT_IN_IDS.contains(&id) {
         return Err(invalid(format!("{name} has the id {id}, which is one of ringshard's own")));
     }
-    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    // A fork may have left it locked.
+    let mut known = None;
+    ringshard::binding::retry(std::time::Duration::from_secs(1), || {
+        known = KNOWN.try_lock().ok();
+        known.is_some()
+    });
     let key = (id, format!("{name}{layout}"), align, is_slice);
-    if let Some(known) = known.get(&key) {
+    if let Some(known) = known.as_ref().and_then(|known| known.get(&key)) {
         return Ok(known);
     }
     let of = MessageType::leak(id, &layout, size as usize, align as usize, is_slice).filter(|_| size > 0).ok_or_else(|| {
@@ -114,7 +136,9 @@ unsafe fn intern(described: *const rs_type) -> Result<&'static Type> {
     })?;
     let made =
         Box::leak(Box::new(Type { of: of.named(name.to_owned().leak()), size: size as usize, is_slice }));
-    known.insert(key, made);
+    if let Some(known) = &mut known {
+        known.insert(key, made);
+    }
     Ok(made)
 }
 
@@ -122,8 +146,18 @@ unsafe fn intern(described: *const rs_type) -> Result<&'static Type> {
 unsafe fn read(from: *const rs_type) -> rs_type {
     // SAFETY: the contract, and the caller has refused null.
     unsafe {
-        let rs_type { name, fields, field_count, id, size, align, is_slice, .. } = *from;
-        rs_type { name, fields, field_count, id, size, align, is_slice, cache: std::ptr::null_mut() }
+        let rs_type { name, fields, field_count, id, size, align, is_slice, reserved, .. } = *from;
+        rs_type {
+            name,
+            fields,
+            field_count,
+            id,
+            size,
+            align,
+            is_slice,
+            reserved,
+            cache: std::ptr::null_mut(),
+        }
     }
 }
 
@@ -136,7 +170,9 @@ unsafe fn layout(described: *const rs_type, depth: usize) -> Result<String> {
         let name = text(described.name, "a type's name")?;
         (described, name, fields)
     };
-    if described.fields.is_null() {
+    if described.reserved != 0 || fields.iter().any(|field| field.reserved != 0) {
+        return Err(invalid(format!("{name} has a reserved field that is not zero\n  upgrade ringshard")));
+    } else if described.fields.is_null() {
         return Ok(if name == "char" { "u8" } else { name }.into());
     }
     let (mut parts, mut end) = (Vec::new(), 0_u64);

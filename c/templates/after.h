@@ -28,7 +28,7 @@
 #define RS_MEMBERS_B_(...) RS_PICK_(__VA_ARGS__, RS_MANY_, RS_ONE_, ~)(__VA_ARGS__) RS_MEMBERS_A_
 #define RS_MEMBERS_A_END
 #define RS_MEMBERS_B_END
-#define RS_FIELD_(T, name, length, ...) {#name, &rs_types_of_##T[0], length},
+#define RS_FIELD_(T, name, length, ...) {#name, &rs_types_of_##T[0], length, 0},
 #define RS_FIELDS_A_(...) RS_FIELD_(__VA_ARGS__, 0, ~) RS_FIELDS_B_
 #define RS_FIELDS_B_(...) RS_FIELD_(__VA_ARGS__, 0, ~) RS_FIELDS_A_
 #define RS_FIELDS_A_END
@@ -50,8 +50,8 @@
 #endif
 
 #define RS_DESCRIBE_(T, name, id, fields, count)                                                                  \
-    RS_GLOBAL_ rs_type rs_types_of_##T[2] = {{name, fields, count, id, sizeof(T), __alignof__(T), false, NULL},   \
-                                             {name, fields, count, id, sizeof(T), __alignof__(T), true, NULL}};   \
+    RS_GLOBAL_ rs_type rs_types_of_##T[2] = {{name, fields, count, id, sizeof(T), __alignof__(T), false, 0, NULL}, \
+                                             {name, fields, count, id, sizeof(T), __alignof__(T), true, 0, NULL}}; \
     RS_OVERLOAD_(T)
 
 typedef struct rs_f16 { uint16_t bits; } rs_f16;

@@ -39,8 +39,8 @@ static void wrong_arguments(void) {
     FAILS(rs_task_ack(NULL), RS_INVALID, "null");
     rs_sender_close(NULL), rs_cancel(NULL);
 
-    rs_field fields[] = {{"a", RS_TYPE(uint8_t), 0}, {"b", RS_TYPE(uint64_t), 0}};
-    rs_type padded = {"Padded", fields, 2, 9, 16, 8, false, NULL};
+    rs_field fields[] = {{"a", RS_TYPE(uint8_t), 0, 0}, {"b", RS_TYPE(uint64_t), 0, 0}};
+    rs_type padded = {"Padded", fields, 2, 9, 16, 8, false, 0, NULL};
     FAILS(rs_send(sender, &padded, &tick, 16, 0), RS_INVALID, "padding before `b`");
     fields[0].of = &padded;
     FAILS(rs_send(sender, &padded, &tick, 16, 0), RS_INVALID, "nests");
@@ -122,7 +122,12 @@ static void waits(void) {
     EXPECT(rs_recv(receiver, NULL, RS_FOREVER, &message) == RS_CANCELLED);
 }
 
+static void fail_at_exit(void) {
+    if (rs_abort(NULL) != rs_last_error()->status) _exit(1);
+}
+
 int main(void) {
+    atexit(fail_at_exit);
     rs_options options = RS_OPTIONS;
     options.capacity = 4096, options.flags = RS_STAMP_ALL;
     EXPECT(rs_abi_version() == RS_ABI_VERSION && rs_last_error()->status == RS_OK);

@@ -11,6 +11,7 @@ using namespace std::chrono_literals;
 using Floats = std::vector<float>;
 
 static_assert(!std::is_copy_constructible_v<Sender> && !std::is_copy_constructible_v<Received<Tick>> && !std::is_copy_constructible_v<Claim<Tick>>);
+static_assert(!std::is_move_assignable_v<Received<Tick>> && !std::is_move_assignable_v<Claim<Tick>>);
 static_assert(std::is_nothrow_move_constructible_v<Sender> && std::is_nothrow_move_assignable_v<Receiver>);
 
 template <class F> static Error error_of(F action) {
@@ -60,6 +61,7 @@ static void service() {
     EXPECT(!error_of([&] { client.call<double>(1.0, 1ms); }).may_be_served);
     Server server("s");
     uint64_t second = (client.send(2.0), client.send(3.0));
+    EXPECT(error_of([&] { server.recv<Tick>(); }).status == RS_WRONG_TYPE);
     rs_caller first = server.recv<double>().caller;
     auto request = server.recv<double>();
     server.reply(request.caller, *request * 2), server.reply(first, 0.0);
@@ -99,8 +101,9 @@ static void recording() {
     Recording ticks("rec");
     ticks.seek_sequence(9);
     rs_recorded last = *ticks.read();
-    EXPECT(last.sequence == 9 && View<Any>(last.message).as<Tick>()->id == 9);
-    EXPECT(error_of([&] { View<Any>(last.message).as<Swapped>(); }).status == RS_MISMATCH);
+    View<Any> any(last.message);
+    EXPECT(last.sequence == 9 && any.as<Tick>()->id == 9);
+    EXPECT(error_of([&] { any.as<Swapped>(); }).status == RS_MISMATCH);
     EXPECT(!ticks.read());
     ticks.seek_time(0), EXPECT(ticks.read()->sequence == 0);
     EXPECT(Receiver::catch_up("rec", 4, "ticks").recv<Tick>()->id == 4);

@@ -10,7 +10,6 @@
 
 import importlib
 import os
-import sys
 from typing import TYPE_CHECKING
 
 from . import _native
@@ -72,7 +71,6 @@ os.register_at_fork(
     after_in_parent=lambda: _native.after_fork(False),
     after_in_child=lambda: _native.after_fork(True),
 )
-_native.set_program(sys.executable, ["-I", "-S", os.path.join(os.path.dirname(__file__), "_command.py")])
 
 # These are loaded on first use, so that the command starts without NumPy.
 _HOMES = {

@@ -15,7 +15,7 @@ def main() -> int:
     else:
         sys.path.append(__file__.rpartition("/")[0])
         native = importlib.import_module("_native")
-        native.set_program(sys.executable, ["-I", "-S", __file__])
+    native.set_program(sys.executable, ["-I", "-S", __file__])
     return int(native.main(["ringshard", *sys.argv[1:]]))
 
 

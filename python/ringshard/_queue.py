@@ -62,6 +62,13 @@ class Queue(_native.Queue, Generic[T]):
         """Whether no item is waiting."""
         return not self.qsize()
 
+    def close(self) -> None:
+        """Ends `put` and `get` in this process. What it has put still arrives.
+
+        A queue that this process has used, and that has nothing left, gives back its descriptors and memory.
+        """
+        self._close(isinstance(self, JoinableQueue))
+
     def join_thread(self) -> None:
         """Does nothing: an item is on the queue when `put` returns."""
 
@@ -90,3 +97,4 @@ class JoinableQueue(Queue[T]):
 
 
 Queue.__module__ = JoinableQueue.__module__ = "ringshard"
+os.register_at_fork(after_in_child=_native.prepare_queues_after_fork)

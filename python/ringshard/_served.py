@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _exit, _native  # noqa: F401
+from . import _exit, _native, _program  # noqa: F401
 from ._errors import Busy
 from ._native import Optimizer
 
@@ -81,6 +81,7 @@ class Segment:
         self._has_pushed = self._has_warned = False
 
     def serve(self) -> Supervisor:
+        _program.choose()
         supervisor = Supervisor()
         supervisor._native = self.native.serve()
         self.supervisors.append(supervisor)

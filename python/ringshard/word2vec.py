@@ -16,7 +16,7 @@ from typing import IO, Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _native
+from . import _native, _program
 from ._errors import Invalid
 from ._progress import Bar, Progress, is_watched
 
@@ -186,7 +186,8 @@ def train(
     progress: bool | None = None,
     callback: Callable[[Progress], object] | None = None,
 ) -> Vectors:
-    """Trains word vectors. The settings are those of `ringshard train`.
+    """Trains word vectors. The settings are those of `ringshard train`, but `hs` keeps `negative`, as in
+    gensim.
 
     `corpus` is a file or a folder with a sentence on each line, several `pathlib.Path`s, or an iterable of
     lists of tokens. That is read once into a file in `$TMPDIR`, so a generator serves for every epoch.
@@ -211,6 +212,7 @@ def train(
         for listener in listeners:
             listener(Progress(words, done, epoch, words_per_s, loss))
 
+    _program.choose()
     listeners = [callback] if callback else []
     with ExitStack() as stack:
         if is_watched() if progress is None else progress:

@@ -45,7 +45,15 @@ pub fn raise(py: Python<'_>, class: &str, message: &str, culprit: Option<&PeerIn
 
 fn exception(error: Error) -> PyErr {
     Python::attach(|py| {
-        let message = error.to_string();
+        // The trainer's errors name the command's flags.
+        let flags = [
+            ("lower --min-count", "lower min_count"),
+            ("and --dim is", "and dim is"),
+            ("add --resume", "pass resume=True"),
+            ("of --init", "of init"),
+        ];
+        let message =
+            flags.iter().fold(error.to_string(), |message, (flag, name)| message.replace(flag, name));
         let class = match &error {
             // A signal handler has raised, or another thread has closed the handle.
             Error::Cancelled => return PyErr::take(py).unwrap_or_else(closed),
@@ -55,6 +63,8 @@ fn exception(error: Error) -> PyErr {
                     ErrorKind::NotFound => libc::ENOENT,
                     ErrorKind::PermissionDenied => libc::EACCES,
                     ErrorKind::StorageFull => libc::ENOSPC,
+                    ErrorKind::OutOfMemory => libc::ENOMEM,
+                    ErrorKind::FileTooLarge => libc::EFBIG,
                     _ => libc::EIO,
                 };
                 return PyOSError::new_err((cause.raw_os_error().unwrap_or_else(by_kind), message));

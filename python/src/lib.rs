@@ -88,6 +88,7 @@ mod _native {
         pool::{Pool, Records},
         program::set_program,
         queue::Queue,
+        queue::prepare_queues_after_fork,
         receiver::{Receiver, Task, WorkReceiver},
         recording::{Recorder, Recording},
         segment_dir,

@@ -3,16 +3,18 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
 use pyo3::prelude::*;
 
+use crate::process::lock;
+
 /// The interpreter, and its arguments for running the command.
-static PROGRAM: OnceLock<(PathBuf, Vec<OsString>)> = OnceLock::new();
+static PROGRAM: Mutex<Option<(PathBuf, Vec<OsString>)>> = Mutex::new(None);
 
 /// Starts the `ringshard` command, which also serves as a shard or a worker.
 pub fn own_command() -> Command {
-    let (interpreter, arguments) = PROGRAM.get().expect("set on import");
+    let (interpreter, arguments) = lock(&PROGRAM).clone().expect("set by whatever starts a process");
     let mut command = Command::new(interpreter);
     command.args(arguments);
     command
@@ -20,5 +22,5 @@ pub fn own_command() -> Command {
 
 #[pyfunction]
 pub fn set_program(interpreter: PathBuf, arguments: Vec<OsString>) {
-    let _ = PROGRAM.set((interpreter, arguments));
+    *lock(&PROGRAM) = Some((interpreter, arguments));
 }

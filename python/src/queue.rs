@@ -40,6 +40,9 @@ struct Shared {
     attached: Mutex<Option<Arc<Attached>>>,
     /// Ends all calls.
     released: Arc<Flags>,
+    spares: Arc<Mutex<Vec<File>>>,
+    /// The count of forks in the process that has closed the queue and let go of it.
+    let_go: Mutex<Option<u64>>,
 }
 
 impl Shared {
@@ -70,6 +73,18 @@ impl Shared {
             }
             leftovers.push((self.dir.clone(), self.name.clone()));
         }
+    }
+}
+
+static ALL: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+/// A child of root may change its user before it first uses a queue, and could then no longer take a lock on the file.
+#[pyfunction]
+pub fn prepare_queues_after_fork() {
+    for shared in lock(&ALL).iter().filter_map(Weak::upgrade) {
+        let attached = lock(&shared.attached).clone().filter(|_| nix::unistd::geteuid().is_root());
+        *lock(&shared.spares) =
+            attached.iter().flat_map(|one| [one.spool.spare(), one.spool.spare()]).flatten().collect();
     }
 }
 
@@ -112,12 +127,25 @@ impl Queue {
 
     fn attached(&self) -> PyResult<Arc<Attached>> {
         let shared = self.shared()?;
-        let attached = lock(&shared.attached).clone().filter(|attached| attached.forks == forks());
+        let attached = lock(&shared.attached).clone();
         match attached {
-            _ if shared.released.is_closed.load(Relaxed) => Err(closed()),
-            Some(attached) => Ok(attached),
+            _ if shared.released.is_closed.load(Relaxed) || self.has_let_go() => Err(closed()),
+            Some(attached) if attached.forks == forks() => Ok(attached),
+            Some(parents) => Ok(shared.attach(parents.spool.inherit(shared.spares.clone()).or_raise()?)),
             None => Ok(shared.attach(Spool::open(&shared.dir, &shared.name).or_raise()?)),
         }
+    }
+
+    fn has_let_go(&self) -> bool {
+        self.0.get().is_some_and(|shared| *lock(&shared.let_go) == Some(forks()))
+    }
+
+    /// For a question that a closed queue answers too. Nothing, if no process has it any more.
+    fn spool(&self) -> PyResult<Option<Spool>> {
+        if self.has_let_go() {
+            return self.shared().map(|shared| Spool::open(&shared.dir, &shared.name).ok());
+        }
+        Ok(Some(self.attached()?.spool.clone()))
     }
 
     fn unclosed(&self) -> PyResult<Arc<Attached>> {
@@ -145,7 +173,21 @@ impl Queue {
         };
         let spool = spool.or_raise()?;
         let (pin, attached) = (Mutex::new(Some(spool.pin().or_raise()?)), Mutex::default());
-        let shared = Arc::new(Shared { dir, name, pin, attached, released: Arc::default() });
+        let shared = Arc::new(Shared {
+            dir,
+            name,
+            pin,
+            attached,
+            released: Arc::default(),
+            spares: Arc::default(),
+            let_go: Mutex::default(),
+        });
+        let mut all = lock(&ALL);
+        if all.len() == all.capacity() {
+            all.retain(|other| other.strong_count() > 0);
+        }
+        all.push(Arc::downgrade(&shared));
+        drop(all);
         shared.attach(spool);
         self.0.set(shared).or_else(|_| invalid("this queue is initialised already"))
     }
@@ -196,28 +238,39 @@ impl Queue {
 
     /// How many items are waiting.
     fn qsize(&self) -> PyResult<u64> {
-        Ok(self.attached()?.spool.waiting())
+        Ok(self.spool()?.map_or(0, |spool| spool.waiting()))
     }
 
     /// Whether the queue holds `maxsize` items.
     fn full(&self) -> PyResult<bool> {
-        let attached = self.attached()?;
-        Ok(attached.spool.bound().is_some_and(|most| attached.spool.waiting() >= most))
+        Ok(self.spool()?.is_some_and(|spool| spool.bound().is_some_and(|most| spool.waiting() >= most)))
     }
 
-    /// Ends `put` and `get` in this process. What it has put still arrives.
-    fn close(&self) {
-        self.attached().iter().for_each(|attached| attached.flags.is_closed.store(true, Relaxed));
+    /// A queue that this process has not used, or that has work left, may be meant for a process that has yet to open it.
+    fn _close(&self, counts_tasks: bool) {
+        let (Ok(shared), Ok(attached)) = (self.shared(), self.attached()) else { return };
+        attached.flags.is_closed.store(true, Relaxed);
+        let ends =
+            (std::mem::take(&mut *lock(&attached.senders)), std::mem::take(&mut *lock(&attached.receivers)));
+        let is_used = !ends.0.is_empty() || !ends.1.is_empty();
+        if is_used && attached.spool.waiting() == 0 && (!counts_tasks || attached.spool.is_finished()) {
+            drop((ends, attached));
+            *lock(&shared.let_go) = Some(forks());
+            lock(&shared.spares).clear();
+            shared.release();
+        }
     }
 
     fn _finish(&self) -> PyResult<bool> {
-        let attached = self.attached()?;
-        Ok(attached.spool.finish(&lock(&attached.slots)))
+        let slots = self.attached().map(|attached| lock(&attached.slots).clone()).unwrap_or_default();
+        Ok(self.spool()?.is_some_and(|spool| spool.finish(&slots)))
     }
 
     fn _join(&self, py: Python<'_>) -> PyResult<u64> {
-        let attached = self.attached()?;
-        blocking(py, &self.shared()?.released, false, || attached.spool.join()).or_raise()
+        let Some(spool) = self.spool()? else { return Ok(0) };
+        // Closing at exit waits for those who hold this.
+        let _attached = self.attached();
+        blocking(py, &self.shared()?.released, false, || spool.join()).or_raise()
     }
 
     /// The folder, the name, and a descriptor that keeps the queue in being.

@@ -80,3 +80,11 @@ def need_torch():
     if os.environ.get("CI"):
         return importlib.import_module("torch")
     return pytest.importorskip("torch", reason="PyTorch is not installed, so its tests are skipped")
+
+
+@pytest.fixture(scope="session")
+def lacking(tmp_path_factory):
+    """A program that runs another without the calls that gVisor lacks."""
+    program = tmp_path_factory.mktemp("lacking") / "missing_calls"
+    subprocess.run(["cc", "-Wall", "-Werror", ROOT / "tools/missing_calls.c", "-o", program], check=True)
+    return program

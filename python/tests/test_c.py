@@ -81,7 +81,8 @@ def then_sleep(action):
     return start(lambda: (action(), signal.pause()))
 
 
-def test_the_rules_of_the_header(build, launch, segments):
+def test_the_rules_of_the_header(build, launch, lacking, segments):
+    ends(launch(lacking, build(ROOT / "c/tests/alone.c")))
     ends(launch(build(ROOT / "c/tests/alone.c")))
     assert os.listdir(segments) == []
 

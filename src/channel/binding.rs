@@ -220,10 +220,24 @@ impl Server {
         timeout: Option<Duration>,
         is_skipped: impl Fn(&Opaque<'_>) -> Result<bool>,
     ) -> Result<(Found, Caller)> {
-        self.next_unless::<Untyped>(timeout.into(), |types, id| {
-            is_skipped(&Opaque { types, id, payload: &[] })
+        self.next_unless::<Untyped>(timeout.into(), |inbox, request| {
+            is_skipped(&Opaque { types: &inbox.member.types, id: request.type_id(), payload: &[] })
         })
         .map(|(request, caller)| (Found(request), caller))
+    }
+
+    /// A request that fails `check` has not been taken.
+    #[inline]
+    pub fn find_checked(
+        &mut self,
+        timeout: Option<Duration>,
+        check: impl Fn(Opaque<'_>) -> Result<()>,
+    ) -> Result<(Found, Caller)> {
+        let found = self.next_unless::<Untyped>(timeout.into(), |inbox, request| {
+            let (types, payload) = (&inbox.member.types, inbox.view::<Untyped>(request)?.bytes());
+            check(Opaque { types, id: request.type_id(), payload }).map(|()| false)
+        });
+        found.map(|(request, caller)| (Found(request), caller))
     }
 
     #[inline]

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use super::member::{Channel, Member};
 use crate::protocol::spsc::layout::lane::ROOM;
 use crate::segment::layout::{State, Status};
+use crate::wait::{Deadline, retry};
 use crate::{Error, Result};
+
+const STUCK: std::time::Duration = std::time::Duration::from_millis(200);
 
 /// A place on a [`Queue`](crate::Queue) that is kept for a program that uses Agrona's
 /// `OneToOneRingBuffer` or Aeron's `aeron_spsc_rb`. That program maps [`bytes`](Self::bytes) at
@@ -83,8 +86,8 @@ impl ExternalLane {
 
     /// Drops the message that a sender was writing when it died, which would hold up all later ones. Returns whether there was one.
     ///
-    /// Call it before that sender's successor starts. Later is as good if the death was inside `tryClaim`, but if it was inside `write`,
-    /// the message's length is unknown, and all behind it are dropped too.
+    /// Call it before that sender's successor starts. Later, it would also drop a message that the successor leaves unfinished for 200 ms; and
+    /// after a death inside `write`, which leaves no length, all that the successor has sent.
     pub fn recover(&self) -> Result<bool> {
         if !self.channel.segment.origin().is_here() {
             return Err(Error::Forked);
@@ -93,7 +96,20 @@ impl ExternalLane {
         if !is_external {
             return Ok(false);
         }
-        self.channel.lane(self.sender).drop_unfinished().map_err(|damage| self.channel.damaged(damage))
+        let (lane, damaged) = (self.channel.lane(self.sender), |damage| self.channel.damaged(damage));
+        let mut has_dropped = false;
+        while let Some(found) = lane.unfinished().map_err(damaged)? {
+            // A successor's message is soon finished.
+            let has_moved = retry(Deadline::After(STUCK), || {
+                Ok((lane.unfinished().map_err(damaged)? != Some(found)).then_some(()))
+            })?;
+            if has_moved.is_some() {
+                break;
+            }
+            lane.drop_unfinished(found).map_err(damaged)?;
+            has_dropped = true;
+        }
+        Ok(has_dropped)
     }
 
     /// Closes the place. The other program must have finished with the lane.

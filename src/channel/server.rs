@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::inbox::Inbox;
 use super::layout::AT_MOST_ONCE;
 use super::member::{Channel, Member};
 use super::request::ReplyTo;
@@ -12,7 +13,7 @@ use super::select::{Parts, Selectable, sealed::Source};
 use super::{Received, Receiver, Sender};
 use crate::protocol::requests::Gate;
 use crate::protocol::spsc::Record;
-use crate::segment::{Since, Types, Watch};
+use crate::segment::{Since, Watch};
 use crate::sys::{Word, clock};
 use crate::wait::{Canceller, Deadline};
 use crate::{Error, Message, PeerInfo, Result, Untyped};
@@ -140,7 +141,7 @@ impl Server {
     pub(super) fn next_unless<T: Message + ?Sized>(
         &mut self,
         deadline: Deadline,
-        is_skipped: impl Fn(&Types, i32) -> Result<bool>,
+        is_skipped: impl Fn(&Inbox, Record) -> Result<bool>,
     ) -> Result<(Record, Caller)> {
         let Self { requests, replies, gates, at_most_once } = self;
         if T::TYPE.id != Untyped::ID {
@@ -162,7 +163,7 @@ impl Server {
                     .and_then(|gate| gate.footer(inbox.reader(), request))
                     .is_some_and(has_expired)
                 || skips_other_types && ![Untyped::ID, request.type_id()].contains(&T::TYPE.id)
-                || is_skipped(&inbox.member.types, request.type_id())?
+                || is_skipped(inbox, request)?
             {
                 return Ok(false);
             }

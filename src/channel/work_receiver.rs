@@ -230,7 +230,9 @@ impl WorkReceiver {
                         expect_no_notification();
                         break;
                     }
-                } else if of.id != id && of.id != Untyped::ID {
+                } else if of.id != Untyped::ID
+                    && (of.id != id || of.exact_size.is_some_and(|size| size != bytes))
+                {
                     // The lane keeps its turn, so that the next call gets this message.
                     search.current = search.current.checked_sub(1).unwrap_or(search.readers.len());
                     return Err(types.wrong_type(of, id, bytes));

@@ -34,6 +34,7 @@ mod latency;
 mod loaders;
 mod outages;
 mod ranks;
+mod rehearsal;
 mod rings;
 mod site;
 mod snapshot;

@@ -17,13 +17,14 @@ use crate::{Error, Result};
 
 /// How long a process that blames a dead peer waits for that peer's own exit to show.
 const BLAME_TIMEOUT: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const LAST_WORDS_BYTES: u64 = 4096;
 
 struct Process {
     role: String,
     child: Child,
-    /// A pidfd, which is readable once the process has ended.
-    ended: OwnedFd,
+    /// A pidfd, which is readable once the process has ended. Without one, as before Linux 5.3, the process is polled.
+    ended: Option<OwnedFd>,
     /// Its standard error, if that is kept.
     errors: Option<File>,
     lease: Option<Lease>,
@@ -183,12 +184,9 @@ impl Job {
         self.scope.pass_to(&mut command);
         withhold_own_assignment(&mut command);
         process::inherit(&mut command, self.shared.iter().map(AsRawFd::as_raw_fd).collect());
-        let mut child = command.spawn().map_err(failed)?;
+        let child = command.spawn().map_err(failed)?;
         let pid = child.id();
-        let ended = process::exit_descriptor(pid).map_err(|cause| {
-            let _ = child.kill().and_then(|()| child.wait());
-            failed(cause)
-        })?;
+        let ended = process::exit_descriptor(pid).ok();
         self.running.push(Process { role, child, ended, errors, lease: None });
         Ok(pid)
     }
@@ -234,7 +232,9 @@ impl Job {
                 return Ok(None);
             }
             let alive = self.running.iter().zip(&exits).filter(|(_, exit)| exit.is_none());
-            process::wait_readable(alive.map(|(process, _)| &process.ended), time_left)?;
+            let descriptors = alive.map(|(process, _)| process.ended.as_ref());
+            let most = if descriptors.clone().all(|one| one.is_some()) { time_left } else { POLL_INTERVAL };
+            process::wait_readable(descriptors.flatten(), time_left.min(most))?;
         }
     }
 

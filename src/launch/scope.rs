@@ -9,7 +9,7 @@ use std::{env, fs, process, thread};
 use super::exit::Exit;
 use crate::resources::ledger;
 use crate::segment::{Place, Segment};
-use crate::sys::process::{exit_descriptor, is_no_such_process, pid_namespace, wait_readable};
+use crate::sys::process::{exit_descriptor, is_no_such_process, is_over, pid_namespace, wait_readable};
 use crate::{Error, Result};
 
 /// Holds the scope's folder and prefix, as one path.
@@ -49,11 +49,11 @@ fn parse(name: &str) -> Option<(&str, u32)> {
     (random.len() == 8 && random.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some((kind, pid))
 }
 
-/// Whether the process `pid` ends within `timeout`. If that cannot be told, as for want of descriptors, it has not.
+/// Whether the process `pid` ends within `timeout`. Without a pidfd it looks once, and waits a little.
 fn has_ended(pid: u32, timeout: Duration) -> bool {
     let (process, timeout) = match exit_descriptor(pid) {
         Ok(process) => (Some(process), timeout),
-        Err(cause) if is_no_such_process(&cause) => return true,
+        Err(cause) if is_no_such_process(&cause) || is_over(pid) => return true,
         Err(_) => (None, timeout.min(RETRY_INTERVAL)),
     };
     wait_readable(process.iter(), timeout).unwrap_or(false)
@@ -103,11 +103,16 @@ impl Scope {
     /// process. Call it once this process has opened its own.
     pub fn end_with_owner(&self) {
         let scope = self.clone();
-        thread::spawn(move || {
+        let watcher = thread::Builder::new().spawn(move || {
             scope.wait_for_owner();
             scope.clear();
             process::exit(Exit::PEER_DIED);
         });
+        // Going on could leave this process running for ever.
+        if let Err(cause) = watcher {
+            eprintln!("error: {}", Error::io("start a thread", cause));
+            process::exit(1);
+        }
     }
 
     /// Blocks until the job's owner has died. It is for a process that has more to do then than

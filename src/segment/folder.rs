@@ -97,7 +97,7 @@ impl Place {
     }
 
     pub fn io(&self, verb: &str, cause: io::Error) -> Error {
-        let remedy = "the filesystem needs O_TMPFILE and fallocate; set RINGSHARD_DIR to a folder on tmpfs";
+        let remedy = "the filesystem needs fallocate; set RINGSHARD_DIR to a folder on tmpfs";
         let is_unfit = cause.kind() == io::ErrorKind::Unsupported && cause.raw_os_error().is_some();
         Error::io(
             format!("{verb} {self}"),

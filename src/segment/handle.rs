@@ -17,6 +17,9 @@ use crate::{Error, Result};
 /// says yes to those that it does not know.
 pub(crate) type WorthKeeping = fn(&Segment) -> bool;
 
+/// Fresh descriptions of a segment's file, opened by a process that may lose the right to.
+pub(crate) type Spares = Arc<std::sync::Mutex<Vec<File>>>;
+
 /// One process's hold on a segment.
 pub(crate) struct Segment {
     pub(super) place: Place,
@@ -32,6 +35,7 @@ pub(crate) struct Segment {
     pub(super) origin: Origin,
     /// The shared lock that keeps the name from being removed.
     pub(super) presence: Option<LockGuard>,
+    pub(super) spares: Spares,
     pub(super) worth_keeping: WorthKeeping,
     /// Frees what can be freed in the folder, and returns the bytes of the abandoned segments that stay.
     pub(super) sweep: fn(&Place, WorthKeeping) -> u64,

@@ -16,12 +16,15 @@ use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
 use super::folder::is_group_readable;
+#[cfg(feature = "binding")]
+use super::handle::Spares;
 use super::layout::{
     Fault, Header, MAGIC, MEMBERSHIP, PRESENCE_LOCK, Parameters, SLOT_BYTES, SLOTS, VERSION, body_offset,
 };
 use super::peer_table::PeerTable;
-use super::space::{Request, allocate};
+use super::space::{Request, allocate, await_turn};
 use super::{Kind, Place, Segment, WorthKeeping, sidecar};
+use crate::sys::draft::{self, Draft};
 use crate::sys::lock::{Locker, Mode};
 use crate::sys::{self, Origin, PerProcess, Region};
 use crate::wait::{Deadline, retry};
@@ -128,7 +131,9 @@ impl Segment {
         };
         let ranges = [&[(0, body_offset(spec.slots))], &spec.allocated[..]].concat();
         allocate(&Request { file: &file, place, verb: "create" }, &ranges, || sweep(place, worth_keeping))?;
-        file.set_len(header.bytes).and_then(|()| file.write_all_at(header.as_bytes(), 0)).map_err(failed)?;
+        sys::file::set_len(&file, header.bytes)
+            .and_then(|()| file.write_all_at(header.as_bytes(), 0))
+            .map_err(failed)?;
         if let Some(initialise) = initialise {
             initialise(
                 file.try_clone()
@@ -155,7 +160,11 @@ impl Segment {
         } else {
             0
         };
-        let file = sys::file::create_unnamed(place.folder(), 0o600 | group).map_err(failed)?;
+        let _turn = await_turn(place, spec.allocated.iter().map(|range| range.1 as u64).sum())?;
+        if place.path().symlink_metadata().is_ok() {
+            return Ok(None);
+        }
+        let (draft, file) = Draft::create(place.folder(), 0o600 | group).map_err(failed)?;
         let mut segment = Self::build(place, file, kind, spec, worth_keeping, initialise)?;
         let locker = Locker::new(&segment.file).map_err(failed)?;
         locker.try_lock(PRESENCE_LOCK, Mode::Shared).map_err(failed)?;
@@ -166,14 +175,11 @@ impl Segment {
                        set RINGSHARD_DIR to a folder on tmpfs, such as one in /dev/shm";
             return Err(failed(io::Error::new(ErrorKind::Unsupported, why)));
         }
-        match sys::file::link(&segment.file, &place.path()) {
-            Ok(()) => {
-                sweep_now_and_then(place, worth_keeping);
-                Ok(Some(segment))
-            }
-            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(None),
-            Err(cause) => Err(failed(cause)),
+        let is_first = draft.publish(&segment.file, &place.path()).map_err(failed)?;
+        if is_first {
+            sweep_now_and_then(place, worth_keeping);
         }
+        Ok(is_first.then_some(segment))
     }
 
     /// Returns nothing if the file has lost its name, or is about to.
@@ -215,9 +221,23 @@ impl Segment {
             header,
             origin: Origin::here()?,
             presence: None,
+            spares: Default::default(),
             worth_keeping,
             sweep,
         })
+    }
+
+    /// The same segment for a child that has inherited this one and a [pin](Self::pin). It needs no name. Its peers take their
+    /// locks on the `spares`, while there are any.
+    #[cfg(feature = "binding")]
+    pub fn inherit(&self, spares: Spares) -> Result<Self> {
+        let mapped = self
+            .file
+            .try_clone()
+            .and_then(|file| Self::map(&self.place, file, self.header, self.worth_keeping));
+        let mut segment = mapped.map_err(|cause| self.place.io("open", cause))?;
+        segment.spares = spares;
+        Ok(segment)
     }
 
     /// A descriptor that keeps the name from being removed, for as long as any process has a copy.
@@ -330,7 +350,8 @@ fn sweep_now_and_then(place: &Place, worth_keeping: WorthKeeping) {
 /// Removes each segment beside `place` that no process holds, unless it is durable and `worth_keeping`. Returns the
 /// bytes that those take.
 fn sweep(place: &Place, worth_keeping: WorthKeeping) -> u64 {
-    let places = place.neighbours().filter_map(|name| Place::new(Some(place.folder()), &name).ok());
+    let names = place.neighbours().inspect(|name| draft::remove_if_dead(place.folder(), name));
+    let places = names.filter_map(|name| Place::new(Some(place.folder()), &name).ok());
     // What cannot be opened is another user's, or has just gone.
     places.filter_map(|place| collect(&place, worth_keeping).ok()).sum()
 }

@@ -76,7 +76,10 @@ impl Peer {
             return Err(Error::Forked);
         }
         let failed = |cause| segment.place.io("attach to", cause);
-        let locker = Locker::new(&segment.file).map_err(failed)?;
+        let spare = segment.spares.lock().ok().and_then(|mut spares| spares.pop());
+        let locker = spare
+            .map_or_else(|| Locker::new(&segment.file), |spare| Ok(Locker::on(spare)))
+            .map_err(failed)?;
         if role == Role::Keeper {
             // Whoever finds it stopped with the slot must be able to name it, even before it is published.
             let pid = std::process::id().into();

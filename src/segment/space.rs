@@ -3,11 +3,14 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use super::Place;
 use crate::sys::file::Space;
+use crate::sys::lock::Intent;
+use crate::wait::{Deadline, retry};
 use crate::{Error, Result, sys};
 
 /// Below this, a request is not compared with the memory that is left.
@@ -18,6 +21,28 @@ pub(super) struct Request<'a> {
     pub place: &'a Place,
     /// What cannot be done without the pages.
     pub verb: &'a str,
+}
+
+/// Processes that create one name together would each allocate a copy, so where that could matter they take turns. The wait is bounded
+/// by a generous time for filling `bytes`, since the other may be stopped.
+pub(super) fn await_turn(place: &Place, bytes: u64) -> Result<Option<Intent>> {
+    const MANY: u64 = 1024;
+    let free = File::open(place.folder())
+        .and_then(|folder| sys::file::space(&folder))
+        .ok()
+        .and_then(|space| space.free_bytes);
+    if bytes <= LARGE_BYTES && free.is_none_or(|free| bytes <= free / MANY) {
+        return Ok(None);
+    }
+    let byte = place.name().bytes().fold(0_u64, |hash, byte| (hash * 257 + u64::from(byte)) % (1 << 48));
+    let patience = Duration::from_secs(2 + bytes / (50 << 20));
+    let turn = retry(Deadline::After(patience), || {
+        Ok(match Intent::declare(place.folder(), byte) {
+            Ok(None) if !place.path().exists() => None,
+            declared => Some(declared.ok().flatten()),
+        })
+    });
+    Ok(turn?.flatten())
 }
 
 /// Allocates each (offset, bytes), or says how much is needed and how much there is. If room is short, it first

@@ -46,10 +46,11 @@ impl Handlers<'_> {
             let shard = Shard::join(&table, index)?;
             // A shard that loses its supervisor applies what has been pushed before it ends.
             let (scope, canceller) = (scope.clone(), shard.canceller());
-            std::thread::spawn(move || {
+            let watcher = std::thread::Builder::new().spawn(move || {
                 scope.wait_for_owner();
                 canceller.cancel();
             });
+            watcher.map_err(|cause| Error::io("start a thread", cause))?;
             shard.serve(self)
         });
     }
@@ -290,6 +291,8 @@ impl Watcher {
             return Err(self.shared.segment.removed());
         }
         let mut command = (self.options.command)(shard);
+        // A signal to this process's whole group then leaves the shards to apply what has been pushed.
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
         let arguments = format!("{shard} {}", self.shared.segment.place().name());
         self.job.scope().assign(&mut command, ENTRY_POINT, &arguments);
         let pid = self.job.spawn_pinned(format!("shard {shard}"), command)?;

@@ -3,15 +3,16 @@
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::{Arc, Mutex};
 
-use super::layout::{self, CONTROL, FINISHED, LOGS, MESSAGE_EVENT, PEERS, ROOM_EVENT, SENDER_BYTES};
+use super::layout::{self, CONTROL, FINISHED, LOGS, MESSAGE_EVENT, PEERS, ROOM_EVENT, SENDER_BYTES, Scale};
 use crate::channel::is_worth_keeping;
 use crate::protocol::mpmc_log::layout::control_bytes;
 use crate::protocol::mpmc_log::{LogBuffer, MpmcLog};
 use crate::segment::layout::{Parameters, Status};
 use crate::segment::{Kind, Place, Segment, Spec};
+use crate::sys::{self, limits};
 use crate::wait::{Deadline, EventCount, Poll, Wait, Waiter};
 use crate::{Error, Result};
 
@@ -31,11 +32,15 @@ impl Spool {
     pub fn create(dir: &Path, name: &str, most: Option<u64>) -> Result<Self> {
         let mut parameters = Parameters::default();
         parameters[0] = most.unwrap_or(u64::MAX);
+        // A process may have many, and needs room for much else.
+        let room = limits::address_space_left().map_or(u64::MAX, |left| left / 16);
+        let scale = Scale::within(room.min(limits::file_size().unwrap_or(u64::MAX)));
+        parameters[1] = scale.0;
         let spec = Spec {
             version: Spec::NEWEST,
             slots: 2 * PEERS,
             parameters,
-            bytes: layout::BYTES,
+            bytes: scale.bytes(),
             allocated: vec![(FINISHED, LOGS + SENDER_BYTES - FINISHED)],
             flags: 0,
             group_access: false,
@@ -49,7 +54,30 @@ impl Spool {
     }
 
     fn attach(dir: &Path, name: &str, spec: Option<&Spec>) -> Result<Self> {
-        let segment = Segment::open(Place::new(Some(dir), name)?, Kind::Spool, spec, is_worth_keeping)?;
+        Self::of(Segment::open(Place::new(Some(dir), name)?, Kind::Spool, spec, is_worth_keeping)?)
+    }
+
+    /// The same spool for a child that has inherited this one and its pin, even if its name is out of reach. `spares` are from
+    /// [`spare`](Self::spare).
+    pub fn inherit(&self, spares: Arc<Mutex<Vec<File>>>) -> Result<Self> {
+        Self::of(self.segment.inherit(spares)?)
+    }
+
+    /// What one sender or receiver needs to attach after this process has changed its user. No child may keep a copy.
+    pub fn spare(&self) -> Option<File> {
+        sys::file::reopen(self.segment.file()).ok()
+    }
+
+    /// Whether every item that was sent has been declared done.
+    pub fn is_finished(&self) -> bool {
+        self.segment.region().atomic(FINISHED).load(Relaxed) >= self.queue.sent()
+    }
+
+    pub(super) fn scale(&self) -> Scale {
+        Scale(self.segment.header().parameters[1])
+    }
+
+    fn of(segment: Segment) -> Result<Self> {
         let most = layout::bound(segment.header()).ok_or_else(|| segment.misfit())?;
         let part = |offset, bytes| segment.region().part(offset, bytes);
         let queue = MpmcLog::new(part(CONTROL, control_bytes(PEERS)), part(LOGS, PEERS * SENDER_BYTES));
@@ -136,7 +164,7 @@ impl Spool {
     }
 
     pub(super) fn buffer(&self, sender: usize) -> LogBuffer {
-        let (offset, bytes) = layout::buffer(sender);
+        let (offset, bytes) = self.scale().buffer(sender);
         LogBuffer(self.segment.region().part(offset, bytes))
     }
 

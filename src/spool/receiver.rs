@@ -8,6 +8,7 @@ use super::layout::{MESSAGE_EVENT, ROOM_EVENT, taken_bytes};
 use super::spill::Spill;
 use crate::protocol::mpmc_log::layout::RecordHeader;
 use crate::protocol::mpmc_log::{Consumer, Found, LogBuffer, Logs};
+use crate::protocol::spsc::layout::MAX_POSITION;
 use crate::segment::layout::Status;
 use crate::segment::{Awaited, Peer, Role, SlotToken};
 use crate::wait::{Deadline, EventCount, Waiter};
@@ -46,6 +47,25 @@ impl Logs for Store {
             let Self { spool, spill, .. } = self;
             let header =
                 spill.open(&spool.segment, log, position, false).and_then(|()| spill.header(position));
+            let is_removed = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::NotFound;
+            if header.as_ref().map_or_else(is_removed, |header| header.sequence == 0) {
+                // What is gone counts as padding.
+                let next = spill.next_surviving(
+                    &spool.segment,
+                    log,
+                    position,
+                    spool.queue.tail(log).min(MAX_POSITION),
+                );
+                return Ok(
+                    match next
+                        .map_err(|cause| spool.spill_error(cause))?
+                        .checked_sub(position.saturating_add(RecordHeader::BYTES))
+                    {
+                        Some(bytes) => RecordHeader { sequence: 0, bytes },
+                        None => RecordHeader { sequence: u64::MAX, bytes: 0 },
+                    },
+                );
+            }
             return header.map_err(|cause| spool.spill_error(cause));
         }
         let header = self.buffer(log).header(position);
@@ -60,7 +80,12 @@ impl Logs for Store {
     }
 
     fn missing(&self, sequence: u64) -> Error {
-        self.spool.segment.corrupt(format_args!("item {sequence} is in no log"))
+        self.spool.event(ROOM_EVENT).notify();
+        Error::corrupt(format!(
+            "item {sequence} of {} is in no log, and is lost; the next call goes on after it\n  \
+             if it had spilled to $TMPDIR, keep cleaners away from ringshard's files there",
+            self.spool.segment.place()
+        ))
     }
 }
 

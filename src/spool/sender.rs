@@ -144,7 +144,8 @@ impl SpoolSender {
         let unit = if wanted > HUGE_PAGE_BYTES as u64 { HUGE_PAGE_BYTES as u64 } else { least };
         let wanted = wanted.next_multiple_of(unit).min(self.producer.buffer().capacity());
         let (segment, from) = (&self.spool.segment, self.allocated - self.allocated % unit);
-        let (offset, bytes) = (layout::buffer(self.index).0 + from as usize, (wanted - from) as usize);
+        let (offset, bytes) =
+            (self.spool.scale().buffer(self.index).0 + from as usize, (wanted - from) as usize);
         let has_grown = needed <= wanted
             && segment.can_spare(wanted - self.allocated)
             && segment.allocate(offset, bytes).is_ok();

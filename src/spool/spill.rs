@@ -2,8 +2,8 @@
 //! the head has left that. A receiver that is still reading has it open.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Seek, SeekFrom, Write};
-use std::os::unix::fs::FileExt;
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
 use zerocopy::IntoBytes;
@@ -34,7 +34,14 @@ impl Spill {
     /// Makes the file of this position the open one.
     pub fn open(&mut self, segment: &Segment, log: usize, position: u64, writes: bool) -> io::Result<()> {
         let extent = position / EXTENT_BYTES;
-        if self.open.as_ref().is_none_or(|open| (open.0, open.1) != (log, extent)) {
+        // A cleaner of temporary files may have removed it, or the folder.
+        let is_removed = |file: &File| file.metadata().is_ok_and(|found| found.nlink() == 0);
+        if self
+            .open
+            .as_ref()
+            .is_none_or(|open| (open.0, open.1) != (log, extent) || writes && is_removed(&open.2))
+        {
+            self.folder.take_if(|folder| writes && !folder.exists());
             let path = self.path(segment, log, position)?;
             self.open =
                 Some((log, extent, File::options().read(true).write(writes).create(writes).open(path)?));
@@ -87,6 +94,34 @@ impl Spill {
         } else {
             Err(io::ErrorKind::UnexpectedEof.into())
         }
+    }
+
+    /// Where the first record from `start` on lies whose file is still there, or `end` if none does before that. A file has
+    /// zeros up to its first record.
+    pub fn next_surviving(&mut self, segment: &Segment, log: usize, start: u64, end: u64) -> io::Result<u64> {
+        self.close();
+        let names =
+            self.path(segment, log, start)?.with_file_name(".").read_dir().into_iter().flatten().flatten();
+        let extent_of = |name: &str| {
+            name.strip_prefix(&format!("{log}."))?.parse::<u64>().ok()?.checked_mul(EXTENT_BYTES)
+        };
+        let mut extents = Vec::from_iter(names.filter_map(|entry| extent_of(entry.file_name().to_str()?)));
+        extents.sort_unstable();
+        for first in
+            extents.into_iter().filter(|first| *first < end && start / EXTENT_BYTES <= first / EXTENT_BYTES)
+        {
+            let mut bytes = Vec::new();
+            File::open(self.path(segment, log, first)?)?.take(EXTENT_BYTES).read_to_end(&mut bytes)?;
+            let mut places = (first..)
+                .step_by(RecordHeader::ALIGN as usize)
+                .zip(bytes.chunks(RecordHeader::ALIGN as usize));
+            if let Some((position, _)) =
+                places.find(|(at, bytes)| *at >= start && bytes.iter().take(8).any(|byte| *byte != 0))
+            {
+                return Ok(position.min(end));
+            }
+        }
+        Ok(end)
     }
 
     pub fn read(&self, position: u64, skip: usize, into: &mut [u8]) -> io::Result<()> {

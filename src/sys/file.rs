@@ -1,10 +1,10 @@
 //! Files that appear whole or not at all, and the space under them.
 
 use std::collections::HashMap;
-use std::fs::{File, OpenOptions, Permissions};
+use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::PerProcess;
 
-fn read_write(flags: i32) -> OpenOptions {
+pub(super) fn read_write(flags: i32) -> OpenOptions {
     let mut options = OpenOptions::new();
     options.read(true).write(true).custom_flags(flags);
     options
@@ -51,11 +51,9 @@ pub(crate) fn reopen(file: &File) -> io::Result<File> {
     read_write(0).open(proc_path(file))
 }
 
-/// A file in `folder` with no name yet, and exactly these permissions whatever the umask.
-pub(crate) fn create_unnamed(folder: &Path, mode: u32) -> io::Result<File> {
-    let file = read_write(libc::O_TMPFILE).mode(mode).open(folder)?;
-    file.set_permissions(Permissions::from_mode(mode))?;
-    Ok(file)
+/// Makes a file this long.
+pub(crate) fn set_len(file: &File, bytes: u64) -> io::Result<()> {
+    super::limits::check_file_size(bytes).and_then(|()| file.set_len(bytes))
 }
 
 /// An empty file that lives in memory, in no folder.
@@ -67,7 +65,7 @@ pub(crate) fn make_fifo(path: &Path) -> io::Result<()> {
     Ok(nix::unistd::mkfifo(path, nix::sys::stat::Mode::S_IRUSR | nix::sys::stat::Mode::S_IWUSR)?)
 }
 
-/// Names a file from [`create_unnamed`], or one that has a name already. Fails if `path` is taken.
+/// Names a file that was made with `O_TMPFILE`, or one that has a name already. Fails if `path` is taken.
 pub(crate) fn link(file: &File, path: &Path) -> io::Result<()> {
     Ok(nix::unistd::linkat(AT_FDCWD, &proc_path(file), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)?)
 }
@@ -76,6 +74,7 @@ pub(crate) fn link(file: &File, path: &Path) -> io::Result<()> {
 pub(crate) fn allocate(file: &File, offset: usize, bytes: usize) -> io::Result<()> {
     // tmpfs undoes an interrupted call, so under a fast timer signal only short ones ever finish.
     const STEP: usize = 1 << 20;
+    super::limits::check_file_size((offset + bytes) as u64)?;
     for start in (offset..offset + bytes).step_by(STEP) {
         let len = STEP.min(offset + bytes - start);
         loop {

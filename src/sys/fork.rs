@@ -34,9 +34,18 @@ impl Origin {
 /// Made without a lock, which a `fork` in another thread could leave held for ever.
 fn wiped_on_fork() -> io::Result<&'static AtomicU64> {
     static PAGE: AtomicPtr<AtomicU64> = AtomicPtr::new(std::ptr::null_mut());
+    extern "C" fn wipe() {
+        // SAFETY: it is null, or points to a page that is never unmapped. A child has one thread.
+        unsafe { PAGE.load(Relaxed).as_ref() }.into_iter().for_each(|epoch| epoch.store(0, Relaxed));
+    }
     // Acquire: pairs with the exchange below, in whichever thread won it.
     if PAGE.load(Acquire).is_null() {
-        let page = Mapping::wiped_on_fork(8)?;
+        let page = Mapping::anonymous(8)?;
+        if page.wipe_on_fork(8).is_err() {
+            // gVisor and kernels before 4.14 lack that. The hook misses only a fork that goes around the C library.
+            // SAFETY: it only stores to an atomic.
+            unsafe { libc::pthread_atfork(None, None, Some(wipe)) };
+        }
         if PAGE.compare_exchange(std::ptr::null_mut(), page.start().cast().as_ptr(), AcqRel, Acquire).is_ok()
         {
             std::mem::forget(page);

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use nix::sys::resource::{Resource, getrlimit};
+use bytesize::ByteSize;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 /// If `cause` says that this process has no descriptor left: a line on the limit, and how far to raise it.
 pub(crate) fn remedy(cause: &io::Error) -> String {
@@ -15,8 +16,49 @@ pub(crate) fn remedy(cause: &io::Error) -> String {
              and by three for each further `pollable`",
             limit.saturating_add(MOST_FOR_A_CALL)
         ),
+        (Some(libc::EAGAIN), _) => "\n  a limit on threads or memory has been reached: see `ulimit -u`, `ulimit -v` and the cgroup's pids.max".into(),
+        (Some(libc::EFBIG), _) => file_size().map_or(String::new(), |most| format!("\n  `ulimit -f` allows {}", ByteSize(most))),
         _ => String::new(),
     }
+}
+
+fn limit(resource: Resource) -> Option<u64> {
+    getrlimit(resource).ok().map(|limits| limits.0).filter(|limit| *limit != RLIM_INFINITY)
+}
+
+/// The longest file that `ulimit -f` allows, if it is set.
+pub(crate) fn file_size() -> Option<u64> {
+    limit(Resource::RLIMIT_FSIZE)
+}
+
+/// The address space that `ulimit -v` leaves, if it is set.
+pub(crate) fn address_space_left() -> Option<u64> {
+    Some(
+        limit(Resource::RLIMIT_AS)?.saturating_sub(number("/proc/self/status", "VmSize:").unwrap_or(0) << 10),
+    )
+}
+
+/// Going past the limit would raise SIGXFSZ, which is the host program's to handle.
+pub(crate) fn check_file_size(bytes: u64) -> io::Result<()> {
+    let Some(most) = file_size().filter(|most| *most < bytes) else { return Ok(()) };
+    let why = format!(
+        "it needs a file of {}, and `ulimit -f` allows {}\n  raise that",
+        ByteSize(bytes),
+        ByteSize(most)
+    );
+    Err(io::Error::new(io::ErrorKind::FileTooLarge, why))
+}
+
+/// Names the limit, if that is why `bytes` could not be mapped.
+pub(super) fn explain_mapping(cause: io::Error, bytes: usize) -> io::Error {
+    let Some(left) = address_space_left().filter(|_| cause.raw_os_error() == Some(libc::ENOMEM)) else {
+        return cause;
+    };
+    let (needed, left) = (ByteSize(bytes as u64), ByteSize(left));
+    io::Error::new(
+        cause.kind(),
+        format!("it needs {needed} of address space, and `ulimit -v` leaves {left}\n  raise that"),
+    )
 }
 
 /// The folders of this process's control group and its ancestors, under either version.
@@ -45,8 +87,12 @@ fn number(path: impl AsRef<Path>, key: &str) -> Option<u64> {
         .ok()
 }
 
+/// Past `memory.high` nothing is killed, but shared memory cannot be given back, so the group would be throttled for good.
 fn memory_limit(group: &Path) -> Option<u64> {
-    number(group.join("memory.max"), "").or_else(|| number(group.join("memory.limit_in_bytes"), ""))
+    ["memory.max", "memory.high", "memory.limit_in_bytes"]
+        .iter()
+        .filter_map(|file| number(group.join(file), ""))
+        .min()
 }
 
 /// The bytes that this process can still take before the kernel kills something.
@@ -81,4 +127,18 @@ pub(crate) fn cpu_quota() -> u64 {
         numbers.next()??.saturating_mul(1000).checked_div(numbers.next()??)
     };
     groups("cpu").iter().filter_map(quota).min().unwrap_or(u64::MAX)
+}
+
+#[cfg(all(test, not(loom)))]
+#[test]
+fn the_lower_of_a_groups_memory_limits_counts() {
+    let group = tempfile::tempdir().unwrap();
+    for (max, high, limit) in
+        [("max", "max", None), ("max", "5", Some(5)), ("9", "5", Some(5)), ("4", "5", Some(4))]
+    {
+        fs::write(group.path().join("memory.max"), max)
+            .and(fs::write(group.path().join("memory.high"), high))
+            .unwrap();
+        assert_eq!(memory_limit(group.path()), limit);
+    }
 }

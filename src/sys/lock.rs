@@ -23,6 +23,38 @@ fn request(kind: i16, byte: u64) -> libc::flock {
     libc::flock { l_type: kind, l_whence: libc::SEEK_SET as i16, l_start: byte as i64, l_len: 1, l_pid: 0 }
 }
 
+fn explain(errno: Errno) -> io::Error {
+    let why = "this kernel lacks open-file-description locks (F_OFD_SETLK), which show who is alive\n  \
+               use Linux 3.17 or later, or a gVisor from after March 2023";
+    if errno == Errno::EINVAL { io::Error::new(io::ErrorKind::Unsupported, why) } else { errno.into() }
+}
+
+/// Says that this process is making something in a folder, by a shared lock on one of the folder's bytes. It is only advice.
+pub(crate) struct Intent(File);
+
+impl Intent {
+    /// Nothing, if another has said so too.
+    pub fn declare(folder: &std::path::Path, byte: u64) -> io::Result<Option<Self>> {
+        let intent = Self(File::open(folder)?);
+        if is_held(&intent.0, byte)? {
+            return Ok(None);
+        }
+        fcntl(&intent.0, FcntlArg::F_OFD_SETLK(&request(Mode::Shared as i16, byte)))?;
+        Ok((!is_held(&intent.0, byte)?).then_some(intent))
+    }
+}
+
+impl Drop for Intent {
+    fn drop(&mut self) {
+        unlock_all(&self.0);
+    }
+}
+
+/// Closing is not enough: a child that another thread has spawned, and that has yet to exec, may share the description.
+fn unlock_all(file: &File) {
+    let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&libc::flock { l_len: 0, ..request(libc::F_UNLCK as i16, 0) }));
+}
+
 /// Whether anyone holds a lock on `byte`. `file` must hold none itself: its own are not shown.
 pub(crate) fn is_held(file: &File, byte: u64) -> io::Result<bool> {
     length_at(file, byte).map(|length| length.is_some())
@@ -31,7 +63,7 @@ pub(crate) fn is_held(file: &File, byte: u64) -> io::Result<bool> {
 /// The length of the lock that covers `byte`, if anyone but `file` holds one.
 pub(crate) fn length_at(file: &File, byte: u64) -> io::Result<Option<u64>> {
     let mut answer = request(Mode::Exclusive as i16, byte);
-    fcntl(file, FcntlArg::F_OFD_GETLK(&mut answer))?;
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut answer)).map_err(explain)?;
     Ok((answer.l_type != libc::F_UNLCK as i16).then_some(answer.l_len as u64))
 }
 
@@ -46,6 +78,11 @@ impl Locker {
     pub fn new(file: &File) -> io::Result<Self> {
         let _delay = ForkDelay::new();
         Ok(Self { file: Some(super::file::reopen(file)?), _delay })
+    }
+
+    /// On a description that nothing else refers to.
+    pub fn on(file: File) -> Self {
+        Self { file: Some(file), _delay: ForkDelay::new() }
     }
 
     fn file(&self) -> &File {
@@ -64,7 +101,7 @@ impl Locker {
         ) {
             Ok(_) => Ok(true),
             Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
-            Err(errno) => Err(errno.into()),
+            Err(errno) => Err(explain(errno)),
         }
     }
 
@@ -87,12 +124,7 @@ impl Locker {
 
 impl Drop for Locker {
     fn drop(&mut self) {
-        // Closing is not enough: a child that another thread has spawned, and that has yet to exec, may share the
-        // description.
-        if let Some(file) = &self.file {
-            let everything = libc::flock { l_len: 0, ..request(libc::F_UNLCK as i16, 0) };
-            let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&everything));
-        }
+        self.file.iter().for_each(unlock_all);
     }
 }
 

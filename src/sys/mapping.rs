@@ -33,6 +33,10 @@ impl Mapping {
     /// These `bytes` of `file`, shared. If a huge page fits, the address is a multiple of that size, without
     /// which the kernel cannot use one.
     pub fn shared(file: &File, offset: usize, bytes: usize) -> io::Result<Self> {
+        Self::try_shared(file, offset, bytes).map_err(|cause| super::limits::explain_mapping(cause, bytes))
+    }
+
+    fn try_shared(file: &File, offset: usize, bytes: usize) -> io::Result<Self> {
         if bytes < HUGE_PAGE_BYTES {
             return Ok(Self {
                 raw: MmapOptions::new().offset(offset as u64).len(bytes).map_raw(file)?,
@@ -70,11 +74,9 @@ impl Mapping {
         Ok(Self { raw, padding: 0 })
     }
 
-    /// Private memory that reads as zeros again in a forked child.
-    pub fn wiped_on_fork(bytes: usize) -> io::Result<Self> {
-        let mapping = Self::anonymous(bytes)?;
-        mapping.advise_by_number(libc::MADV_WIPEONFORK, 0, bytes)?;
-        Ok(mapping)
+    /// Makes these first bytes of private memory read as zeros again in a forked child.
+    pub fn wipe_on_fork(&self, bytes: usize) -> io::Result<()> {
+        self.advise_by_number(libc::MADV_WIPEONFORK, 0, bytes)
     }
 
     pub fn start(&self) -> NonNull<u8> {

@@ -4,6 +4,7 @@
 
 pub(crate) mod cache;
 pub(crate) mod clock;
+pub(crate) mod draft;
 pub(crate) mod file;
 #[cfg(any(feature = "shard", loom))]
 mod floats;

@@ -137,6 +137,13 @@ pub(crate) fn is_no_such_process(cause: &io::Error) -> bool {
     matches!(cause.raw_os_error(), Some(libc::ESRCH | libc::EINVAL | libc::ENOENT))
 }
 
+/// Whether the process `pid` is surely gone or a zombie.
+pub(crate) fn is_over(pid: u32) -> bool {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let has = |line: &[u8]| status.split(|byte| *byte == b'\n').any(|found| found.starts_with(line));
+    nix::sys::signal::kill(Pid::from_raw(pid as i32), None) == Err(Errno::ESRCH) || has(b"State:\tZ")
+}
+
 /// Sleeps until one of `descriptors` is readable, a signal comes, or the time is up. Returns
 /// whether one is readable.
 pub(crate) fn wait_readable<'a>(

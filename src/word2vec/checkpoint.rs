@@ -107,7 +107,7 @@ impl Checkpoints {
             (VERSION_KEY, VERSION.into()),
             ("state", serde_json::to_string(state).expect("it is plain data")),
         ];
-        self.writing = Some(std::thread::spawn(move || {
+        let writing = std::thread::Builder::new().spawn(move || {
             destination.write(|file| {
                 let mut file = tensors::Checksummed::new(file);
                 tensors::write_header(
@@ -124,7 +124,8 @@ impl Checkpoints {
                 file.finish()?;
                 sender.send(table).map_err(|_| ErrorKind::Interrupted.into())
             })
-        }));
+        });
+        self.writing = Some(writing.map_err(|cause| Error::io("start a thread", cause))?);
         receiver.recv().map_err(|_| self.finish_writing().err().unwrap_or(Error::Cancelled))
     }
 

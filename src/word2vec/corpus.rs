@@ -254,6 +254,7 @@ mod tests {
     fn names_what_is_wrong() {
         let long = |bytes| [b"a ", &vec![b'x'; bytes][..], b" b"].concat();
         assert_eq!(read_bytes(&long(WORD_BYTES_MAX), 1).unwrap().corpus_words, 3);
+        assert_eq!(read_bytes(&[&b"a b ".repeat(2000)[..], b"c\0d"].concat(), 1).unwrap().corpus_words, 4002);
         for (bytes, cause) in [
             (&b""[..], "is empty"),
             (b" \n\n", "is empty"),

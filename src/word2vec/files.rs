@@ -42,6 +42,29 @@ pub(super) fn open(path: &Path) -> Result<impl Read + use<>> {
     Ok(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain))
 }
 
+/// Fails if a file starts as one of those that are often given by mistake.
+pub(super) fn refuse_foreign(path: &Path, start: &[u8]) -> Result<()> {
+    let export = "load it with gensim, and write it with `save_word2vec_format`";
+    let (what, remedy) = match start {
+        [b'P', b'K', 3 | 5, 4 | 6, ..] => ("a zip archive", "unpack it first"),
+        _ if start
+            .get(257..263)
+            .is_some_and(|magic| [b"ustar\0", b"ustar "].iter().any(|tar| magic == *tar))
+            && start.contains(&0) =>
+        {
+            ("a tar archive", "unpack it first")
+        }
+        [0x80, 2..=5, ..] if start.get(8) != Some(&b'{') || start[3..8] != [0; 5] => {
+            ("a Python pickle, such as a gensim model", export)
+        }
+        [0xba, 0x16, 0x4f, 0x2f, ..] => ("a fastText model", "give the .vec file that comes with it"),
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => ("a NumPy array, which has no words", export),
+        [b'P', b'A', b'R', b'1', 0x15, ..] => ("a Parquet file", "export it as text"),
+        _ => return Ok(()),
+    };
+    Err(Error::corrupt(format!("{path:?} is {what}\n  {remedy}")))
+}
+
 pub(super) fn read_error(path: &Path, cause: io::Error) -> Error {
     let remedy = match cause.kind() {
         ErrorKind::NotFound | ErrorKind::PermissionDenied => "check the path and its permissions",

@@ -18,6 +18,7 @@ pub(super) fn read_text(path: &Path) -> Result<Vec<u8>> {
         .take(MAX_FILE_BYTES + 1)
         .read_to_end(&mut text)
         .map_err(|cause| files::read_error(path, cause))?;
+    files::refuse_foreign(path, &text)?;
     if text.len() as u64 > MAX_FILE_BYTES {
         return Err(Error::Invalid(format!(
             "{path:?} has over 64 MiB, the most that an evaluation file can"

@@ -1,6 +1,5 @@
 //! Writing vectors, so that a file is either the earlier one or the whole new one.
 
-use std::fs::File;
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -36,9 +35,16 @@ pub enum Format {
 }
 
 impl Format {
-    /// The format that a file's name suggests: `.bin` is binary, `.safetensors` is that, and all else is text.
+    /// The format that a file's name suggests: `.bin` is binary, `.safetensors` is that, and all else is text. An ending
+    /// `.gz` or `.bz2` is looked past.
     pub fn for_path(path: impl AsRef<Path>) -> Self {
-        match path.as_ref().extension() {
+        let path = path.as_ref();
+        let plain = if matches!(compression(path), Ok(niffler::Format::No)) {
+            path.into()
+        } else {
+            path.with_extension("")
+        };
+        match plain.extension() {
             Some(extension) if extension.eq_ignore_ascii_case("bin") => Self::Binary,
             Some(extension) if extension.eq_ignore_ascii_case("safetensors") => Self::Safetensors,
             _ => Self::Text,
@@ -64,6 +70,20 @@ impl Format {
     }
 }
 
+/// The compression that a file's name promises.
+fn compression(path: &Path) -> Result<niffler::Format> {
+    match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("gz") => Ok(niffler::Format::Gzip),
+        Some("bz2") => Ok(niffler::Format::Bzip),
+        Some(other @ ("zst" | "zstd" | "xz" | "lz4" | "lzma" | "zip" | "7z")) => {
+            Err(Error::Invalid(format!(
+                "cannot write {path:?}: vectors are not written as .{other}\n  use .gz or .bz2, or neither"
+            )))
+        }
+        _ => Ok(niffler::Format::No),
+    }
+}
+
 /// A place for vectors, checked before the work of making them.
 ///
 /// ```
@@ -82,12 +102,14 @@ impl Format {
 pub struct Output {
     destination: Destination,
     format: Format,
+    compression: niffler::Format,
 }
 
 impl Output {
-    /// Checks that `path` can be written. Nothing is created or changed until [`write`](Self::write).
+    /// Checks that `path` can be written. Nothing is created or changed until [`write`](Self::write). A name that ends in `.gz`
+    /// or `.bz2` is compressed.
     pub fn new(path: impl AsRef<Path>, format: Format) -> Result<Self> {
-        Ok(Self { destination: Destination::new(path)?, format })
+        Ok(Self { compression: compression(path.as_ref())?, destination: Destination::new(path)?, format })
     }
 
     /// Replaces the file, or the file that it links to, in one step: a failure leaves an earlier one whole.
@@ -98,11 +120,22 @@ impl Output {
 
     /// As [`write`](Self::write), but fails with [`Error::Cancelled`] soon after `stop` is set.
     pub fn write_unless(&self, vectors: &Vectors, stop: &AtomicBool) -> Result<()> {
-        let written = self.destination.write(|file| self.encode(file, vectors, stop));
+        // niffler's writers would hide an error in their last block.
+        let written = self.destination.write(|mut file| match self.compression {
+            niffler::Format::Gzip => {
+                let mut packed = flate2::write::GzEncoder::new(file, flate2::Compression::fast());
+                self.encode(&mut packed, vectors, stop).and_then(|()| packed.try_finish())
+            }
+            niffler::Format::Bzip => {
+                let mut packed = bzip2::write::BzEncoder::new(file, bzip2::Compression::default());
+                self.encode(&mut packed, vectors, stop).and_then(|()| packed.try_finish())
+            }
+            _ => self.encode(&mut file, vectors, stop),
+        });
         written.map_err(|error| if stop.load(Relaxed) { Error::Cancelled } else { error })
     }
 
-    fn encode(&self, file: &File, vectors: &Vectors, stop: &AtomicBool) -> io::Result<()> {
+    fn encode(&self, file: &mut dyn Write, vectors: &Vectors, stop: &AtomicBool) -> io::Result<()> {
         let mut out = tensors::Checksummed::new(BufWriter::with_capacity(256 << 10, file));
 
         let mut words = Vec::new();

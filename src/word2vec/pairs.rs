@@ -22,7 +22,7 @@ pub struct PairScore {
 }
 
 impl Vectors {
-    /// Scores a file with two words and a number on each line, separated by tabs, commas or spaces. It may have a
+    /// Scores a file with two words and a number on each line, separated by tabs, commas, semicolons or spaces. It may have a
     /// header, comments after `#`, and further columns, of which the first with numbers counts. Case is ignored.
     ///
     /// ```
@@ -52,13 +52,15 @@ impl Vectors {
 fn read(path: &Path) -> Result<Vec<([Vec<u8>; 2], f64)>> {
     let text = read_text(path)?;
     let wrong = |what: String| {
-        let remedy = "give two words and a number on each line, separated by tabs, commas or spaces";
+        let remedy =
+            "give two words and a number on each line, separated by tabs, commas, semicolons or spaces";
         Error::Invalid(format!("cannot read pairs from {path:?}: {what}\n  {remedy}"))
     };
     let is_data = |line: &&[u8]| !line.trim_ascii().is_empty() && !line.starts_with(b"#");
     let last = text.split(|byte| *byte == b'\n').rfind(is_data).ok_or_else(|| wrong("it has none".into()))?;
     let delimiter = match last.iter().filter(|byte| **byte == b',').count() {
         _ if last.trim_ascii().contains(&b'\t') => b'\t',
+        _ if last.iter().filter(|byte| **byte == b';').count() >= 2 => b';',
         2.. => b',',
         _ => b' ',
     };

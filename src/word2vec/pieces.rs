@@ -14,6 +14,7 @@ use crate::{Error, Result};
 
 /// Small enough that a piece, its edges and its ids stay in the second-level cache.
 const PIECE_BYTES: usize = 64 << 10;
+const HEAD_BYTES: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Piece {
@@ -78,7 +79,11 @@ impl Input<'_> {
         };
         text.truncate(carried + fresh);
         if let Some(at) = text.find_byte(0) {
-            return Err(not_text(self.path, self.offset + at));
+            // A binary file shows itself early. Later, it is debris.
+            if self.offset + at < HEAD_BYTES {
+                return Err(not_text(self.path, self.offset + at));
+            }
+            text[at..].iter_mut().filter(|byte| **byte == 0).for_each(|byte| *byte = b' ');
         }
         // Only the first word can be longer than a piece.
         const { assert!(PIECE_BYTES <= WORD_BYTES_MAX) };

@@ -44,23 +44,25 @@ fn read(path: &Path) -> Result<Vectors> {
     if is_safetensors(&sample) {
         return read_tensors(path, Cursor::new(sample).chain(input));
     }
-    let header = Header::parse(&sample);
+    files::refuse_foreign(path, &sample)?;
+    let line_end = if sample.contains(&b'\r') && !sample.contains(&b'\n') { b'\r' } else { b'\n' };
+    let header = Header::parse(&sample, line_end);
     let (body, dim) = header.map_or((0, 0), |header| (header.bytes, header.dim));
-    let binary = header.is_some() && !is_text(&sample[body..], dim);
-    let first_line = sample[..body].find_iter("\n").count() + 1;
+    let binary = header.is_some() && line_end == b'\n' && !is_text(&sample[body..], dim);
+    let first_line = sample[..body].find_iter(&[line_end]).count() + 1;
 
     let input = BufReader::with_capacity(64 << 10, Cursor::new(&sample[body..]).chain(input));
-    let mut reader = Reader { path, input, words: Words::default(), dim, values: Vec::new() };
+    let mut reader = Reader { path, input, words: Words::default(), dim, values: Vec::new(), blanks: 0 };
     match header {
         Some(Header { dim: 0, .. }) => return Err(corrupt(path, "its header gives vectors of 0 numbers")),
         Some(header) if binary => reader.read_binary(header.count)?,
-        _ => reader.read_text(first_line)?,
+        _ => reader.read_text(first_line, line_end)?,
     }
-    match (header, reader.words.len()) {
+    match (header, reader.words.len() + reader.blanks) {
         (Some(Header { count, .. }), found) if count != found => {
             Err(corrupt(path, &format!("its header promises {count} words, and it holds {found}")))
         }
-        (_, 0) => Err(corrupt(path, "it holds no vectors")),
+        _ if reader.values.is_empty() => Err(corrupt(path, "it holds no vectors")),
         _ => Ok(Vectors::new(reader.words, reader.dim, reader.values)),
     }
 }
@@ -119,9 +121,9 @@ struct Header {
 }
 
 impl Header {
-    fn parse(sample: &[u8]) -> Option<Self> {
+    fn parse(sample: &[u8], line_end: u8) -> Option<Self> {
         let blank = sample.iter().position(|&byte| !is_space(byte))?;
-        let line = sample[blank..].lines_with_terminator().next()?;
+        let line = sample[blank..].split_inclusive(|byte| *byte == line_end).next()?;
         let [count, dim] = fields(line).collect::<Vec<_>>()[..] else { return None };
         Some(Self { count: parse(count)?, dim: parse(dim)?, bytes: blank + line.len() })
     }
@@ -146,21 +148,38 @@ struct Reader<'a, R> {
     /// Without a header, 0 until the first row is read.
     dim: usize,
     values: Vec<f32>,
+    /// The rows that were left out, since their word is empty or white space. gensim writes such rows.
+    blanks: usize,
 }
 
 impl<R: BufRead> Reader<'_, R> {
-    fn read_text(&mut self, first_line: usize) -> Result<()> {
+    fn read_text(&mut self, first_line: usize, line_end: u8) -> Result<()> {
         let (path, mut line) = (self.path, Vec::new());
         for number in first_line.. {
             let wrong = |what: String| Err(corrupt(path, &format!("line {number} {what}")));
-            match self.read_until(b'\n', LINE_BYTES_MAX, &mut line)? {
+            match self.read_until(line_end, LINE_BYTES_MAX, &mut line)? {
                 0 => break,
                 LINE_BYTES_MAX => return wrong(format!("does not end within {LINE_BYTES_MAX} bytes")),
                 _ => {}
             }
-            let mut fields = fields(&line);
-            let Some(word) = fields.next() else { continue };
-            let row = self.values.len();
+            let fields = Vec::from_iter(fields(&line));
+            let is_number = |field: &&[u8]| parse::<f32>(field).is_some();
+            if fields.is_empty() {
+                continue;
+            } else if is_space(line[0]) && fields.len() == self.dim && fields.iter().all(is_number) {
+                self.blanks += 1;
+                continue;
+            } else if !line.last().is_some_and(|last| is_space(*last)) && may_be_cut(&fields[1..]) {
+                return wrong(
+                    "has no line end, so its last number may be cut short; if it is whole, add one".into(),
+                );
+            }
+            // A word may have spaces, as some of GloVe's do. They become no-break ones, so that it can be written again.
+            let has_spaces = self.dim > 0
+                && fields.len() > self.dim + 1
+                && !fields[1..fields.len() - self.dim].iter().all(is_number);
+            let (word, fields) = fields.split_at(if has_spaces { fields.len() - self.dim } else { 1 });
+            let (word, row) = (&word.join("\u{a0}".as_bytes())[..], self.values.len());
             for field in fields {
                 match parse::<f32>(field) {
                     Some(value) if value.is_finite() => self.values.push(value),
@@ -168,7 +187,9 @@ impl<R: BufRead> Reader<'_, R> {
                 }
             }
             let (found, word_start) = (self.values.len() - row, excerpt(word));
-            if found == 0 {
+            if found == 0 && word.find_byteset(";,").is_some() {
+                return wrong(format!("is {word_start:?}, with commas or semicolons where spaces belong"));
+            } else if found == 0 {
                 return wrong(format!("has no numbers after {word_start:?}"));
             } else if self.dim == 0 {
                 self.dim = found;
@@ -185,12 +206,13 @@ impl<R: BufRead> Reader<'_, R> {
         let row_bytes = (dim as u64).saturating_mul(4);
         let (mut label, mut row) = (Vec::new(), Vec::new());
         loop {
-            let number = self.words.len() + 1;
+            let number = self.words.len() + self.blanks + 1;
             let wrong = |what: String| Err(corrupt(path, &format!("binary row {number} of {count} {what}")));
             // The word comes between the last row's newline and a space.
             self.read_until(b' ', WORD_BYTES_MAX + 2, &mut label)?;
             let word = match label.trim_ascii_start() {
                 [] if !label.ends_with(b" ") => return Ok(()),
+                [] => &[],
                 [word @ .., b' '] if word.find_byteset(b"\0\n").is_none() => word,
                 other => {
                     let other = excerpt(other);
@@ -209,6 +231,10 @@ impl<R: BufRead> Reader<'_, R> {
             if let Some(value) = values.clone().find(|value| !value.is_finite()) {
                 return wrong(format!("has {value} where a finite number belongs"));
             }
+            if word.is_empty() {
+                self.blanks += 1;
+                continue;
+            }
             self.values.extend(values);
             self.words.push(word);
         }
@@ -220,6 +246,16 @@ impl<R: BufRead> Reader<'_, R> {
         let mut input = self.input.by_ref().take(bytes_max as u64);
         input.read_until(end, buffer).map_err(|cause| read_error(self.path, cause))
     }
+}
+
+/// Whether the last number of a row could have had more digits. It is taken as whole if all are short, as typed ones are, or
+/// if several have just as many decimals, as in a fixed format.
+fn may_be_cut(numbers: &[&[u8]]) -> bool {
+    let decimals = Vec::from_iter(
+        numbers.iter().map(|number| number.rfind_byte(b'.').map_or(0, |at| number.len() - at - 1)),
+    );
+    let is_fixed = decimals.len() > 1 && decimals.iter().all(|count| *count == decimals[0] && *count <= 6);
+    !is_fixed && decimals.iter().any(|count| *count > 3)
 }
 
 fn fields(line: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -277,12 +313,22 @@ mod tests {
             text("2 2\n", " \n"),
             text("\u{feff}2 2\r\n", "\r\n\r\n"),
             text("", "\n"),
+            text("2 2\r", "\r"),
+            text("4 2\n 1 2\n\r 3 4\n", "\n"),
+            [&b"3 2\n\t \0\0\0\0\0\0\0\0"[..], &binary("", 0.25, b"")].concat(),
             binary("2 2\n", 0.25, b"\n"),
             binary("2 2\n", 0.25, b""),
             gzipped,
         ] {
             assert_eq!(load(&form).unwrap(), expected, "{:?}", form.as_bstr());
         }
+    }
+
+    #[test]
+    fn a_whole_last_number_needs_no_line_end_and_a_word_may_have_spaces() {
+        assert_eq!(load(b"a 1 0.5").unwrap().vector(0), [1.0, 0.5]);
+        assert_eq!(load(b"a 0.125000 0.500000").unwrap().vector(0), [0.125, 0.5]);
+        assert_eq!(load(b"a 1 2\n. . 3 4\n").unwrap().word(1), ".\u{a0}.".as_bytes());
     }
 
     #[test]
@@ -294,6 +340,11 @@ mod tests {
             (b"3 1\na 1\n", "promises 3 words, and it holds 1"),
             (b"1 3\na 1 2\n", "line 2 has 2 numbers after \"a\", not 3"),
             (b"1 2\na 0,5 0,25\n", "line 2 has \"0,5\""),
+            (b"1 2\na 0.15913874 0.41", "may be cut short"),
+            (b"a;1;2\n", "semicolons"),
+            (b"PK\x03\x04\x14\0", "is a zip archive"),
+            (b"\x80\x04\x95\x10\0", "is a Python pickle"),
+            (b"\xba\x16\x4f\x2f\x0c\0", "is a fastText model"),
             (b"a 1 nan\n", "line 1 has \"nan\""),
             (&binary("1 2\n", 1.0, b""), "promises 1 words, and it holds 2"),
             (&binary("999999999999999 2\n", 1.0, b""), "and it holds 2"),

@@ -24,9 +24,9 @@ pub fn catch(more: &[i32]) -> std::io::Result<Signals> {
     Signals::new([SIGINT, SIGTERM].iter().chain(hang_up).chain(more))
 }
 
-pub fn listen() -> std::io::Result<()> {
+pub fn listen() -> anyhow::Result<()> {
     let mut signals = catch(&[])?;
-    std::thread::spawn(move || {
+    let listener = std::thread::Builder::new().spawn(move || {
         for signal in &mut signals {
             SIGNAL.store(signal, SeqCst);
             // A second signal does not wait either.
@@ -35,7 +35,7 @@ pub fn listen() -> std::io::Result<()> {
             }
         }
     });
-    Ok(())
+    Ok(listener.map(drop).map_err(|cause| ringshard::Error::io("start a thread", cause))?)
 }
 
 /// From now on a signal only makes [`check`] fail.

@@ -63,7 +63,8 @@ fn print(lane: &ExternalLane) -> Result<()> {
         "offset": lane.offset(),
         "bytes": lane.bytes(),
     });
-    Ok(output::json_line(&mut io::stdout(), &described)?)
+    output::json_line(&mut io::stdout(), &described)?;
+    Ok(writeln!(io::stdout())?)
 }
 
 impl Lane {

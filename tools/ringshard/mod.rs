@@ -75,7 +75,16 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     ringshard::word2vec::serve_if_child();
     bench::run_if_child();
     ringshard::shard::serve_if_child();
-    let done = match Command::parse_from(arguments) {
+    let command = Command::try_parse_from(arguments).unwrap_or_else(|error| {
+        let text = error.to_string();
+        if !text.contains(|character| character != '\n' && output::is_dangerous(character)) {
+            error.exit();
+        }
+        text.lines()
+            .for_each(|line| drop(writeln!(std::io::stderr(), "{}", output::printable(line.as_bytes()))));
+        std::process::exit(error.exit_code())
+    });
+    let done = match command {
         Command::Demo(demo) => demo.run(),
         Command::Train(train) => train.run(),
         Command::Similar(similar) => similar.run(),

@@ -84,7 +84,14 @@ impl Consumer {
                 }
             }
             let Some(found) = self.search_all(taken, logs)? else {
-                if self.queue.taken() == taken {
+                // It is written off, so that it cannot hold up the rest. Release: as below.
+                if self
+                    .queue
+                    .control
+                    .atomic(TAKEN)
+                    .compare_exchange(taken, taken + 1, Release, Relaxed)
+                    .is_ok()
+                {
                     return Err(logs.missing(taken + 1));
                 }
                 continue;

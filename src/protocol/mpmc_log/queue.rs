@@ -61,6 +61,12 @@ impl MpmcLog {
         self.control.atomic(TAKEN).load(Acquire)
     }
 
+    /// The end of one of a log's committed records: the last, unless its producer is just committing.
+    #[cfg(not(loom))]
+    pub fn tail(&self, index: usize) -> u64 {
+        self.log_word(index, super::layout::log::TAIL).load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     /// Whether this consumer has a record that is not declared done, or may be taking one.
     pub fn has_unfinished(&self, index: usize) -> bool {
         // Acquire: these pair with `Consumer::release` and `finish_one`.

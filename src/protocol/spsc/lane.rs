@@ -78,14 +78,19 @@ impl Lane {
             .map(Reader::evicting)
     }
 
-    /// For a lane whose Agrona writer has died. That moves the tail first, and gives a claim a negative length. Returns whether a
-    /// record was unfinished.
-    pub fn drop_unfinished(&self) -> Result<bool, Damage> {
-        let (end, tail) = (self.data.walk(self.cursor().head(), drop)?, self.trailer.word(TAIL));
-        let header = self.data.header(end);
-        if header.length() >= 0 {
-            let was = tail.load(Relaxed);
-            return Ok(was != end && tail.compare_exchange(was, end, Relaxed, Relaxed).is_ok());
+    /// Where the committed records end, and what stands there, if an Agrona writer has begun another. That moves the tail first, and
+    /// gives a claim a negative length.
+    pub fn unfinished(&self) -> Result<Option<(u64, Header)>, Damage> {
+        let end = self.data.walk(self.cursor().head(), drop)?;
+        let (tail, header) = (self.trailer.word(TAIL).load(Relaxed), self.data.header(end));
+        Ok((!header.is_ready() && tail != end).then_some((end, header)))
+    }
+
+    /// Drops an [unfinished](Self::unfinished) record, whose writer has died.
+    pub fn drop_unfinished(&self, (end, header): (u64, Header)) -> Result<(), Damage> {
+        if header.length() == 0 {
+            self.trailer.word(TAIL).store(end, Relaxed);
+            return Ok(());
         }
         let bytes = (header.length().unsigned_abs() as usize).saturating_sub(HEADER_BYTES);
         let padding = Header::committed(PADDING, bytes);
@@ -93,7 +98,8 @@ impl Lane {
             return Err(Damage::Record { position: end, header });
         }
         // Release: pairs with `Data::header`, as a commit does.
-        Ok(self.data.header_word(end).compare_exchange(header.0, padding.0, Release, Relaxed).is_ok())
+        let _ = self.data.header_word(end).compare_exchange(header.0, padding.0, Release, Relaxed);
+        Ok(())
     }
 
     pub fn tap(&self) -> Tap {

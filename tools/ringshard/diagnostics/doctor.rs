@@ -32,7 +32,12 @@ impl Doctor {
     }
 
     pub fn run(self, folder: &Folder) -> Result<()> {
-        let (findings, mut out) = (folder.diagnose(self.name.as_deref())?, io::stdout());
+        let (mut findings, mut out) = (folder.diagnose(self.name.as_deref())?, io::stdout());
+        if self.name.is_none() {
+            let mut child = crate::own_command();
+            child.arg("--version").stdout(std::process::Stdio::null());
+            findings.extend(folder.rehearse(child));
+        }
         let loaders = self.loaders(folder);
         if self.json {
             let loaders =

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use ringshard::Error;
 use ringshard::launch::{Exit, Job, RestartPolicy, Scope};
-use ringshard::resources::{Lease, Ledger, Resources};
+use ringshard::resources::{Amount, Lease, Ledger, Resource, Resources};
 use signal_hook::consts::signal::*;
 use signal_hook::iterator::Signals;
 
@@ -76,6 +76,20 @@ impl Failure {
         };
         Some(Self { message, code, exit: exit.clone() })
     }
+}
+
+/// The GPUs of a lease, if it names any.
+fn gpus(leased: &Resources) -> Option<String> {
+    let names = |resource: &Resource| match resource.amount() {
+        // A range far past any host's GPUs is a mistake, and must not fill the memory.
+        Amount::Ranges(ranges) => {
+            ranges.into_iter().flatten().take(1024).map(|index| index.to_string()).collect()
+        }
+        Amount::Set(items) => items.iter().map(ToString::to_string).collect(),
+        _ => Vec::new(),
+    };
+    Some(leased.named("gpus").iter().flat_map(names).collect::<Vec<_>>().join(","))
+        .filter(|gpus| !gpus.is_empty())
 }
 
 fn is_ending(signal: i32) -> bool {
@@ -147,9 +161,22 @@ impl Run {
             .args(&self.command[1..])
             .env("RINGSHARD_GROUP", scope.name("group"))
             .env_remove("RINGSHARD_LEASE");
-        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
-        command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.n.to_string())));
+        command.envs(["RANK", "LOCAL_RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())));
+        command.envs(
+            ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"].map(|name| (name, self.n.to_string())),
+        );
         command.envs(lease.map(|lease| ("RINGSHARD_LEASE", lease.resources().to_string())));
+        command.envs([
+            ("GROUP_RANK", "0"),
+            ("GROUP_WORLD_SIZE", "1"),
+            ("ROLE_NAME", "default"),
+            ("TORCHELASTIC_USE_AGENT_STORE", "False"),
+        ]);
+        command
+            .env("TORCHELASTIC_RUN_ID", scope.name("run"))
+            .env("TORCHELASTIC_MAX_RESTARTS", self.restarts.to_string());
+        command
+            .envs(lease.and_then(|lease| gpus(lease.resources())).map(|gpus| ("CUDA_VISIBLE_DEVICES", gpus)));
         let share = std::thread::available_parallelism().map_or(1, usize::from) / usize::from(self.n);
         let threads =
             lease.map(|lease| lease.cores().len()).filter(|cores| *cores > 0).unwrap_or(share.max(1));
@@ -157,6 +184,9 @@ impl Run {
             ("MASTER_ADDR", "127.0.0.1".into()),
             ("MASTER_PORT", port.to_string()),
             ("OMP_NUM_THREADS", threads.to_string()),
+            // A rank that is ended would otherwise lose what it has printed.
+            ("PYTHONUNBUFFERED", "1".into()),
+            ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()),
         ];
         command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
         // A process that read the terminal from its own group would be stopped.
@@ -178,7 +208,10 @@ impl Run {
             .map_or(29_500, |address| address.port());
         for rank in 0..self.n.into() {
             let mut command = self.command(rank, leases.get(rank), job.scope(), port);
-            command.env("RINGSHARD_RESTART", restart.to_string()).process_group(guard.group());
+            command.envs(
+                ["RINGSHARD_RESTART", "TORCHELASTIC_RESTART_COUNT"].map(|name| (name, restart.to_string())),
+            );
+            command.process_group(guard.group());
             if self.prefix {
                 let (out, errors) = (
                     relay(rank, io::stdout(), attempt.is_over.clone())?,

@@ -42,7 +42,7 @@ pub fn relay(
     let (ours, theirs) = io::pipe()?;
     let mut from = BufReader::new(Input { pipe: ours, is_over });
     let prefix = format!("[{rank}] ");
-    let thread = std::thread::spawn(move || {
+    let thread = std::thread::Builder::new().spawn(move || {
         let mut line = prefix.clone().into_bytes();
         while from.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
             if !line.ends_with(b"\n") {
@@ -56,5 +56,5 @@ pub fn relay(
             line.truncate(prefix.len());
         }
     });
-    Ok((theirs, thread))
+    Ok((theirs, thread?))
 }

@@ -16,9 +16,9 @@ const FOREVER: i64 = -1;
 const SMALL: usize = 32;
 
 #[repr(C)]
-struct Type(*const c_char, *const Field, u32, i32, u32, u32, bool, *mut c_void);
+struct Type(*const c_char, *const Field, u32, i32, u32, u32, bool, u32, *mut c_void);
 #[repr(C)]
-struct Field(*const c_char, *const Type, u32);
+struct Field(*const c_char, *const Type, u32, u32);
 #[repr(C)]
 struct Options(usize, *const c_char, usize, usize, usize, u64, u64);
 #[repr(C)]
@@ -123,9 +123,9 @@ impl Drop for Ends {
 }
 
 pub fn run(scope: &Scope, case: &Case, part: Part) -> Result<Outcome> {
-    let byte = Type(c"u8".as_ptr(), null(), 0, 0x7253_0001, 1, 1, false, null_mut());
-    let field = Field(c"bytes".as_ptr(), &byte, case.size as u32);
-    let mut of = Type(c"Bytes".as_ptr(), &field, 1, 1, case.size as u32, 1, false, null_mut());
+    let byte = Type(c"u8".as_ptr(), null(), 0, 0x7253_0001, 1, 1, false, 0, null_mut());
+    let field = Field(c"bytes".as_ptr(), &byte, case.size as u32, 0);
+    let mut of = Type(c"Bytes".as_ptr(), &field, 1, 1, case.size as u32, 1, false, 0, null_mut());
     let dir = CString::new(scope.dir().as_os_str().as_encoded_bytes())?;
     let capacity = (2 * case.size + 1024).next_power_of_two().max(1 << 20);
     let options =
