@@ -3,7 +3,7 @@
 # the result. `c` and `java` need micromamba. `confined` needs root. `aarch64` needs micromamba, and Debian's qemu-user, gcc-aarch64-linux-gnu and
 # libc6-dev-arm64-cross.
 #
-# usage: tools/install-check.sh [crate|git|library|c|java|wheel|sdist|pip-git|readme|confined|aarch64]...
+# usage: tools/install-check.sh [crate|git|library|c|java|wheel|sdist|pip-git|readme|confined|lacking|aarch64]...
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -115,6 +115,13 @@ check_confined() {
         test -z "$(find /dev/shm -type f)"'
 }
 
+check_lacking() {
+    maturin build --quiet --release --locked
+    cc "$work/clone/tools/missing_calls.c" -o lacking
+    export -f try_python try_command example
+    work=$work shared=$shared ./lacking bash -euc 'try_python ./*.whl'
+}
+
 check_aarch64() {
     local version
     version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$work/clone/Cargo.toml").0
@@ -136,7 +143,7 @@ check_aarch64() {
     PYO3_NO_PYTHON=1 cargo check "${options[@]}" --target-dir . --workspace --all-features
 }
 
-(($#)) || set -- crate git library c java wheel sdist pip-git readme confined aarch64
+(($#)) || set -- crate git library c java wheel sdist pip-git readme confined lacking aarch64
 for check; do
     printf '\n== %d:%02d %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$check" >&2
     mkdir "$work/$check.d"

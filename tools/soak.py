@@ -1,7 +1,7 @@
 """Runs every part together for twenty minutes, while it kills and stops their processes at random.
 
-It needs the Python package. It fails if anything is lost, torn or hung, or if memory, descriptors or files
-grow. Each part has one process that is never killed, in which a leak would show.
+It needs the Python package, and PyTorch. It fails if anything is lost, torn or hung, or if memory,
+descriptors or files grow. Each part has one process that is never killed, in which a leak would show.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -28,6 +29,7 @@ from typing import Any
 import numpy as np
 import ringshard
 from ringshard import channel
+from ringshard.recording import Recorder, Recording
 
 COMMAND = [sys.executable, "-m", "ringshard"]
 FORK = multiprocessing.get_context("fork")
@@ -176,7 +178,80 @@ class Spool(Part):
 
     def allowance(self, kills: Counter[str]) -> int:
         """A process that is killed loses the item that it has just got."""
-        return kills["Spool.get"]
+        return kills[f"{type(self).__name__}.get"]
+
+
+class Pool(Spool):
+    def put(self, index: int) -> None:
+        pool = ringshard.Pool("Pool")
+        for number in self.numbers(index):
+            message = compose(index, number)
+            buffer = pool.alloc(message.shape, message.dtype)
+            buffer[:] = message
+            self.queue.put(pool.give(buffer))
+
+    def get(self, _index: int) -> None:
+        pool = ringshard.Pool("Pool")
+        while True:
+            self.note(pool.take(self.queue.get()))
+
+
+class Loader(Part):
+    """Its workers are killed, and every epoch must be whole and in order."""
+
+    roles = (("train", 1),)
+
+    def __len__(self) -> int:
+        return 64
+
+    def __getitem__(self, index: int) -> Any:
+        time.sleep(PACE_S)
+        return np.full(5000, index)
+
+    def train(self, _index: int) -> None:
+        from ringshard.torch import DataLoader
+
+        warnings.simplefilter("ignore")
+        dataset: Any = self
+        loader: Any = DataLoader(dataset, batch_size=4, num_workers=2, persistent_workers=True)
+        while True:
+            assert (np.concatenate(list(loader)) == np.arange(len(self))[:, None]).all(), "a wrong epoch"
+            self.progress += 1
+
+
+class Recorded(Part):
+    """A recording may lack a message only where it says so."""
+
+    roles = (("read", 1), ("record", 1), ("send", 1))
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.folder, self.ticks = tempfile.mkdtemp(), channel.Broadcast("Recorded", **OPTIONS)
+
+    def send(self, index: int) -> None:
+        sender = self.ticks.sender()
+        for number in self.numbers(index):
+            sender.send(compose(index, number).tobytes())
+
+    def record(self, _index: int) -> None:
+        with Recorder(self.ticks, self.folder, max_bytes=256 << 20) as recorder:
+            recorder.wait()
+
+    def read(self, _index: int) -> None:
+        start = 0
+        while True:
+            time.sleep(1)
+            with warnings.catch_warnings(record=True) as faults, suppress(FileNotFoundError):
+                warnings.simplefilter("always")
+                read = list(Recording(self.folder).messages(start))
+                numbers = [label(np.frombuffer(one.payload, "i8"))[1] for one in read]
+                steps = np.diff(numbers)
+                assert (steps >= 0).all() and (steps > 1).sum() <= len(faults), "a gap that is not stated"
+                start = read[-1].sequence if read else start
+                self.progress += len(steps)
+
+    def lost(self) -> int:
+        return 0
 
 
 class Group(Part):
@@ -212,11 +287,12 @@ class Table(Part):
     """Each worker adds one to a row of its own, so that the row counts its pushes."""
 
     roles = (("push", 2), ("serve", 1))
+    is_keyed = False
 
     def __init__(self) -> None:
         super().__init__()
         self.pushing = shared(2)
-        self.table = ringshard.Table.create("Table", 32, 64, shards=2)
+        self.table = ringshard.Table.create(type(self).__name__, 32, 64, shards=2, keyed=self.is_keyed)
 
     def row(self, index: int) -> int:
         row = self.table.pull([16 * index])[0]
@@ -254,6 +330,10 @@ class Table(Part):
             with suppress(ringshard.Busy):
                 self.table.serve()
                 signal.pause()
+
+
+class Keyed(Table):
+    is_keyed = True
 
 
 class Training(Part):
@@ -402,6 +482,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    parser.add_argument("--busy", action="store_true", help="run an endless loop for each core meanwhile")
     args = parser.parse_args()
     print(f"--seed {args.seed}", flush=True)
     with (
@@ -409,9 +490,10 @@ def main() -> None:
         tempfile.TemporaryDirectory() as tempfile.tempdir,
     ):
         os.environ["RINGSHARD_DIR"] = folder
-        parts = [
-            kind() for kind in [Queue, WorkQueue, Broadcast, Service, Spool, Group, Table, Training, Tools]
-        ]
+        channels = [Queue, WorkQueue, Broadcast, Service, Recorded, Spool, Pool]
+        parts = [kind() for kind in [*channels, Loader, Group, Table, Keyed, Training, Tools]]
+        cores = os.sched_getaffinity(0) if args.busy else ()
+        loops = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in cores]
         actors = [
             Actor(part, role, index, (place, index) == (0, 0) or isinstance(part, Tools))
             for part in parts
@@ -423,6 +505,9 @@ def main() -> None:
                 actor.start()
             soak(actors, parts, 60 * args.minutes, args.seed, Path(folder))
         finally:
+            for loop in loops:
+                loop.kill()
+                loop.wait()
             for process in [actor.process for actor in actors if actor.process]:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)

@@ -164,7 +164,7 @@ pub(crate) fn guard(body: impl FnOnce() -> Result) -> rs_status {
 }
 
 #[cold]
-pub(crate) fn panicked() -> rs_status {
+fn panicked() -> rs_status {
     remember(Failure::Told(
         rs_status::RS_OTHER,
         "a bug in ringshard has ended this call\n  close the handle".into(),

@@ -2,15 +2,13 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::AsRawFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 
-use ringshard::zerocopy::IntoBytes;
 use ringshard::{Claim, Sender};
 
 use crate::arguments::{Out, close, get, handle, input, open, timeout};
 use crate::cancel::{canceller_of, rs_canceller};
-use crate::error::{Result, guard, invalid, panicked, rs_status};
+use crate::error::{Result, guard, invalid, rs_status};
 use crate::options::{Options, RS_BROADCAST, RS_QUEUE, RS_WORK_QUEUE, rs_options};
 use crate::types::{Type, cached, required, rs_type};
 
@@ -94,40 +92,57 @@ pub unsafe extern "C" fn rs_send(
     timeout_ns: i64,
 ) -> rs_status {
     // SAFETY: the contract.
-    let quickly = || unsafe {
-        let (this, of) = (sender.as_mut().filter(|this| this.claim.is_none())?, cached(r#type)?);
-        let words = NonNull::new(data.cast::<u64>().cast_mut())
-            .filter(|words| words.is_aligned() && size == of.size)?;
-        let sender = this.sender.as_mut();
+    unsafe {
         match size {
-            8 => send_words::<1>(sender, of, words),
-            16 => send_words::<2>(sender, of, words),
-            24 => send_words::<3>(sender, of, words),
-            32 => send_words::<4>(sender, of, words),
-            48 => send_words::<6>(sender, of, words),
-            64 => send_words::<8>(sender, of, words),
-            _ => None,
+            32 => send_words::<4>(sender, r#type, data, size, timeout_ns),
+            16 => send_words::<2>(sender, r#type, data, size, timeout_ns),
+            8 => send_words::<1>(sender, r#type, data, size, timeout_ns),
+            24 => send_words::<3>(sender, r#type, data, size, timeout_ns),
+            40 => send_words::<5>(sender, r#type, data, size, timeout_ns),
+            48 => send_words::<6>(sender, r#type, data, size, timeout_ns),
+            64 => send_words::<8>(sender, r#type, data, size, timeout_ns),
+            _ => send(sender, r#type, data, size, timeout_ns),
         }
-    };
-    match catch_unwind(AssertUnwindSafe(quickly)) {
-        Ok(Some(())) => rs_status::RS_OK,
-        // SAFETY: the contract.
-        Ok(None) => unsafe { send(sender, r#type, data, size, timeout_ns) },
-        Err(_) => panicked(),
     }
 }
 
-/// The caller has probably just stored the fields. A load that spans two such stores waits until every earlier store has reached the
-/// cache, the ring's too, so the loads are kept to single words.
-#[inline(always)]
-unsafe fn send_words<const N: usize>(sender: &mut Sender, of: &Type, words: NonNull<u64>) -> Option<()> {
-    // SAFETY: the caller has `N` aligned words there.
-    let words: [u64; N] = std::array::from_fn(|index| unsafe { words.add(index).read_volatile() });
-    sender.send_here(&of.of, words.as_bytes()).then_some(())
+/// The usual way for a small message. Stores reach the cache in order, so each one that saves a register waits behind the ring's. This
+/// therefore makes only tail calls, and has nothing that can panic.
+///
+/// The caller has probably just stored the fields. A load that spans two such stores would wait for them all, so it loads single words.
+#[inline(never)]
+unsafe extern "C" fn send_words<const N: usize>(
+    this: *mut rs_sender,
+    of: *mut rs_type,
+    data: *const c_void,
+    _: usize,
+    timeout_ns: i64,
+) -> rs_status {
+    // SAFETY: the contract, by which `data` has `N` words if it is not null. No claim borrows the sender.
+    unsafe {
+        if let Some(handle) = this.as_mut().filter(|this| this.claim.is_none())
+            && let Some(known) = cached(of).filter(|known| known.size == 8 * N)
+            && let Some(words) =
+                NonNull::new(data.cast::<u64>().cast_mut()).filter(|words| words.is_aligned())
+            && let Some(must_wake) =
+                handle.sender.as_mut().send_words::<N>(&known.of, |index| words.add(index).read_volatile())
+        {
+            return if must_wake { wake(handle.sender.as_mut(), 8 * N) } else { rs_status::RS_OK };
+        }
+        send(this, of, data, 8 * N, timeout_ns)
+    }
 }
 
 #[inline(never)]
-unsafe fn send(
+extern "C" fn wake(sender: &mut Sender, bytes: usize) -> rs_status {
+    guard(|| {
+        sender.wake_for_last(bytes);
+        Ok(())
+    })
+}
+
+#[inline(never)]
+unsafe extern "C" fn send(
     sender: *mut rs_sender,
     of: *mut rs_type,
     data: *const c_void,

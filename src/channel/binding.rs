@@ -26,10 +26,18 @@ impl Found {
 
 #[doc(hidden)]
 impl Sender {
-    /// Sends, if that needs no check, padding or wait.
+    /// Sends `N` words, if that needs no check, padding, stamp or wait. Returns whether `wake_for_last` must follow.
     #[inline(always)]
-    pub fn send_here(&mut self, of: &MessageType, payload: &[u8]) -> bool {
-        self.plain_type == of.key() && self.writer.write_here(of.id, payload)
+    pub fn send_words<const N: usize>(
+        &mut self,
+        of: &MessageType,
+        word: impl Fn(usize) -> u64,
+    ) -> Option<bool> {
+        if self.plain_type == of.key() { self.writer.write_words::<N>(of.id, word) } else { None }
+    }
+
+    pub fn wake_for_last(&mut self, bytes: usize) {
+        self.writer.wake_for_last(bytes);
     }
 
     pub fn send_as(&mut self, of: &MessageType, payload: &[u8], timeout: Option<Duration>) -> Result<()> {

@@ -329,6 +329,33 @@ impl<F: FlowControl> Writer<F> {
         prefetch_for_writing(ahead);
     }
 
+    /// As [`write_here`](Self::write_here), with no call, so that a function that only does this saves no registers. It does nothing
+    /// if a stamp is due. Otherwise it says whether [`wake_for_last`](Self::wake_for_last) must follow.
+    #[cfg(feature = "binding")]
+    #[inline(always)]
+    pub fn write_words<const N: usize>(&mut self, type_id: i32, word: impl Fn(usize) -> u64) -> Option<bool> {
+        let (start, stride) = (self.tail, stride(8 * N));
+        if !self.has_room(8 * N) || start >= self.stamp_due {
+            return None;
+        }
+        let (region, offset) = (self.data.region(), self.data.offset(start));
+        // SAFETY: the record and the header after it end by the limit, which is within this lap.
+        let at = |index: usize| unsafe { region.atomic_unchecked(offset + 8 * index) };
+        let words: [&AtomicU64; N] = std::array::from_fn(|index| at(1 + index));
+        let (header, next, ahead) = (at(0), at(1 + N), region.address(offset + stride + WRITE_AHEAD_BYTES));
+        words.iter().enumerate().for_each(|(index, to)| to.store(word(index), Relaxed));
+        publish(header, Header::committed(type_id, 8 * N), next);
+        prefetch_for_writing(ahead);
+        self.tail = start + stride as u64;
+        self.flow.committed(start, start + stride as u64);
+        Some(self.event.is_awaited())
+    }
+
+    #[cfg(feature = "binding")]
+    pub fn wake_for_last(&mut self, bytes: usize) {
+        self.stamp_and_wake(self.tail - stride(bytes) as u64);
+    }
+
     /// The payload is written, and there was room for it.
     #[cold]
     #[inline(never)]

@@ -191,7 +191,8 @@ fn consume<const IS_SMALL: bool>(case: &Case, link: &mut impl Link) -> Result<Ou
     // The time and the count at the first reading after the warm-up, and at the last.
     let (mut warm, mut first, mut last) = (None, None, (0, 0));
     while link.recv(size, BATCH.min(stretch as usize), |payload| {
-        let (number, wrong) = read(payload, size);
+        // The size stays a constant even where a peer calls this through a pointer.
+        let (number, wrong) = read(payload, if IS_SMALL { SMALL } else { size });
         (damage, disorder) = (damage | wrong, disorder | number ^ count);
         (count, sum) = (count + 1, sum.wrapping_add(number));
     })? {
