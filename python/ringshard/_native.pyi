@@ -26,6 +26,8 @@ __all__ = [
     "Pool",
     "Queue",
     "Receiver",
+    "Recorder",
+    "Recording",
     "Records",
     "Selector",
     "Sender",

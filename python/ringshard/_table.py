@@ -163,11 +163,11 @@ class Table(Served):
             return super().__getstate__()
         return {"collection": self._collection, "index": self._index}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "collection" not in state:
-            return super().__setstate__(state)
-        self._collection, self._index = state["collection"], state["index"]
-        self._segment = state["collection"]._segment
+    def __setstate__(self, place: dict[str, Any]) -> None:
+        if "collection" not in place:
+            return super().__setstate__(place)
+        self._collection, self._index = place["collection"], place["index"]
+        self._segment = place["collection"]._segment
 
     def __repr__(self) -> str:
         name = "/".join(filter(None, [self._segment.place["name"], self._spec["name"]]))

@@ -30,7 +30,11 @@ pub fn mode(name: &Bound<'_, PyAny>) -> PyResult<Wait> {
 
 /// Runs Python's signal handlers, if this is the main thread. What they raise is left for [`Error::Cancelled`].
 pub fn is_signalled() -> bool {
-    is_main_thread() && Python::attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err())
+    // No handler may run while an exception is pending.
+    is_main_thread()
+        && Python::attach(|py| {
+            PyErr::occurred(py) || py.check_signals().map_err(|error| error.restore(py)).is_err()
+        })
 }
 
 /// What ends a wait from within this process. All are hints for a waiter that is woken anyway, so all are relaxed.

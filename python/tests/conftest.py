@@ -2,7 +2,9 @@ import gc
 import importlib
 import multiprocessing
 import os
+import resource
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +17,8 @@ import pytest
 PATIENCE = 60
 METHODS = ["fork", "spawn", "forkserver"]
 ROOT = Path(__file__).parents[2]
+# A shell ignores it in a job that it starts in the background, and children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
@@ -88,3 +92,15 @@ def lacking(tmp_path_factory):
     program = tmp_path_factory.mktemp("lacking") / "missing_calls"
     subprocess.run(["cc", "-Wall", "-Werror", ROOT / "tools/missing_calls.c", "-o", program], check=True)
     return program
+
+
+def small_queue(*arguments, kind=None):
+    """A queue whose buffers have 512 KiB, so that larger items spill."""
+    import ringshard
+
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (41 << 20, before[1]))
+    try:
+        return (kind or ringshard.Queue)(*arguments)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ringshard
-from conftest import ROOT, run
+from conftest import ROOT, run, small_queue
 from ringshard import channel
 from ringshard._queue import _reopen
 
@@ -21,10 +21,9 @@ ITEMS = [("plain", 1), {"arrays": ARRAYS}, np.zeros(130 << 20, np.uint8), None]
 
 def save(path, name):
     with open(path, "rb") as file, open(STORED / f"{name}.hex", "x") as image:
-        data = file.read(3 << 20)
-        lines = [
-            f"{at} {data[at : at + 32].hex()}" for at in range(0, len(data), 32) if any(data[at : at + 32])
-        ]
+        data = file.read()
+        places = sorted({at // 32 * 32 for at in np.flatnonzero(np.frombuffer(data, np.uint8)).tolist()})
+        lines = [f"{at} {data[at : at + 32].hex()}" for at in places]
         print(path.stat().st_size, *lines, sep="\n", file=image)
 
 
@@ -83,7 +82,7 @@ if __name__ == "__main__":
         for array in ARRAYS:
             sender.send(array)
     save(folder / "arrays", "arrays")
-    q = ringshard.JoinableQueue(len(ITEMS))
+    q = small_queue(len(ITEMS), kind=ringshard.JoinableQueue)
     q.put("taken")
     q.get()
     for item in ITEMS:

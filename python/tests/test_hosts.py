@@ -12,7 +12,7 @@ import textwrap
 import numpy as np
 import pytest
 import ringshard
-from conftest import PATIENCE, ROOT, finish, need_torch, run, script, start
+from conftest import PATIENCE, ROOT, finish, need_torch, run, script, small_queue, start
 from ringshard import word2vec
 
 PYTHON = [sys.executable]
@@ -154,6 +154,16 @@ def test_removed_spill_files_lose_only_their_items(tmp_path):
         print(got)
     """
     assert run("-c", textwrap.dedent(code)).stdout == "[None, None, 2, None, None, None, 6, 7]\n"
+
+
+def test_a_damaged_spilled_item_is_found(tmp_path):
+    queue = small_queue()
+    queue.put(bytes(2 << 20)), queue.put("later")
+    with open(next(tmp_path.glob("*/1.0")), "r+b") as file:
+        file.seek(1 << 20), file.write(b"x")
+    with pytest.raises(ringshard.Corrupt, match="damaged"):
+        queue.get()
+    assert queue.get() == "later"
 
 
 def test_compressed_vectors_are_written_as_named(tmp_path):

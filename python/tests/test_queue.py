@@ -200,7 +200,7 @@ def test_p6_a_gigabyte_spills_and_all_arrives(tmp_path, segments):
     assert len(spilled(tmp_path)) > 50
     assert all(np.array_equal(q.get_nowait(), item) for item in items())
     assert q.empty() and not spilled(tmp_path)
-    q.put(bytes(140 << 20))
+    q.put(bytes(513 << 20))
     del q
     assert os.listdir(tmp_path) == os.listdir(segments) == []
 
@@ -209,7 +209,7 @@ def test_a_spill_that_fails_loses_nothing(tmp_path):
     def overflow(q):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         with pytest.raises(OSError, match=str(tmp_path)):
-            q.put(bytes(130 << 20))
+            q.put(bytes(513 << 20))
 
     q = Queue()
     q.put(1)
@@ -297,7 +297,7 @@ def test_join_gives_up_only_the_tasks_of_the_dead():
 
 
 def test_the_inspector_sees_it_and_a_later_queue_clears_a_dead_ones(segments, tmp_path):
-    hold = "import ringshard, os; q = ringshard.Queue(5); q.put(1); q.put(bytes(130 << 20)); os.abort()"
+    hold = "import ringshard, os; q = ringshard.Queue(5); q.put(1); q.put(bytes(513 << 20)); os.abort()"
     run("-c", hold, code=-signal.SIGABRT)
     [name] = [name for name in os.listdir(segments) if name[0] != "."]
     shown = json.loads(run("-m", "ringshard", "inspect", name, "--json").stdout)
@@ -312,7 +312,7 @@ def test_p3_daemons_end_quietly_and_leave_nothing(tmp_path, segments):
 
         def main():
             q = ringshard.Queue()
-            q.put(bytes(130 << 20))
+            q.put(bytes(513 << 20))
             multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True).start()
             threading.Thread(target=ringshard.Queue().get, daemon=True).start()
             time.sleep(0.05)
@@ -343,7 +343,7 @@ def test_bursts_stay_in_memory_and_positions_wrap(segments, tmp_path):
     # The first trail's head and tail, a few laps before 2 ** 64.
     with open(next(segments.iterdir()), "r+b") as file:
         for field in [128, 264]:
-            os.pwrite(file.fileno(), (2**64 - (5 << 27)).to_bytes(8, "little"), 204_800 + field)
+            os.pwrite(file.fileno(), (2**64 - (5 << 29)).to_bytes(8, "little"), 204_800 + field)
     for _ in range(400):
         for _ in range(sizes.choice([1, 1, 3, 200])):
             waiting.append(sizes.randbytes(8) * sizes.choice([1, 100, 5000]))

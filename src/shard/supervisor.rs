@@ -292,7 +292,7 @@ impl Watcher {
         }
         let mut command = (self.options.command)(shard);
         // A signal to this process's whole group then leaves the shards to apply what has been pushed.
-        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        crate::sys::process::detach(&mut command);
         let arguments = format!("{shard} {}", self.shared.segment.place().name());
         self.job.scope().assign(&mut command, ENTRY_POINT, &arguments);
         let pid = self.job.spawn_pinned(format!("shard {shard}"), command)?;

@@ -40,6 +40,11 @@ pub(crate) struct Scale(pub u64);
 impl Scale {
     const SMALLEST: u64 = 14;
 
+    /// An item in a file ends with the CRC-32 of the rest, but not in version 1.
+    pub fn checksum_bytes(self) -> usize {
+        if self.0 > 0 { 4 } else { 0 }
+    }
+
     /// The largest whose file is no longer than this, or else the smallest.
     pub fn within(bytes: u64) -> Self {
         (1..Self::SMALLEST)

@@ -142,7 +142,16 @@ impl SpoolReceiver {
 
     /// The item that was just taken.
     pub fn item(&mut self) -> Option<Item<'_>> {
-        self.consumer.taken().map(|found| Item { receiver: self, found, read: 0 })
+        let found = self.consumer.taken()?;
+        let checksum_bytes = if found.log % 2 == 1 { self.spool.scale().checksum_bytes() } else { 0 };
+        let hasher = (checksum_bytes > 0).then(crc32fast::Hasher::new);
+        Some(Item {
+            receiver: self,
+            found,
+            read: 0,
+            bytes: (found.bytes as usize).saturating_sub(checksum_bytes),
+            hasher,
+        })
     }
 }
 
@@ -151,15 +160,19 @@ pub struct Item<'a> {
     receiver: &'a mut SpoolReceiver,
     found: Found,
     read: usize,
+    /// Without the checksum.
+    bytes: usize,
+    /// Of what has been read from a file.
+    hasher: Option<crc32fast::Hasher>,
 }
 
 impl Item<'_> {
     /// The bytes that have not been read.
     pub fn remaining(&self) -> usize {
-        self.found.bytes as usize - self.read
+        self.bytes - self.read
     }
 
-    /// Copies out the next bytes.
+    /// Copies out the next bytes. Damage in a file is found with the last.
     pub fn read(&mut self, into: &mut [u8]) -> Result<()> {
         if into.len() > self.remaining() {
             return Err(self.malformed());
@@ -174,6 +187,20 @@ impl Item<'_> {
             consumer.read(store, self.read, into);
         }
         self.read += into.len();
+        self.hasher.iter_mut().for_each(|hasher| hasher.update(into));
+        if let Some(hasher) = self.hasher.take_if(|_| self.read == self.bytes) {
+            let mut stored = [0; 4];
+            store
+                .spill
+                .read(self.found.position, self.bytes, &mut stored)
+                .map_err(|cause| store.spool.spill_error(cause))?;
+            if stored != hasher.finalize().to_le_bytes() {
+                let place = store.spool.segment.place();
+                return Err(Error::corrupt(format!(
+                    "an item of {place} was damaged in $TMPDIR, and is lost; the next call goes on after it"
+                )));
+            }
+        }
         Ok(())
     }
 

@@ -16,6 +16,9 @@ use crate::{Error, Result};
 
 /// A buffer starts this small, and doubles by steps of at most the second.
 const GROWTH_BYTES: [u64; 2] = [64 << 10, 16 << 20];
+/// A buffer grows past this only to hold so many large items.
+const BACKLOG_BYTES: u64 = 128 << 20;
+const LARGE_ITEMS: u64 = 4;
 
 /// Sends on a [`Spool`].
 pub struct SpoolSender {
@@ -70,13 +73,19 @@ impl SpoolSender {
         if deadline == Deadline::Now && most != u64::MAX && self.spool.waiting() >= most {
             return Err(Error::Full { kept: 0 });
         }
-        let bytes = parts.iter().map(|part| part.len() as u64).sum();
+        let mut bytes = parts.iter().map(|part| part.len() as u64).sum();
         match self.place(RecordHeader::stride(bytes))? {
             Some(start) => {
                 self.producer.stage(start, parts);
                 until_committed(&mut self.waiter, deadline, || self.producer.commit_staged(most))?;
             }
-            None => self.send_to_file(parts, bytes, deadline)?,
+            None => {
+                let mut hasher = crc32fast::Hasher::new();
+                parts.iter().for_each(|part| hasher.update(part));
+                let checksum = &hasher.finalize().to_le_bytes()[..self.spool.scale().checksum_bytes()];
+                bytes += checksum.len() as u64;
+                self.send_to_file(&[parts, &[checksum]].concat(), bytes, deadline)?;
+            }
         }
         self.event.notify();
         self.spool.count(layout::sent_bytes(self.index), bytes);
@@ -132,17 +141,20 @@ impl SpoolSender {
         Ok(match onward {
             Some(start) if start + stride < self.allocated => Some(lap + start),
             _ if next_lap.is_some() && backlog.saturating_add(stride) <= self.allocated / 2 => next_lap,
-            Some(start) if self.grow(start + stride + RecordHeader::ALIGN) => Some(lap + start),
+            Some(start) if self.grow(start + stride + RecordHeader::ALIGN, stride) => Some(lap + start),
             _ => next_lap,
         })
     }
 
     /// Allocates at least `needed` bytes of the buffer, unless that would leave little for others.
-    fn grow(&mut self, needed: u64) -> bool {
+    fn grow(&mut self, needed: u64, stride: u64) -> bool {
         let [least, largest_step] = GROWTH_BYTES;
         let wanted = needed.max(self.allocated + self.allocated.clamp(least, largest_step));
         let unit = if wanted > HUGE_PAGE_BYTES as u64 { HUGE_PAGE_BYTES as u64 } else { least };
         let wanted = wanted.next_multiple_of(unit).min(self.producer.buffer().capacity());
+        let large =
+            if self.spool.waiting() < LARGE_ITEMS { stride.saturating_mul(LARGE_ITEMS + 1) } else { 0 };
+        let wanted = wanted.min(BACKLOG_BYTES.max(large.next_multiple_of(unit))).max(self.allocated);
         let (segment, from) = (&self.spool.segment, self.allocated - self.allocated % unit);
         let (offset, bytes) =
             (self.spool.scale().buffer(self.index).0 + from as usize, (wanted - from) as usize);

@@ -74,7 +74,10 @@ pub(crate) fn link(file: &File, path: &Path) -> io::Result<()> {
 pub(crate) fn allocate(file: &File, offset: usize, bytes: usize) -> io::Result<()> {
     // tmpfs undoes an interrupted call, so under a fast timer signal only short ones ever finish.
     const STEP: usize = 1 << 20;
-    super::limits::check_file_size((offset + bytes) as u64)?;
+    let end = (offset + bytes) as u64;
+    // The limit is only on making a file longer.
+    super::limits::check_file_size(end)
+        .or_else(|error| if file.metadata()?.len() < end { Err(error) } else { Ok(()) })?;
     for start in (offset..offset + bytes).step_by(STEP) {
         let len = STEP.min(offset + bytes - start);
         loop {

@@ -113,6 +113,13 @@ pub(crate) fn ignore_interrupts(command: &mut Command) {
     unsafe { command.pre_exec(|| Ok(signal(Signal::SIGINT, SigHandler::SigIgn).map(drop)?)) };
 }
 
+/// Gives the child a session of its own. With only a group of its own it would get SIGHUP, if its parent died while it was stopped.
+#[cfg(feature = "shard")]
+pub(crate) fn detach(command: &mut Command) {
+    // SAFETY: the closure only calls `setsid`, which is safe after `fork`. That fails if the caller has chosen a group.
+    unsafe { command.pre_exec(|| nix::unistd::setsid().map(drop).or(Ok(()))) };
+}
+
 /// Leaves these descriptors open in the child.
 pub(crate) fn inherit(command: &mut Command, descriptors: Vec<RawFd>) {
     // SAFETY: `F_SETFD` takes no pointer, and a descriptor that is not open is only an error.

@@ -132,7 +132,8 @@ impl Header {
 /// Whether the rows begin with numbers in writing, or are legible all the same. The second test lets a
 /// damaged text file be reported as one, where it might otherwise pass for binary.
 fn is_text(rows: &[u8], dim: usize) -> bool {
-    let first = fields(ByteSlice::lines(rows).next().unwrap_or_default()).skip(1);
+    let has_word = rows.first().is_some_and(|byte| !is_space(*byte));
+    let first = fields(ByteSlice::lines(rows).next().unwrap_or_default()).skip(has_word.into());
     let numbers = first.map(parse::<f32>).try_fold(0, |count, number| number.map(|_| count + 1));
     let legible = || {
         str::from_utf8(rows).err().is_none_or(|error| error.error_len().is_none())

@@ -40,7 +40,7 @@ fn flood(mut sender: Sender) {
 }
 
 fn drain(mut receiver: Receiver) {
-    while receiver.recv_timeout::<Untyped>(DEADLINE).is_ok() {}
+    while matches!(receiver.recv_timeout::<Untyped>(DEADLINE), Ok(_) | Err(ringshard::Error::PeerDied(_))) {}
 }
 
 pub fn act(args: &[String]) {

@@ -65,7 +65,8 @@ fn analogies_are_scored_by_section_and_ignore_case() {
 #[test]
 fn a_bad_line_is_named() {
     assert_failed(&eval("pairs", "a b 1\nc d 2\n# e\n\ne f 7,5\n"), 1, &["line 5"]);
-    assert_failed(&eval("pairs", "a;b;1\n"), 1, &["line 1"]);
+    assert_failed(&eval("pairs", "a|b|1\n"), 1, &["line 1"]);
+    assert!(eval("pairs", "a;b;1\n").status.success());
     assert_failed(&eval("pairs", ""), 1, &["it has none"]);
     assert_failed(&eval("analogies", ": one\na b c\n"), 1, &["line 2 has 3"]);
 }

@@ -17,12 +17,14 @@ pub(crate) fn owner(row: u32, shards: usize) -> usize {
 
 /// A shard's `n`th row.
 #[inline(always)]
+#[cfg_attr(loom, allow(dead_code))]
 pub(crate) fn nth_row(shard: usize, n: usize, shards: usize) -> u32 {
     let block = BLOCK_ROWS as usize;
     ((n / block * shards + shard) * block + n % block) as u32
 }
 
 /// The inverse of [`nth_row`]: how many rows its owner has before this one.
+#[cfg_attr(loom, allow(dead_code))]
 pub(crate) fn rank(row: u32, shards: usize) -> usize {
     (row / BLOCK_ROWS / shards as u32 * BLOCK_ROWS + row % BLOCK_ROWS) as usize
 }

@@ -259,8 +259,8 @@ fn push_beside_checkpoint(attaches_late: bool, can_break: bool) {
 
 #[test]
 fn no_push_straddles_a_checkpoint() {
-    for can_break in [false, true] {
-        check_without_fences(3, move || push_beside_checkpoint(false, can_break));
-        check_without_fences(2, move || push_beside_checkpoint(true, can_break));
-    }
+    check_without_fences(3, || push_beside_checkpoint(false, false));
+    check_without_fences(3, || push_beside_checkpoint(false, true));
+    check_without_fences(2, || push_beside_checkpoint(true, false));
+    check_without_fences(2, || push_beside_checkpoint(true, true));
 }
