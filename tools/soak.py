@@ -307,6 +307,7 @@ class Table(Part):
             time.sleep(PACE_S)
             return False
 
+        warnings.filterwarnings("ignore", "nobody serves")
         for number in self.numbers(index):
             if self.pushing[index] == number + 1:
                 self.settle()
