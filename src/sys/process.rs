@@ -2,7 +2,6 @@
 
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -31,7 +30,18 @@ pub(crate) fn own_name() -> [u8; 16] {
 
 /// A number that is equal for processes in one PID namespace.
 pub(crate) fn pid_namespace() -> u64 {
-    fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
+    namespace("pid")
+}
+
+/// The number in a link such as `pid:[4026531836]`, or 0 if it tells nothing. On Linux it is the target's inode, but gVisor
+/// makes up an inode at each look, and some of its versions a number for each link.
+fn namespace(kind: &str) -> u64 {
+    let number = |folder: &str| {
+        let link = fs::read_link(format!("{folder}/ns/{kind}")).ok()?;
+        link.to_str()?.split(['[', ']']).nth(1)?.parse().ok()
+    };
+    let main_thread = format!("/proc/self/task/{}", std::process::id());
+    number("/proc/self").filter(|own| number(&main_thread).is_none_or(|other| other == *own)).unwrap_or(0)
 }
 
 /// Ends the process with no exit handler run, as a thread may while others are busy.
@@ -43,7 +53,7 @@ pub(crate) fn exit_at_once(code: i32) -> ! {
 
 /// A number that is equal for processes in one network namespace.
 pub(crate) fn network_namespace() -> u64 {
-    fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino())
+    namespace("net")
 }
 
 /// The state of a process of this PID namespace that is known to be alive.
