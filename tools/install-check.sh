@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Installs the last commit in each way that users do, in empty folders outside the checkout, and runs the main job with
-# the result. `c` and `java` need micromamba. `confined` needs root. `aarch64` needs micromamba, and Debian's qemu-user, gcc-aarch64-linux-gnu and
-# libc6-dev-arm64-cross.
+# the result. `c` and `java` need micromamba. `confined` needs root, and `gvisor` also a `runsc` of 2024 or later, as in Debian 13,
+# which $RUNSC may name. `aarch64` needs micromamba, and Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
 #
-# usage: tools/install-check.sh [crate|git|library|c|java|wheel|sdist|pip-git|readme|confined|lacking|aarch64]...
+# usage: tools/install-check.sh [crate|git|library|c|java|wheel|sdist|pip-git|readme|confined|lacking|gvisor|aarch64]...
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -122,6 +122,18 @@ check_lacking() {
     work=$work shared=$shared ./lacking bash -euc 'try_python ./*.whl'
 }
 
+check_gvisor() {
+    maturin build --quiet --release --locked
+    PYTHON=$("$root/tools/torch.sh") "$root/tools/venv.sh" venv ./*.whl 'pytest==9.*'
+    export -f try_command
+    "${RUNSC:-runsc}" --root="$PWD/sandbox" --network=none --ignore-cgroups "do" env -u RINGSHARD_DIR bash -euc "
+        try_command venv/bin/ringshard
+        venv/bin/ringshard doctor
+        venv/bin/python $work/clone/examples/loader.py
+        venv/bin/python $work/clone/examples/ddp.py
+        venv/bin/pytest --quiet $work/clone/python/tests/test_{channels,group,pool,recording,tables}.py" 2>&1 | cat
+}
+
 check_aarch64() {
     local version
     version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$work/clone/Cargo.toml").0
@@ -143,7 +155,7 @@ check_aarch64() {
     PYO3_NO_PYTHON=1 cargo check "${options[@]}" --target-dir . --workspace --all-features
 }
 
-(($#)) || set -- crate git library c java wheel sdist pip-git readme confined lacking aarch64
+(($#)) || set -- crate git library c java wheel sdist pip-git readme confined lacking gvisor aarch64
 for check; do
     printf '\n== %d:%02d %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$check" >&2
     mkdir "$work/$check.d"

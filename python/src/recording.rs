@@ -151,8 +151,8 @@ struct Settings {
 /// A recorder on a thread of its own.
 #[pyclass(frozen, module = "ringshard._native")]
 pub struct Recorder {
-    canceller: Canceller,
-    thread: Mutex<Option<JoinHandle<Result<u64>>>>,
+    /// The canceller keeps the channel mapped, so it goes with the thread.
+    thread: Mutex<Option<(JoinHandle<Result<u64>>, Canceller)>>,
     forks: u64,
     #[pyo3(get)]
     why_lossy: Option<&'static str>,
@@ -177,18 +177,20 @@ impl Recorder {
         let (canceller, why_lossy) = (recorder.canceller(), recorder.why_lossy());
         let thread =
             std::thread::Builder::new().spawn(move || recorder.run().map(|()| recorder.messages()))?;
-        Ok(Self { canceller, thread: Mutex::new(Some(thread)), forks: forks(), why_lossy })
+        Ok(Self { thread: Mutex::new(Some((thread, canceller))), forks: forks(), why_lossy })
     }
 
     fn is_running(&self) -> bool {
-        self.forks == forks() && lock(&self.thread).as_ref().is_some_and(|thread| !thread.is_finished())
+        self.forks == forks() && lock(&self.thread).as_ref().is_some_and(|(thread, _)| !thread.is_finished())
     }
 
     /// Returns the number of messages, the first time.
     fn stop(&self, py: Python<'_>) -> PyResult<Option<u64>> {
         // A forked child has no such thread.
-        let Some(thread) = lock(&self.thread).take_if(|_| self.forks == forks()) else { return Ok(None) };
-        self.canceller.cancel();
+        let Some((thread, canceller)) = lock(&self.thread).take_if(|_| self.forks == forks()) else {
+            return Ok(None);
+        };
+        canceller.cancel();
         py.detach(|| thread.join().expect("a recorder does not panic")).map(Some).or_raise()
     }
 }

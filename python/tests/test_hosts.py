@@ -8,12 +8,14 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 import ringshard
-from conftest import PATIENCE, ROOT, finish, need_torch, run, script, small_queue, start
-from ringshard import word2vec
+from conftest import PATIENCE, ROOT, finish, need_torch, run, script, small_queue, start, until
+from ringshard import channel, word2vec
+from ringshard.recording import Recorder
 
 PYTHON = [sys.executable]
 COMMAND = [*PYTHON, "-m", "ringshard"]
@@ -126,6 +128,18 @@ def test_closing_a_used_queue_frees_it(segments):
     assert queue.qsize() == 0 and queue.join() is None
     with pytest.raises(ValueError, match="closed"):
         queue.put(1)
+
+
+def test_closing_anything_else_unmaps_it(segments, tmp_path):
+    ticks, tasks, calls = channel.Broadcast("ticks"), channel.WorkQueue("tasks"), channel.Service("calls")
+    kept = [Recorder(ticks, tmp_path), ticks.sender(), ticks.receiver(), tasks.sender(), tasks.receiver()]
+    kept += [calls.server(), calls.client(), ringshard.Pool("pool"), ringshard.Group("group", 1, rank=0)]
+    kept += [ringshard.Table.create("table", 4, 4)]
+    assert str(segments) in Path("/proc/self/maps").read_text()
+    for one in kept:
+        one.close()
+    # The thread that watches for deaths lets go a moment later.
+    until(lambda: str(segments) not in Path("/proc/self/maps").read_text())
 
 
 def test_large_items_stay_in_memory(tmp_path):

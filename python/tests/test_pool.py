@@ -41,6 +41,14 @@ def test_a_buffer_is_reused_once_its_last_view_has_gone(segments):
     assert os.listdir(segments) == []
 
 
+def test_the_limit_holds_where_holes_count_as_pages(segments):
+    with Pool("p", limit=1 << 20) as pool, open(segments / "p", "r+b") as file:
+        pool.alloc(300 << 10), pool.alloc(600 << 10)
+        os.posix_fallocate(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+        with pool.alloc(400 << 10).data:
+            pytest.raises(OSError, pool.alloc, 700 << 10).match("1000.0 KiB of its limit")
+
+
 def test_only_a_queue_carries_buffers():
     with Pool("p") as pool, channel.Queue("q").sender() as sender, channel.Queue("q").receiver() as receiver:
         array = pool.alloc(4)

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
 use crate::Result;
-use crate::protocol::pool::layout::{self, CHUNKS, CLASSES, Chunk, END, FIRST_CHUNK, stride};
+use crate::protocol::pool::layout::{self, CHUNKS, CLASSES, Census, Chunk, END, FIRST_CHUNK, stride};
 use crate::protocol::pool::{Descriptor, Held, Hint};
 use crate::segment::Segment;
 use crate::sys::{HUGE_PAGE_BYTES, Region};
@@ -116,8 +116,13 @@ impl Chunks {
 
     /// The bytes that all buffers' pages take. The kernel keeps this count, so no kill can make it wrong.
     pub fn used_bytes(&self) -> Result<u64> {
-        let file =
-            self.segment.file().metadata().map_err(|cause| self.segment.place().io("measure", cause))?;
+        let failed = |cause| self.segment.place().io("measure", cause);
+        let file = self.segment.file().metadata().map_err(failed)?;
+        // A pool always has holes, so this kernel counts them too, as gVisor does.
+        if file.blocks() * 512 >= file.len() {
+            let Census { free, held, sent } = Census::of(self.segment.file()).map_err(failed)?;
+            return Ok(free.bytes.saturating_add(held.bytes).saturating_add(sent.bytes));
+        }
         let descriptors = Chunk::all().filter(|chunk| self.offset(*chunk) != 0).map(Chunk::descriptor_bytes);
         Ok((file.blocks() * 512).saturating_sub((layout::BYTES + descriptors.sum::<usize>()) as u64))
     }
