@@ -82,7 +82,8 @@ impl Sender {
         payload: &[u8],
         timeout: Option<Duration>,
     ) -> Result<()> {
-        self.send_described(id, of, payload, timeout.into())
+        let align = self.adopt_described(id, of)?;
+        self.write_forwarded(id, payload, align, timeout.into())
     }
 
     /// How many bytes the ring has had.

@@ -73,25 +73,18 @@ impl Sender {
         self.write_forwarded(id, payload, align, deadline)
     }
 
-    /// Sends a payload of a type that this program knows only by its description, if by anything.
+    /// Registers a type that this program knows only by its description, if by anything. Returns its alignment.
     #[cfg(any(feature = "binding", feature = "recording"))]
     #[inline]
-    pub(crate) fn send_described(
-        &mut self,
-        id: i32,
-        of: Option<&Description>,
-        payload: &[u8],
-        deadline: Deadline,
-    ) -> Result<()> {
+    pub(crate) fn adopt_described(&mut self, id: i32, of: Option<&Description>) -> Result<usize> {
         if id < 1 || of.is_some_and(|of| of.id() != id || !of.align.is_power_of_two() || of.align > 64) {
             return Err(Error::Invalid(format!("no message has the type {id} with this layout")));
         }
-        let align = of.map_or(Ok(1), |of| self.adopt_forwarded(of.key, || Some(of.clone())))?;
-        self.write_forwarded(id, payload, align, deadline)
+        of.map_or(Ok(1), |of| self.adopt_forwarded(of.key, || Some(of.clone())))
     }
 
-    #[inline]
-    pub(super) fn write_forwarded(
+    #[inline(always)]
+    pub(crate) fn write_forwarded(
         &mut self,
         id: i32,
         payload: &[u8],

@@ -271,6 +271,42 @@ impl Recording {
         Some(Place { header, offset, sequence, stamp_ns })
     }
 
+    /// Hands `visit` the payloads that follow the message just found, and that differ from it in nothing else but their
+    /// sequences, which go up to `last_sequence`. It may stop sooner. Returns how many there were.
+    #[inline]
+    pub(super) fn visit_alike(
+        &mut self,
+        place: Place,
+        last_sequence: u64,
+        mut visit: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<u64> {
+        let (body, stride) = (self.body.as_bytes(), place.header.stride());
+        let Some(records) = body.get(self.records.clone()).filter(|_| place.stamp_ns.is_none()) else {
+            return Ok(0);
+        };
+        let position =
+            self.run.position.wrapping_add(self.run.bytes.into()).wrapping_sub(records.len() as u64);
+        // The time changes only after a stamp.
+        let sampled = u64::read_from_prefix(&body[self.stamps.clone()]).ok();
+        let unstamped = sampled.map_or(u64::MAX, |(next, _)| next.wrapping_sub(position) / stride as u64);
+        let most = unstamped.min(last_sequence.saturating_sub(place.sequence));
+        let is_alike = |record: &[u8]| record.starts_with(&place.header.0.to_le_bytes());
+        let (mut count, mut rest, mut visited) = (0, records, Ok(()));
+        // What follows a record shows that it has no footer.
+        while let Some((record, after)) = rest.split_at_checked(stride)
+            && count < most
+            && visited.is_ok()
+            && is_alike(record)
+            && is_alike(after)
+        {
+            visited = visit(&record[HEADER_BYTES..][..place.header.payload_bytes()]);
+            (count, rest) = (count + 1, after);
+        }
+        self.records.start = self.records.end - rest.len();
+        self.sequence = Some(place.sequence.wrapping_add(count + 1));
+        visited.map(|()| count)
+    }
+
     /// Returns false at the end of the block. What is left of the last run is passed over.
     fn next_run(&mut self) -> bool {
         while self.next_message().is_some() {}

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::reader::Step;
 use super::{Entry, Recording};
 use crate::message::BufferHandle;
 use crate::wait::Deadline;
@@ -71,20 +72,23 @@ impl Replay {
             return Err(Error::Invalid(format!("a speed is above zero, and cannot be {}", self.speed)));
         }
         let (mut sent, mut start, mut paced_ns, mut checked) = (0, None, 0, 0);
-        while let Some(entry) = recording.read()? {
-            let message = match entry {
-                Entry::Message(message)
-                    if message.sequence > self.last_sequence || message.time_ns > self.last_time_ns =>
-                {
-                    break;
+        while let Some(step) = recording.advance()? {
+            let place = match step {
+                Step::Message(place) => place,
+                Step::Gap(gap) if gap.sequence > self.last_sequence => break,
+                Step::Gap(gap) => {
+                    on_fault(Entry::Gap(gap));
+                    continue;
                 }
-                Entry::Message(message) => message,
-                Entry::Gap(gap) if gap.sequence > self.last_sequence => break,
-                fault => {
-                    on_fault(fault);
+                Step::Damage(damage) => {
+                    on_fault(Entry::Damage(damage));
                     continue;
                 }
             };
+            let message = recording.message(place);
+            if message.sequence > self.last_sequence || message.time_ns > self.last_time_ns {
+                break;
+            }
             let layout = message.of_type().map(|known| &known.0);
             if let Some(layout) = layout.filter(|layout| layout.key != checked) {
                 if BufferHandle::is_in(&layout.text) {
@@ -100,8 +104,10 @@ impl Replay {
                 pause(sender, began, Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))?;
                 paced_ns = message.time_ns;
             }
-            sender.send_described(message.type_id, layout, message.payload, Deadline::Never)?;
-            sent += 1;
+            let (id, align) = (message.type_id, sender.adopt_described(message.type_id, layout)?);
+            let mut send = |payload: &[u8]| sender.write_forwarded(id, payload, align, Deadline::Never);
+            send(message.payload)?;
+            sent += 1 + recording.visit_alike(place, self.last_sequence, send)?;
         }
         Ok(sent)
     }

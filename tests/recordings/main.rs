@@ -11,5 +11,6 @@ mod fixture;
 mod kills;
 mod latency;
 mod live;
+mod replay;
 
 common::roles!(kills::sender, kills::strategy);
