@@ -19,6 +19,36 @@ pub struct rs_sender {
     claim: Option<(Claim<'static, [u8]>, &'static Type)>,
     /// A leaked box, so that no reference to this struct covers it.
     sender: NonNull<Sender>,
+    shortcut: Shortcut,
+}
+
+type SendFn = unsafe extern "C" fn(*mut rs_sender, *mut rs_type, *const c_void, usize, i64) -> rs_status;
+
+/// What rs_send has checked of its last message, and the function for another like it. Any other use of the sender clears it.
+struct Shortcut {
+    of: Option<&'static Type>,
+    size: usize,
+    type_id: i32,
+    send: SendFn,
+}
+
+impl Shortcut {
+    const NONE: Self = Self { of: None, size: 0, type_id: 0, send };
+
+    fn to(of: &'static Type, size: usize) -> Self {
+        let send: SendFn = match size {
+            8 => send_words::<1>,
+            16 => send_words::<2>,
+            24 => send_words::<3>,
+            32 => send_words::<4>,
+            40 => send_words::<5>,
+            48 => send_words::<6>,
+            56 => send_words::<7>,
+            64 => send_words::<8>,
+            _ => send,
+        };
+        Self { of: Some(of), size, type_id: of.of.id(), send }
+    }
 }
 
 impl rs_sender {
@@ -27,6 +57,7 @@ impl rs_sender {
         if self.claim.is_some() {
             return Err(invalid("this sender has an open claim\n  commit or abort it first"));
         }
+        self.shortcut = Shortcut::NONE;
         // SAFETY: no claim borrows it. Each caller drops the reference before it returns to C, or puts it into `claim`.
         Ok(unsafe { self.sender.as_mut() })
     }
@@ -57,7 +88,7 @@ pub unsafe extern "C" fn rs_sender_open(
             RS_WORK_QUEUE => options.work_queue().sender(),
             _ => return Err(invalid(format!("{kind} is no kind of channel"))),
         }?;
-        Ok(rs_sender { claim: None, sender: Box::leak(Box::new(sender)).into() })
+        Ok(rs_sender { claim: None, sender: Box::leak(Box::new(sender)).into(), shortcut: Shortcut::NONE })
     };
     // SAFETY: the contract.
     unsafe { open(out, make) }
@@ -91,18 +122,17 @@ pub unsafe extern "C" fn rs_send(
     size: usize,
     timeout_ns: i64,
 ) -> rs_status {
-    // SAFETY: the contract.
+    let address = |known: Option<&Type>| known.map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: the contract. A shortcut has the size that its function reads, and there is none while a claim is open.
     unsafe {
-        match size {
-            32 => send_words::<4>(sender, r#type, data, size, timeout_ns),
-            16 => send_words::<2>(sender, r#type, data, size, timeout_ns),
-            8 => send_words::<1>(sender, r#type, data, size, timeout_ns),
-            24 => send_words::<3>(sender, r#type, data, size, timeout_ns),
-            40 => send_words::<5>(sender, r#type, data, size, timeout_ns),
-            48 => send_words::<6>(sender, r#type, data, size, timeout_ns),
-            64 => send_words::<8>(sender, r#type, data, size, timeout_ns),
-            _ => send(sender, r#type, data, size, timeout_ns),
+        if let Some(shortcut) = sender.as_ref().map(|sender| &sender.shortcut)
+            && !r#type.is_null()
+            && address(cached(r#type)) == address(shortcut.of)
+            && size == shortcut.size
+        {
+            return (shortcut.send)(sender, r#type, data, size, timeout_ns);
         }
+        send(sender, r#type, data, size, timeout_ns)
     }
 }
 
@@ -118,16 +148,15 @@ unsafe extern "C" fn send_words<const N: usize>(
     _: usize,
     timeout_ns: i64,
 ) -> rs_status {
-    // SAFETY: the contract, by which `data` has `N` words if it is not null. No claim borrows the sender.
+    #[repr(C, packed)]
+    struct Unaligned(u64);
+    // SAFETY: `this` has a shortcut to here, so no claim borrows the sender. By the contract `data` has `N` words if it is not null.
     unsafe {
-        if let Some(handle) = this.as_mut().filter(|this| this.claim.is_none())
-            && let Some(known) = cached(of).filter(|known| known.size == 8 * N)
-            && let Some(words) =
-                NonNull::new(data.cast::<u64>().cast_mut()).filter(|words| words.is_aligned())
-            && let Some(must_wake) =
-                handle.sender.as_mut().send_words::<N>(&known.of, |index| words.add(index).read_volatile())
+        let (sender, id) = ((*this).sender.as_mut(), (*this).shortcut.type_id);
+        if let Some(words) = NonNull::new(data.cast::<Unaligned>().cast_mut())
+            && let Some(must_wake) = sender.send_words::<N>(id, |index| words.add(index).read_volatile().0)
         {
-            return if must_wake { wake(handle.sender.as_mut(), 8 * N) } else { rs_status::RS_OK };
+            return if must_wake { wake(sender, 8 * N) } else { rs_status::RS_OK };
         }
         send(this, of, data, 8 * N, timeout_ns)
     }
@@ -151,9 +180,13 @@ unsafe extern "C" fn send(
 ) -> rs_status {
     guard(|| {
         // SAFETY: the contract.
-        let (sender, (of, payload)) =
-            unsafe { (handle(sender, "sender")?.sender()?, outgoing(of, data, size)?) };
-        Ok(sender.send_as(&of.of, payload, timeout(timeout_ns))?)
+        let (this, (of, payload)) = unsafe { (handle(sender, "sender")?, outgoing(of, data, size)?) };
+        let sender = this.sender()?;
+        sender.send_as(&of.of, payload, timeout(timeout_ns))?;
+        if size <= 64 && sender.is_plain(&of.of) {
+            this.shortcut = Shortcut::to(of, size);
+        }
+        Ok(())
     })
 }
 

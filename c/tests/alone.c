@@ -122,6 +122,38 @@ static void waits(void) {
     EXPECT(rs_recv(receiver, NULL, RS_FOREVER, &message) == RS_CANCELLED);
 }
 
+// A small message that is like the last takes a shortcut, which must skip no check.
+static void repeats(void) {
+    char bytes[80];
+    void *room;
+    int status;
+    for (size_t index = 0; index < sizeof bytes; index++) bytes[index] = (char)index;
+    for (size_t step = 0; step < 3 * 73; step++) {
+        OK(rs_send(sender, RS_SLICE(char), bytes + step % 3, step / 3, 0));
+        OK(rs_recv(receiver, RS_SLICE(char), 0, &message));
+        EXPECT(message.size == step / 3 && memcmp(message.data, bytes + step % 3, message.size) == 0);
+    }
+    Tick tick = {1, 0.5};
+    send_tick(1);
+    FAILS(rs_send(sender, RS_TYPE(Tick), NULL, sizeof tick, 0), RS_INVALID, "`data` is null");
+    send_tick(2);
+    FAILS(rs_send(sender, RS_TYPE(Tick), &tick, 8, 0), RS_INVALID, "cannot have 8");
+    send_tick(3);
+    FAILS(rs_send(sender, RS_TYPE(Swapped), &tick, sizeof tick, 0), RS_MISMATCH, "Swapped");
+    send_tick(4);
+    OK(rs_claim(sender, RS_TYPE(Tick), sizeof tick, 0, &room));
+    FAILS(rs_send(sender, RS_TYPE(Tick), &tick, sizeof tick, 0), RS_INVALID, "open claim");
+    OK(rs_abort(sender));
+    send_tick(5);
+    if (fork() == 0) _exit(rs_send(sender, RS_TYPE(Tick), &tick, sizeof tick, 0));
+    EXPECT(wait(&status) > 0 && WEXITSTATUS(status) == RS_FORKED);
+    for (uint64_t id = 1; id <= 5; id++) {
+        OK(rs_recv(receiver, RS_TYPE(Tick), 0, &message));
+        EXPECT(id_of(&message) == id);
+    }
+    FAILS(rs_recv(receiver, NULL, RS_NO_WAIT, &message), RS_EMPTY, "no message");
+}
+
 static void fail_at_exit(void) {
     if (rs_abort(NULL) != rs_last_error()->status) _exit(1);
 }
@@ -135,4 +167,8 @@ int main(void) {
     OK(rs_receiver_open(RS_QUEUE, "q", NULL, &receiver));
     wrong_arguments(), types_and_claims(), batches(), waits();
     rs_sender_close(sender), rs_receiver_close(receiver), rs_canceller_close(canceller);
+    OK(rs_sender_open(RS_QUEUE, "unstamped", NULL, &sender));
+    OK(rs_receiver_open(RS_QUEUE, "unstamped", NULL, &receiver));
+    repeats();
+    rs_sender_close(sender), rs_receiver_close(receiver);
 }

@@ -26,14 +26,15 @@ impl Found {
 
 #[doc(hidden)]
 impl Sender {
-    /// Sends `N` words, if that needs no check, padding, stamp or wait. Returns whether `wake_for_last` must follow.
+    /// Whether this type needs no more check or padding, until another is sent.
+    pub fn is_plain(&self, of: &MessageType) -> bool {
+        self.plain_type == of.key()
+    }
+
+    /// Sends `N` words of the type that [is plain](Self::is_plain), if that needs no stamp or wait. Returns whether `wake_for_last` must follow.
     #[inline(always)]
-    pub fn send_words<const N: usize>(
-        &mut self,
-        of: &MessageType,
-        word: impl Fn(usize) -> u64,
-    ) -> Option<bool> {
-        if self.plain_type == of.key() { self.writer.write_words::<N>(of.id, word) } else { None }
+    pub fn send_words<const N: usize>(&mut self, id: i32, word: impl Fn(usize) -> u64) -> Option<bool> {
+        self.writer.write_words::<N>(id, word)
     }
 
     pub fn wake_for_last(&mut self, bytes: usize) {

@@ -196,11 +196,9 @@ impl Receiver {
         max: usize,
         mut handler: impl FnMut(&T),
     ) -> Result<usize> {
-        let accept = |header: Header| match of.exact_size.map(|bytes| Header::committed(of.id, bytes)) {
-            Some(exact) => (header == exact).then_some(exact),
-            None => {
-                (header.type_id() > 0 && [Untyped::ID, header.type_id()].contains(&of.id)).then_some(header)
-            }
+        let exact = of.exact_size.map(|bytes| Header::committed(of.id, bytes));
+        let of_any_size = |header: Header| {
+            (header.type_id() > 0 && [Untyped::ID, header.type_id()].contains(&of.id)).then_some(header)
         };
         if max == 0 {
             return Ok(0);
@@ -212,7 +210,14 @@ impl Receiver {
         let (first, mut count) = (self.next_of(of, deadline)?, 0);
         loop {
             let before = count;
-            count += self.inbox.readers[self.inbox.current].read_turn(max - count, accept, &mut handler);
+            let (reader, left) = (&mut self.inbox.readers[self.inbox.current], max - count);
+            // Two loops, so that even for a type from C the next position does not wait for the header's load.
+            count += match exact {
+                Some(exact) => {
+                    reader.read_turn(left, |header| (header == exact).then_some(exact), &mut handler)
+                }
+                None => reader.read_turn(left, of_any_size, &mut handler),
+            };
             if count == 0 {
                 return Err(self.types.wrong_type(of, first.type_id(), first.payload_bytes()));
             }
