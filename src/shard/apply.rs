@@ -9,6 +9,7 @@ use super::rows::Staging;
 use super::shared::SharedState;
 use super::{Handler, Rows};
 use crate::kernel::precision::{Precision, Rounding};
+use crate::kernel::scratch::aligned;
 use crate::kernel::{Kernels, Optimizer, Step};
 use crate::protocol::redo_log::index::mix;
 use crate::{Error, Frame, Result};
@@ -135,10 +136,9 @@ impl<'a> Pushes<'a> {
         let step = self.optimizer.learning_rate(staging.state.learning_rate).at_step(staging.state.step);
         let change = Change { action, precision: spec.precision, step, kernels: self.kernels };
         let mut placer = Placer::new(member, shard, must_admit);
-        self.scratch.resize(2 * spec.columns, 0.0);
 
         let Self { rows, scratch, kernels, .. } = self;
-        let (sum, wide) = scratch.split_at_mut(spec.columns);
+        let (sum, wide) = aligned(scratch, 2 * spec.columns).split_at_mut(spec.columns);
         let (batch, has_state) = (staging.batch_rows(), member.store.shape().state_columns > 0);
         let mut done = body.count.min(staging.state.done.saturating_sub(first) as usize);
         member.store.prefetch_first_lines(&rows[done..body.count.min(done + batch + LOOKAHEAD)], has_state);

@@ -141,12 +141,16 @@ impl<'a> Bags<'a> {
         };
         let (ids, bags, columns) = (self.id_count(), self.count(), spec.columns);
         if !spec.is_keyed {
-            let greatest = match self.ids {
-                Ids::Narrow(ids) => ids.iter().copied().max().map(u64::from),
-                Ids::Wide(ids) => ids.iter().copied().max(),
-                Ids::Run(_, count) => count.checked_sub(1).map(|last| self.id(last)),
+            // Unlike a maximum, this has a vector form on every processor. The top bit is set if any id is too great.
+            let excess = |all: u64, id: u64| all | id | (spec.rows as u64).wrapping_sub(id).wrapping_sub(1);
+            let found = match self.ids {
+                Ids::Narrow(ids) => ids.iter().map(|id| u64::from(*id)).fold(0, excess),
+                Ids::Wide(ids) => ids.iter().copied().fold(0, excess),
+                Ids::Run(_, count) => count.checked_sub(1).map_or(0, |last| excess(0, self.id(last))),
             };
-            greatest.filter(|id| *id >= spec.rows as u64).map_or(Ok(()), |id| Err(no_such_row(id, spec)))?;
+            if found >> 63 == 1 {
+                return Err(no_such_row((0..ids).map(|index| self.id(index)).max().unwrap_or(0), spec));
+            }
         }
         let needed = match (self.stride, bags.checked_sub(1)) {
             (Some(stride), _) if stride < columns => {

@@ -138,7 +138,7 @@ pub(super) fn count_sightings(
     };
     staging.select(store);
     for index in staging.state.done as usize..body.count {
-        member.store.prefetch_after(likely, index);
+        member.store.prefetch_after(likely, index, member.store.shape().columns);
         let key = body.id(index);
         if find(staging, member, key, likely[index]).is_none() {
             let (bucket, tag) = sighting(store, member.hash(key));

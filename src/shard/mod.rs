@@ -17,6 +17,7 @@ mod keys;
 pub(crate) mod layout;
 mod manifest;
 mod member;
+mod numbering;
 mod outgoing;
 mod parts;
 mod pull;

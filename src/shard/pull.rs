@@ -5,6 +5,8 @@ use super::bags::{Bags, Ids};
 use super::member::Label;
 use crate::kernel::precision::Precision;
 use crate::kernel::reduce::Reduction;
+use crate::kernel::scratch::{Aligned, aligned, in_registers};
+use crate::protocol::redo_log::Store;
 use crate::protocol::redo_log::layout::nth_row;
 use crate::sys::cache::prefetch_for_writing;
 use crate::{Error, Result};
@@ -25,7 +27,7 @@ impl Table {
         for (index, row) in out.chunks_exact_mut(columns).enumerate() {
             match store {
                 Some(store) => {
-                    store.prefetch_after(ids, index);
+                    store.prefetch_after(ids, index, columns);
                     store.read(ids[index], row);
                 }
                 None => self.parts.read(ids[index], row),
@@ -62,7 +64,17 @@ impl Table {
         };
         let (member, mut rows) = (&shared.members[bags.table], Vec::with_capacity(bags.id_count()));
         member.locate(bags.id_count(), |index| bags.id(index), &mut rows);
-        let mut words = vec![0.0; member.store.shape().columns];
+        if spec.precision == Precision::F32 && !spec.is_keyed {
+            match spec.columns {
+                16 => return self.pool_plain::<16>(bags, &member.store, &rows, out),
+                32 => return self.pool_plain::<32>(bags, &member.store, &rows, out),
+                64 => return self.pool_plain::<64>(bags, &member.store, &rows, out),
+                128 => return self.pool_plain::<128>(bags, &member.store, &rows, out),
+                _ => {}
+            }
+        }
+        let mut room = Vec::new();
+        let words = aligned(&mut room, member.store.shape().columns);
         self.kernels.vectorize(
             #[inline(always)]
             || {
@@ -70,12 +82,40 @@ impl Table {
                     bags,
                     spec.precision,
                     spec.columns,
-                    &mut words,
+                    words,
                     out,
                     #[inline(always)]
                     |index, words: &mut [f32]| {
-                        member.store.prefetch_after(&rows, index);
+                        member.store.prefetch_after(&rows, index, words.len());
                         member.read(bags.id(index), rows[index], words);
+                    },
+                )
+            },
+        );
+        Ok(())
+    }
+
+    /// With the width as a constant, no copy is a call and no loop over a row is left.
+    fn pool_plain<const N: usize>(
+        &self,
+        bags: &Bags<'_>,
+        store: &Store,
+        rows: &[u32],
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.kernels.vectorize(
+            #[inline(always)]
+            || {
+                pool(
+                    &{ *bags },
+                    Precision::F32,
+                    N,
+                    &mut Aligned([0.0; N]).0,
+                    out,
+                    #[inline(always)]
+                    |index, words: &mut [f32]| {
+                        store.prefetch_after(rows, index, N);
+                        store.read(rows[index], words);
                     },
                 )
             },
@@ -111,21 +151,32 @@ fn pool(
     for bag in 0..bags.count() {
         let later = out.as_ptr().wrapping_add(bags.span(bag + LOOKAHEAD, columns).start);
         (0..columns.min(256)).step_by(16).for_each(|column| prefetch_for_writing(later.wrapping_add(column)));
-        let (sum, mut count) = (&mut out[bags.span(bag, columns)], 0);
-        for index in bags.places(bag) {
-            if bags.padding.is_none_or(|padding| bags.id(index) != padding) {
-                read(index, words);
-                precision.accumulate(count == 0, bags.weight(index), words, sum);
-                count += 1;
-            }
-        }
-        if count == 0 {
-            sum.fill(0.0);
-        } else if bags.is_mean && count > 1 {
-            for value in sum {
-                *value /= count as f32;
-            }
-        }
+        in_registers(
+            &mut out[bags.span(bag, columns).start..][..columns],
+            #[inline(always)]
+            |sum| {
+                let mut count = 0;
+                for index in bags.places(bag) {
+                    if bags.padding.is_none_or(|padding| bags.id(index) != padding) {
+                        read(index, words);
+                        precision.accumulate(
+                            count == 0,
+                            bags.weight(index),
+                            &words[..precision.words(sum.len())],
+                            sum,
+                        );
+                        count += 1;
+                    }
+                }
+                if count == 0 {
+                    sum.fill(0.0);
+                } else if bags.is_mean && count > 1 {
+                    for value in sum {
+                        *value /= count as f32;
+                    }
+                }
+            },
+        );
     }
 }
 

@@ -3,6 +3,7 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute_ref};
 
 use crate::kernel::precision::Precision;
+use crate::kernel::scratch::in_registers;
 use crate::message::MessageType;
 
 /// What a [push](super::Worker::push) does to each of its rows.
@@ -95,6 +96,7 @@ impl Push {
         if self.action & Self::POOLED == 0 {
             return (rest.len() == count * columns).then_some(body);
         }
+        self.action().filter(|action| !action.replaces())?;
         let (ends, rest) = rest.split_at_checked(count)?;
         let (terms, values) = rest.split_at_checked(2 * *ends.last()? as usize)?;
         (body.ends, body.terms, body.values) =
@@ -116,9 +118,17 @@ pub(super) struct Term {
 /// Writes the weighted sum of the terms' bags. There is at least one.
 #[inline(always)]
 pub(super) fn add_up<'a>(terms: &[Term], sum: &mut [f32], mut bag: impl FnMut(u32) -> &'a [f32]) {
-    for (place, term) in terms.iter().enumerate() {
-        Precision::F32.accumulate(place == 0, term.weight, bag(term.bag), sum);
-    }
+    in_registers(
+        sum,
+        #[inline(always)]
+        |sum| {
+            let (first, others) = terms.split_first().expect("there is at least one");
+            Precision::F32.accumulate(true, first.weight, &bag(first.bag)[..sum.len()], sum);
+            for term in others {
+                Precision::F32.accumulate(false, term.weight, &bag(term.bag)[..sum.len()], sum);
+            }
+        },
+    );
 }
 
 /// The rows of a [`Push`].

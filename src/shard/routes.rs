@@ -1,13 +1,12 @@
 //! Sorting a push by id and by shard, and writing it into frames.
 
-use std::hash::BuildHasher;
 use std::ops::Range;
 
-use foldhash::fast::RandomState;
 use zerocopy::{IntoBytes, transmute_mut};
 
 use super::Bags;
 use super::member::Member;
+use super::numbering::{Numbering, PADDING};
 use super::push::{Term, add_up};
 use crate::kernel::Kernels;
 use crate::kernel::prefetch;
@@ -23,90 +22,79 @@ const LOOKAHEAD: usize = 8;
 /// What a push says of one table. It is kept between pushes, so that they allocate nothing.
 #[derive(Default)]
 pub(super) struct Routes {
-    /// The distinct ids, in the order in which they first come. An index into this is an id's number.
-    ids: Vec<u64>,
+    numbering: Numbering,
     /// For each shard, the numbers of its ids.
     pub by_shard: Vec<Vec<u32>>,
     /// Where each id's terms start, and where the last one's end.
     starts: Vec<u32>,
     terms: Vec<Term>,
-    /// The terms in the order of the push, each with its id's number.
-    unsorted: Vec<(u32, Term)>,
     /// For each bag that a term names, its piece and its place there.
     bags: Vec<[u32; 2]>,
     /// For each of those, its place in the frame that is being planned.
     places: Vec<u32>,
     /// The bags of that frame.
     used: Vec<u32>,
-    /// The ids' numbers, by open addressing.
-    seen: Vec<u32>,
-    hasher: RandomState,
 }
 
 impl Routes {
     /// Sorts the pieces that are for this table. They have been checked.
     pub fn sort(&mut self, pieces: &[Piece<'_>], table: usize, member: &Member) {
-        let Self { ids, by_shard, starts, terms, unsorted, bags: sources, seen, hasher, .. } = self;
-        let own = || pieces.iter().zip(0..).filter(|(piece, _)| piece.0.table == table);
-        let total = own().map(|(piece, _)| piece.0.id_count()).sum::<usize>();
-        let mask = (3 * total).next_power_of_two() - 1;
-        seen.clear();
-        seen.resize(mask + 1, UNUSED);
-        ids.resize(total, 0);
-        unsorted.resize(total, Default::default());
+        let Self { numbering, by_shard, starts, terms, bags: sources, .. } = self;
+        let own = || pieces.iter().map(|piece| &piece.0).zip(0..).filter(|(bags, _)| bags.table == table);
+        numbering.number(own().map(|(bags, _)| bags));
+
+        // A counting sort, which keeps each id's terms in order. Each id's cursor ends as the next one's start.
+        starts.clear();
+        starts.push(0);
+        let mut total = 0;
+        starts.extend(numbering.counts().iter().map(|count| {
+            total += count;
+            total - count
+        }));
+        terms.resize(total as usize, Term::default());
         sources.clear();
-        let (mut id_count, mut term_count) = (0, 0);
-        for ((bags, _), piece) in own() {
+        let (cursors, terms, mut numbers) = (&mut starts[1..], &mut terms[..], numbering.numbers());
+        for (bags, piece) in own() {
             for bag in 0..bags.count() {
-                let first = term_count;
-                for index in bags.places(bag).filter(|index| bags.padding != Some(bags.id(*index))) {
-                    let id = bags.id(index);
-                    // A free place stands for the next number, which has this id already. So a new id takes no branch of its own.
-                    ids[id_count as usize] = id;
-                    let mut place = hasher.hash_one(id) as usize & mask;
-                    while ids[seen[place].min(id_count) as usize] != id {
-                        place = (place + 1) & mask;
-                    }
-                    let number = seen[place].min(id_count);
-                    seen[place] = number;
-                    id_count += u32::from(number == id_count);
-                    unsorted[term_count] =
-                        (number, Term { bag: sources.len() as u32, weight: bags.weight(index) });
-                    term_count += 1;
-                }
-                if bags.is_mean {
-                    let count = (term_count - first) as f32;
-                    unsorted[first..term_count].iter_mut().for_each(|(_, term)| term.weight /= count);
+                let (places, source) = (bags.places(bag), sources.len() as u32);
+                let in_bag = numbers.split_off(..places.len()).expect("the bags have been checked");
+                let divisor =
+                    bags.is_mean.then(|| in_bag.iter().filter(|number| **number != PADDING).count() as f32);
+                for (&number, index) in in_bag.iter().zip(places) {
+                    // Padding has no cursor.
+                    let Some(cursor) = cursors.get_mut(number as usize) else { continue };
+                    let weight = bags.weight(index);
+                    terms[*cursor as usize] =
+                        Term { bag: source, weight: divisor.map_or(weight, |count| weight / count) };
+                    *cursor += 1;
                 }
                 sources.push([piece, bag as u32]);
             }
         }
-        ids.truncate(id_count as usize);
-        unsorted.truncate(term_count);
-
-        // A counting sort, which keeps each id's terms in order.
-        starts.clear();
-        starts.resize(ids.len() + 1, 0);
-        unsorted.iter().for_each(|(number, _)| starts[*number as usize] += 1);
-        (1..starts.len()).for_each(|number| starts[number] += starts[number - 1]);
-        terms.resize(unsorted.len(), Term::default());
-        for &(number, term) in unsorted.iter().rev() {
-            starts[number as usize] -= 1;
-            terms[starts[number as usize] as usize] = term;
-        }
 
         by_shard.resize_with(member.shards(), Vec::new);
         by_shard.iter_mut().for_each(Vec::clear);
-        (0..).zip(ids.iter()).for_each(|(number, id)| by_shard[member.owner(*id)].push(number));
+        match &mut by_shard[..] {
+            [only] => only.extend(0..numbering.ids().len() as u32),
+            several => {
+                (0..).zip(numbering.ids()).for_each(|(number, id)| several[member.owner(*id)].push(number))
+            }
+        }
     }
 
     pub fn id(&self, number: u32) -> u64 {
-        self.ids[number as usize]
+        self.numbering.ids()[number as usize]
     }
 
     #[inline(always)]
     fn terms_of(&self, number: u32) -> Range<usize> {
         self.starts[number as usize] as usize..self.starts[number as usize + 1] as usize
+    }
+
+    /// A shard's terms, in stretches. With one shard there is one.
+    fn stretches<'a>(starts: &'a [u32], numbers: &'a [u32]) -> impl Iterator<Item = Range<usize>> {
+        let runs = numbers.chunk_by(|number, next| number + 1 == *next);
+        runs.map(|run| starts[run[0] as usize] as usize..starts[run[0] as usize + run.len()] as usize)
     }
 
     #[inline(always)]
@@ -189,10 +177,10 @@ impl Routes {
         self.places.resize(self.bags.len(), UNUSED);
         self.used.clear();
         let mut term_count = 0;
-        for number in numbers {
-            let terms = self.terms_of(*number);
+        for terms in Self::stretches(&self.starts, numbers) {
+            let places = &mut self.places[..];
             term_count += terms.len();
-            self.terms[terms].iter().for_each(|term| self.places[term.bag as usize] = 0);
+            self.terms[terms].iter().for_each(|term| places[term.bag as usize] = 0);
         }
         for (bag, place) in (0..).zip(&mut self.places).filter(|(_, place)| **place != UNUSED) {
             *place = self.used.len() as u32;
@@ -206,13 +194,16 @@ impl Routes {
     pub fn write_pooled(&self, pieces: &[Piece<'_>], shard: usize, columns: usize, words: &mut [u32]) {
         let (ends, rest) = words.split_at_mut(self.by_shard[shard].len());
         let (terms, values) = rest.split_at_mut(rest.len() - self.used.len() * columns);
-        let (terms, mut count) = (terms.as_chunks_mut().0, 0);
+        let (mut terms, places, mut count) = (terms.as_chunks_mut().0, &self.places[..], 0);
         for (end, number) in ends.iter_mut().zip(&self.by_shard[shard]) {
-            for term in &self.terms[self.terms_of(*number)] {
-                terms[count] = [self.places[term.bag as usize], term.weight.to_bits()];
-                count += 1;
+            count += self.terms_of(*number).len() as u32;
+            *end = count;
+        }
+        for stretch in Self::stretches(&self.starts, &self.by_shard[shard]) {
+            let words = terms.split_off_mut(..stretch.len()).expect("the plan has counted them");
+            for (words, term) in words.iter_mut().zip(&self.terms[stretch]) {
+                *words = [places[term.bag as usize], term.weight.to_bits()];
             }
-            *end = count as u32;
         }
         for (index, (row, bag)) in values.chunks_exact_mut(columns).zip(&self.used).enumerate() {
             if let Some(later) = self.used.get(index + LOOKAHEAD) {

@@ -20,11 +20,11 @@ impl Floats {
         prefetch(self.0.address(start.wrapping_mul(4)));
     }
 
-    /// Starts to fetch a range. Any is harmless.
+    /// Starts to fetch a row. Any is harmless. One of whole lines is taken to start on a line.
     #[inline(always)]
     pub fn prefetch(&self, start: usize, len: usize, for_writing: bool) {
         let first = self.0.address(start.wrapping_mul(4));
-        let (mut offset, end) = (0, first.addr() % 64 + 4 * len);
+        let (mut offset, end) = (0, 4 * len + if len.is_multiple_of(16) { 0 } else { first.addr() % 64 });
         while offset < end && len > 0 {
             if for_writing {
                 prefetch_for_writing(first.wrapping_add(offset))

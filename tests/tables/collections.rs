@@ -31,9 +31,13 @@ fn push(worker: &mut Worker, update: Update, ids: &[u64]) -> ringshard::Result<(
 #[test]
 fn bags_of_every_kind_agree_with_a_map() {
     let mut random = seeded();
-    for shards in [1, 3] {
-        let (site, widths) = (Site::new(), [40, 7]);
-        let specs = [TableSpec::new(300, 40).name("rows"), TableSpec::keyed(300, 7).name("keys")];
+    // Common widths have code of their own.
+    for (shards, widths) in
+        [(1, [40, 7]), (3, [40, 7]), (1, [64, 16]), (3, [16, 32]), (2, [32, 128]), (1, [128, 64])]
+    {
+        let (site, stride) = (Site::new(), widths[0] + widths[1]);
+        let specs =
+            [TableSpec::new(300, widths[0]).name("rows"), TableSpec::keyed(300, widths[1]).name("keys")];
         let table = site.table().shards(shards).create_from(&specs).unwrap();
         let (_shards, mut worker) = (serve(&table), connect(&table));
         let keys = Vec::from_iter((0..298).map(|_| random.random()).chain([0, u64::MAX]));
@@ -45,23 +49,23 @@ fn bags_of_every_kind_agree_with_a_map() {
             let ids = [rows.clone(), Vec::from_iter(rows.iter().map(|row| keys[*row as usize]))];
             let weights = Vec::from_iter(rows.iter().map(|_| [0.5, 1.0, -2.0][random.random_range(0..3)]));
             let offsets = Vec::from_iter((0..bags).map(|bag| bag * size));
-            let values = Vec::from_iter((0..bags * 47).map(|_| random.random_range(-8..8) as f32));
+            let values = Vec::from_iter((0..bags * stride).map(|_| random.random_range(-8..8) as f32));
             let (is_mean, mut pulled, mut sums) = (round % 2 == 0, values.clone(), vec![0.0; values.len()]);
-            let starts = [0, 40.min(values.len())];
+            let starts = [0, widths[0].min(values.len())];
             let each = [0, 1].map(|index| {
                 Bags::new(&ids[index])
                     .table(index)
                     .offsets(&offsets)
                     .weights(&weights)
                     .mean(is_mean)
-                    .stride(47)
+                    .stride(stride)
             });
             for index in 0..2 {
                 table.pull_pooled(&each[index], &mut pulled[starts[index]..]).unwrap();
             }
             let before = expected.clone();
             for (index, place) in (0..2).flat_map(|index| (0..rows.len()).map(move |place| (index, place))) {
-                let (key, start) = ((index, ids[index][place]), place / size * 47 + starts[index]);
+                let (key, start) = ((index, ids[index][place]), place / size * stride + starts[index]);
                 let share = weights[place] / if is_mean { size as f32 } else { 1.0 };
                 for (column, value) in
                     expected.entry(key).or_insert(vec![0.0; widths[index]]).iter_mut().enumerate()

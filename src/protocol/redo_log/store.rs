@@ -141,16 +141,17 @@ impl Store {
         }
     }
 
-    /// Starts to fetch the rows that will be [read](Self::read) after `rows[index]`. Any id is harmless.
+    /// Starts to fetch the rows that will be [read](Self::read) after `rows[index]`. Any id is harmless. `columns` is their
+    /// width, which the caller may know as a constant.
     #[inline(always)]
-    pub fn prefetch_after(&self, rows: &[u32], index: usize) {
+    pub fn prefetch_after(&self, rows: &[u32], index: usize, columns: usize) {
         if index.is_multiple_of(FIRST_LINES) {
             let start = if index == 0 { 0 } else { rows.len().min(index + FIRST_LINES) };
             self.prefetch_first_lines(&rows[start..rows.len().min(index + 2 * FIRST_LINES)], false);
         }
         if let Some(&row) = rows.get(index + LOOKAHEAD) {
             crate::sys::cache::prefetch(self.version(row));
-            self.values.prefetch(row as usize * self.shape.columns, self.shape.columns.min(256), false);
+            self.values.prefetch(row as usize * columns, columns.min(256), false);
         }
     }
 
