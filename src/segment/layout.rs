@@ -341,7 +341,7 @@ impl State {
 pub(crate) struct Identity {
     pub pid: u32,
     pub role: u32,
-    /// The inode of `/proc/self/ns/pid`.
+    /// The number in the link `/proc/self/ns/pid`, or zero.
     pub pid_namespace: u64,
     pub name: [u8; 16],
 }
