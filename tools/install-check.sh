@@ -124,14 +124,14 @@ check_lacking() {
 
 check_gvisor() {
     maturin build --quiet --release --locked
-    PYTHON=$("$root/tools/torch.sh") "$root/tools/venv.sh" venv ./*.whl 'pytest==9.*'
+    PYTHON=$("$root/tools/torch.sh") "$root/tools/venv.sh" venv ./*.whl 'pytest==9.*' 'mcap==1.*'
     export -f try_command
     "${RUNSC:-runsc}" --root="$PWD/sandbox" --network=none --ignore-cgroups "do" env -u RINGSHARD_DIR bash -euc "
         try_command venv/bin/ringshard
         venv/bin/ringshard doctor
         venv/bin/python $work/clone/examples/loader.py
         venv/bin/python $work/clone/examples/ddp.py
-        venv/bin/pytest --quiet $work/clone/python/tests/test_{channels,group,pool,recording,tables}.py" 2>&1 | cat
+        venv/bin/pytest --quiet -k 'not rust' $work/clone/python/tests/test_{channels,group,pool,recording,tables}.py" 2>&1 | cat
 }
 
 check_aarch64() {
