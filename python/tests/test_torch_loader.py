@@ -103,12 +103,38 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_batches_as_pytorch(case, persistent, segments):
     dataset, options = CASES[case]
+    # One worker of "stream" has no samples. If an epoch is left before that worker's turn, timing decides how
+    # many batches PyTorch has asked of the others, and persistent workers carry the difference on.
+    lengths = (None, None) if (case, persistent) == ("stream", True) else (None, 2, None)
     ours, theirs = (
-        epochs(made(kind, dataset, persistent_workers=persistent, **options))
+        epochs(made(kind, dataset, persistent_workers=persistent, **options), lengths)
         for kind in (DataLoader, data.DataLoader)
     )
     assert_same(ours, theirs)
     assert os.listdir(segments) == [] and multiprocessing.active_children() == []
+
+
+@pytest.mark.parametrize("left_after", [1, 2, 5])
+def test_the_epoch_after_an_abandoned_one_does_not_depend_on_who_was_slow(left_after):
+    def batches(slow):
+        class Slow(Stream):
+            def __iter__(self):
+                time.sleep(0.05 if data.get_worker_info().id == slow else 0)
+                yield from super().__iter__()
+
+        loader = made(DataLoader, Slow(), batch_size=3, num_workers=3, persistent_workers=True)
+        return epochs(loader, (left_after, None))
+
+    first = batches(slow=0)
+    assert sorted(index for batch, _ in first[1] for index in batch["index"].tolist()) == list(range(23))
+    assert_same([first, first], [batches(slow=1), batches(slow=2)])
+
+
+@pytest.mark.skipif(not HAS_IN_ORDER, reason="this version of PyTorch lacks the option")
+def test_out_of_order_uneven_streams_give_every_sample_once():
+    loader = made(DataLoader, Stream(), batch_size=3, num_workers=3, persistent_workers=True, in_order=False)
+    for epoch in epochs(loader)[::2]:
+        assert sorted(index for batch, _ in epoch for index in batch["index"].tolist()) == list(range(23))
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])

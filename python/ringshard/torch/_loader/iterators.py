@@ -190,7 +190,7 @@ class WithWorkers(dataloader._BaseDataLoaderIter):
         # As in PyTorch, the tasks of an abandoned epoch are still done, and so draw their random numbers.
         self._is_active = [False] * self._num_workers
         while busy := [one.index for one in self._supervisor.workers if one.unanswered]:
-            self._await(busy[0], lambda *_: None)
+            self._await(busy[0], lambda _: None)
         origin, shared_seed = capture(loader), self._shared_seed
         super()._reset(loader, first_iter)
         if not first_iter:
@@ -233,16 +233,22 @@ class WithWorkers(dataloader._BaseDataLoaderIter):
         self._loads[task.worker] += 1
         self._supervisor.ask(task)
 
-    def _settle(self, task: Task, unanswered: list[Task]) -> None:
-        if unanswered:
-            self._is_active[task.worker] = False
-            for one in unanswered:
-                self._forget(one)
-            return self._draw()
+    def _settle(self, task: Task) -> None:
         if self._pinner and task.message:
             task.pinning = self._pinner.submit(_pin, task.message, getattr(self, "_pin_memory_device", None))
         if not self._in_order:
             self._ready.append(task)
+
+    def _retire(self, worker: int) -> None:
+        """Takes a worker whose dataset has ended out of the rotation.
+
+        PyTorch does so whenever the news arrives. Doing so in the task's turn keeps timing out of how many
+        batches the others are asked for, and so out of their random states after an abandoned epoch.
+        """
+        self._is_active[worker] = False
+        for task in [one for one in self._tasks.values() if one.worker == worker and one.is_past_the_end]:
+            self._forget(task)
+        self._draw()
 
     def _forget(self, task: Task) -> None:
         del self._tasks[task.number], self.progress.pending[task.number]
@@ -270,12 +276,13 @@ class WithWorkers(dataloader._BaseDataLoaderIter):
 
     def _next_task(self) -> Task | None:
         while self._tasks and not self._supervisor.is_closed:
-            oldest = next(iter(self._tasks.values()))
-            if self._ready:
-                return self._ready.popleft()
-            if oldest.message:
-                return oldest
-            self._await(oldest.worker, self._settle)
+            task = self._ready.popleft() if self._ready else next(iter(self._tasks.values()))
+            if task.message:
+                return task
+            if task.is_past_the_end:
+                self._retire(task.worker)
+            else:
+                self._await(task.worker, self._settle)
         return None
 
     def _next_data(self) -> Any:

@@ -36,6 +36,8 @@ class Task:
     mark: Mark | None = None
     # The batch, if a thread is pinning it.
     pinning: Any = None
+    # The worker's iterable dataset had ended, so there is no batch.
+    is_past_the_end: bool = False
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Worker:
     process: Any = None
     ended: Any = None
     incarnation: int = 0
+    # Whether its iterable dataset has ended, in this epoch.
+    is_exhausted: bool = False
     unanswered: deque[Task] = field(default_factory=deque)
     # The deaths that have yet to be warned of.
     deaths: list[str] = field(default_factory=list)
@@ -86,7 +90,7 @@ class Supervisor:
         self._epoch += 1
         self._arguments["shared_seed"] = shared_seed
         for one in self.workers:
-            one.mark = one.mark.in_next_epoch()
+            one.mark, one.is_exhausted = one.mark.in_next_epoch(), False
 
     def _launch(self, one: Worker) -> None:
         arguments = self._arguments | {"worker_id": one.index}
@@ -107,6 +111,9 @@ class Supervisor:
 
     def ask(self, task: Task) -> None:
         one = self.workers[task.worker]
+        if one.is_exhausted:
+            task.is_past_the_end = True
+            return
         one.unanswered.append(task)
         if one.process:
             self._send(one, task)
@@ -118,10 +125,10 @@ class Supervisor:
         note = one.incarnation, self._epoch, self._arguments["shared_seed"]
         self._link.send(one.index, self._packer.pack(self._link, note))
 
-    def collect(self, awaited: int | None, settle: Callable[[Task, list[Task]], None]) -> bool:
+    def collect(self, awaited: int | None, settle: Callable[[Task], None]) -> bool:
         """Waits a moment for an answer, unless nobody is `awaited`. Returns false if nothing happened.
 
-        `settle` gets its task; and if the worker's dataset has ended, all the tasks that go unanswered.
+        `settle` gets its task. If that is past the end of the dataset, so are all the worker's later ones.
         """
         arrival = self._link.recv(awaited, 0 if awaited is None else _LOOK_S)
         if arrival is None:
@@ -142,7 +149,7 @@ class Supervisor:
                 return True
         return False
 
-    def _accept(self, one: Worker, message: Message, settle: Callable[[Task, list[Task]], None]) -> None:
+    def _accept(self, one: Worker, message: Message, settle: Callable[[Task], None]) -> None:
         incarnation, kind, changes, digest, has_own_generator = note_of(message)
         if incarnation != one.incarnation:
             return
@@ -163,10 +170,11 @@ class Supervisor:
         task = one.unanswered.popleft()
         if kind == BATCH:
             task.message, task.mark = message, one.mark
-            settle(task, [])
         else:
-            unanswered, one.unanswered = [task, *one.unanswered], deque()
-            settle(task, unanswered)
+            for late in task, *one.unanswered:
+                late.is_past_the_end = True
+            one.is_exhausted, one.unanswered = True, deque()
+        settle(task)
         if one.deaths:
             self._warn(one, has_own_generator)
 
