@@ -127,7 +127,7 @@ class Table(Served):
 
     def _pull(self, lookup: Lookup) -> NDArray[np.float32]:
         rows = np.empty((lookup.bags, self.shape[1]), np.float32)
-        self._segment.native.pull([lookup], rows)
+        self._segment.native.pull([lookup], rows, 1)
         return rows
 
     def pull(self, ids: ArrayLike) -> NDArray[np.float32]:

@@ -32,14 +32,6 @@ impl<'py> Held<'py> {
         let (ids, Some(spec)) = (self.ids.values::<u64>()?, tables.get(self.table)) else {
             return invalid("there is no such table");
         };
-        if let Some(id) = ids.iter().filter(|_| !spec.is_keyed).find(|id| **id >= spec.rows as u64) {
-            let table =
-                if spec.name.is_empty() { "a table".into() } else { format!("the table {:?}", spec.name) };
-            return Err(PyIndexError::new_err(format!(
-                "there is no row {} in {table} of {} rows",
-                *id as i64, spec.rows
-            )));
-        }
         let bags = Bags::new(ids).table(self.table).mean(self.is_mean);
         let bags = self.padding.iter().fold(bags, |bags, id| bags.padding(*id as u64));
         let bags = self
@@ -51,6 +43,15 @@ impl<'py> Held<'py> {
             .iter()
             .try_fold(bags, |bags, weights| weights.values().map(|all| bags.weights(all)))?;
         Ok((bags, spec.columns))
+    }
+
+    /// What Python expects for an id that is out of range. The engine refuses those too, so this only rewords a failure.
+    pub fn index_error(&self, tables: &[TableSpec]) -> Option<PyErr> {
+        let spec = tables.get(self.table).filter(|spec| !spec.is_keyed)?;
+        let id = *self.ids.values::<u64>().ok()?.iter().find(|id| **id >= spec.rows as u64)? as i64;
+        let table =
+            if spec.name.is_empty() { "a table".into() } else { format!("the table {:?}", spec.name) };
+        Some(PyIndexError::new_err(format!("there is no row {id} in {table} of {} rows", spec.rows)))
     }
 }
 

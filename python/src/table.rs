@@ -242,15 +242,12 @@ impl Table {
     }
 
     /// Fills a matrix that has a row for each bag, and the columns of each lookup in turn.
-    fn pull(&self, py: Python<'_>, lookups: Vec<Lookup<'_>>, out: Array<'_>) -> PyResult<()> {
+    fn pull(&self, py: Python<'_>, lookups: Vec<Lookup<'_>>, out: Array<'_>, threads: usize) -> PyResult<()> {
         let (held, mut out) =
             (lookups.iter().map(Held::new).collect::<PyResult<Vec<_>>>()?, Memory::of_array(&out)?);
         let (each, out) = (side_by_side(&held, &self.tables)?, out.values_mut::<f32>()?);
-        self.table.call(py, |table| {
-            each.iter().try_for_each(|(bags, start)| {
-                table.pull_pooled(bags, out.get_mut(*start..).unwrap_or_default())
-            })
-        })
+        let pulled = self.table.call(py, |table| table.pull_matrix(&each, out, threads));
+        pulled.map_err(|error| held.iter().find_map(|one| one.index_error(&self.tables)).unwrap_or(error))
     }
 
     /// Each part has lookups, and a matrix as `pull` fills it.
@@ -269,7 +266,12 @@ impl Table {
                 each.into_iter().map(|(bags, start)| (bags, values.get(start..).unwrap_or_default())),
             );
         }
-        self.work(py, |worker| worker.push_pooled(kind, &pieces))
+        self.work(py, |worker| worker.push_pooled(kind, &pieces)).map_err(|error| {
+            held.iter()
+                .flat_map(|part| &part.0)
+                .find_map(|one| one.index_error(&self.tables))
+                .unwrap_or(error)
+        })
     }
 
     /// As bytes.

@@ -57,6 +57,7 @@ def test_errors(tmp_path):
     supervisor = table.serve()
     for ids in [[10], [-1], [1 << 32], np.array([2**64 - 1], "u8")]:
         pytest.raises(IndexError, table.pull, ids)
+        pytest.raises(IndexError, table.push, ids, [[1, 1]])
     pytest.raises(TypeError, table.pull, [0.5])
     assert table.pull([]).shape == (0, 2)
     pytest.raises(ValueError, table.pull_bags, [1], [-1])

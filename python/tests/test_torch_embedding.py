@@ -1,6 +1,7 @@
 """The served modules against PyTorch's own, through the idioms of a training loop."""
 
 import copy
+import functools
 import io
 import pickle
 import warnings
@@ -252,6 +253,33 @@ def test_a_collection_is_so_many_embedding_bags(mode, weights):
             optimizer.step()
         for name in tables:
             assert_close(torch.from_numpy(tables[name].pull(rows)), theirs[name].weight)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_large_lookup_gives_the_same_on_any_number_of_threads(threads, dtype, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    widths = {"a": (64, False), "b": (16, True), "c": (7, False), "d": (33, True)}
+    specs = {name: TableSpec(50, width, keyed=keyed, dtype=dtype) for name, (width, keyed) in widths.items()}
+    with Collection.create("c", specs, optimizer=Optimizer.sgd(1.0)) as tables:
+        tables.serve()
+        # Small whole numbers are exact in every precision, and so are their sums.
+        rows = {name: torch.randint(-8, 8, (50, width)).float() for name, (width, _) in widths.items()}
+        for name, values in rows.items():
+            tables[name].push(range(50), values.numpy(), "assign")
+        tables.flush()
+        offsets = {name: torch.randint(20_000, (1001,)).sort().values for name in rows}
+        bags = {name: (torch.randint(50, (20_000,)), starts - starts[0]) for name, starts in offsets.items()}
+        expected = [
+            nn.functional.embedding_bag(ids, rows[name], starts, mode="sum")
+            for name, (ids, starts) in bags.items()
+        ]
+        module = served.EmbeddingBagCollection(tables)
+        assert torch.equal(module(bags), torch.cat(expected, 1))
+        bags["c"][0][-1] = 50
+        pytest.raises(IndexError, module, bags).match('no row 50 in the table "c"')
 
 
 def test_a_keyed_module_is_restored_with_its_keys_and_its_state():

@@ -6,7 +6,8 @@ use fearless_simd::aarch64::Neon;
 use fearless_simd::x86::{Avx2, Avx512, Sse2};
 use fearless_simd::{Level, Simd};
 
-use super::{Example, Isa, Loss, Matrix, Tile, examples, pairs, pooled, slices, train};
+use super::optimizer::Operands;
+use super::{Example, Isa, Loss, Matrix, Step, Tile, examples, optimizer, pairs, pooled, slices, train};
 use crate::{Error, Result};
 
 const CAP_VARIABLE: &str = "RINGSHARD_SIMD";
@@ -191,6 +192,52 @@ impl Kernels {
             out.len()
         );
         run!(self, slices::combine_rows(weights, rows, out))
+    }
+
+    /// Applies a gradient to a row and its state. All but Adagrad by rows give the same bits on every instruction set.
+    ///
+    /// # Panics
+    ///
+    /// If `gradient` is not as long as `row`, or `state` is not [`state_columns`](super::Optimizer::state_columns) long.
+    #[track_caller]
+    pub fn step(self, step: &Step, gradient: &[f32], row: &mut [f32], state: &mut [f32]) {
+        assert!(
+            gradient.len() == row.len() && state.len() == step.state_columns(row.len()),
+            "a row of {} does not go with a gradient of {} and a state of {}",
+            row.len(),
+            gradient.len(),
+            state.len(),
+        );
+        self.step_rows(step, std::iter::once((gradient, row, state)));
+    }
+
+    /// [`step`](Self::step) for many rows, whose lengths have been checked. In one loop, their square roots and divisions overlap.
+    pub(crate) fn step_rows<'a>(self, step: &Step, rows: impl Iterator<Item = Operands<'a>>) {
+        run!(self, optimizer::step_rows(step, rows))
+    }
+
+    /// The greatest `|x[i]|`, or NaN if any is.
+    #[cfg(feature = "shard")]
+    pub(crate) fn max_abs(self, x: &[f32]) -> f32 {
+        self.max_abs_of(std::iter::once(x))
+    }
+
+    /// As [`max_abs`](Self::max_abs), over several slices.
+    #[cfg(feature = "shard")]
+    pub(crate) fn max_abs_of<'a>(self, slices: impl Iterator<Item = &'a [f32]>) -> f32 {
+        // Without their signs, floats are ordered as their bits are, and NaN comes last.
+        f32::from_bits(self.vectorize(
+            #[inline(always)]
+            || {
+                let mut most = 0;
+                for slice in slices {
+                    for x in slice {
+                        most = most.max(x.abs().to_bits().cast_signed());
+                    }
+                }
+                most.cast_unsigned()
+            },
+        ))
     }
 
     /// `x[i] *= alpha`.

@@ -99,8 +99,8 @@ pub(super) fn train<'a, S: Simd, V: Vector<S>>(
     let mut groups = [(); 2].map(|()| Group { examples: &[], rows, outputs: 0, positives: 0 });
     let [mut group, mut next] = groups.each_mut();
     let stride = Matrix::stride_for(matrix.columns());
-    let mut room = vec![0.0_f32; GROUP * stride + LINE_FLOATS];
-    let room = room.as_mut_ptr().wrapping_add(room.as_ptr().align_offset(4 * LINE_FLOATS) % LINE_FLOATS);
+    let mut room = Vec::new();
+    let room = super::scratch::aligned(&mut room, GROUP * stride).as_mut_ptr();
     let mut means = [std::ptr::null(); GROUP];
     let mut dots = [f32x8::splat(simd, 0.0); OUTPUTS + SCORED];
     let mut found = [[0.0; 8]; OUTPUTS / 8];

@@ -18,7 +18,6 @@ mod pooled;
 #[cfg(feature = "shard")]
 pub(crate) mod precision;
 pub(crate) mod reduce;
-#[cfg(feature = "shard")]
 pub(crate) mod scratch;
 mod slices;
 #[cfg(all(test, not(loom)))]

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use super::Kernels;
+use fearless_simd::Simd;
+
+use super::slices;
+use super::vector::Vector;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -187,58 +190,28 @@ pub struct Step {
     epsilon: f32,
 }
 
-impl Kernels {
-    /// Applies a gradient to a row and its state. All but Adagrad by rows give the same bits on every instruction set.
-    ///
-    /// # Panics
-    ///
-    /// If `gradient` is not as long as `row`, or `state` is not [`Optimizer::state_columns`] long.
-    #[track_caller]
-    pub fn step(self, step: &Step, gradient: &[f32], row: &mut [f32], state: &mut [f32]) {
-        assert!(
-            gradient.len() == row.len() && state.len() == step.optimizer.state_columns(row.len()),
-            "a row of {} does not go with a gradient of {} and a state of {}",
-            row.len(),
-            gradient.len(),
-            state.len(),
-        );
-        if step.optimizer.rule == Rule::RowAdagrad {
-            state[0] += self.dot(gradient, gradient) / row.len().max(1) as f32;
-            return self.axpy(-step.rate / (state[0].sqrt() + step.epsilon), gradient, row);
-        }
-        self.vectorize(
-            #[inline(always)]
-            || by_element(step, gradient, row, state),
-        );
+impl Step {
+    pub(super) fn state_columns(&self, columns: usize) -> usize {
+        self.optimizer.state_columns(columns)
     }
+}
 
-    /// The greatest `|x[i]|`, or NaN if any is.
-    #[cfg(feature = "shard")]
-    pub(crate) fn max_abs(self, x: &[f32]) -> f32 {
-        self.max_abs_of(std::iter::once(x))
-    }
+/// A gradient, its row, and that row's state.
+pub(crate) type Operands<'a> = (&'a [f32], &'a mut [f32], &'a mut [f32]);
 
-    /// As [`max_abs`](Self::max_abs), over several slices.
-    #[cfg(feature = "shard")]
-    pub(crate) fn max_abs_of<'a>(self, slices: impl Iterator<Item = &'a [f32]>) -> f32 {
-        // Without their signs, floats are ordered as their bits are, and NaN comes last.
-        f32::from_bits(self.vectorize(
-            #[inline(always)]
-            || {
-                let mut most = 0;
-                for slice in slices {
-                    for x in slice {
-                        most = most.max(x.abs().to_bits().cast_signed());
-                    }
-                }
-                most.cast_unsigned()
-            },
-        ))
+#[inline(always)]
+pub(super) fn step_rows<'a, S: Simd, V: Vector<S>>(
+    simd: S,
+    step: &Step,
+    rows: impl Iterator<Item = Operands<'a>>,
+) {
+    for operands in rows {
+        step_row::<S, V>(simd, step, operands);
     }
 }
 
 #[inline(always)]
-fn by_element(step: &Step, gradient: &[f32], row: &mut [f32], state: &mut [f32]) {
+fn step_row<S: Simd, V: Vector<S>>(simd: S, step: &Step, (gradient, row, state): Operands<'_>) {
     let Step { optimizer, rate, momentum, weight_decay, forgetting, epsilon } = *step;
     let len = row.len();
     let pairs = row.iter_mut().zip(gradient);
@@ -254,7 +227,11 @@ fn by_element(step: &Step, gradient: &[f32], row: &mut [f32], state: &mut [f32])
                 *w -= rate * *v;
             }
         }
-        Rule::Adagrad | Rule::RowAdagrad => {
+        Rule::RowAdagrad => {
+            state[0] += slices::dot::<S, V>(simd, gradient, gradient) / len.max(1) as f32;
+            slices::axpy::<S, V>(simd, -rate / (state[0].sqrt() + epsilon), gradient, row);
+        }
+        Rule::Adagrad => {
             for ((w, g), s) in pairs.zip(state) {
                 *s += g * g;
                 *w -= rate * (g / (s.sqrt() + epsilon));

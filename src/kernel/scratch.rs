@@ -1,30 +1,28 @@
-//! Room for a row that is being summed.
+//! Room for a row that is being worked on. It starts on a cache line, since a vector that is stored across two cannot be forwarded to
+//! the next load.
 
-/// A row on the stack. A vector that is stored across two cache lines cannot be forwarded to the next load.
-#[repr(align(64))]
-pub(crate) struct Aligned<const N: usize>(pub [f32; N]);
+use super::matrix::LINE_FLOATS;
 
-/// As [`Aligned`], for any length.
+/// `len` zeros, or what `room` held before.
 pub(crate) fn aligned(room: &mut Vec<f32>, len: usize) -> &mut [f32] {
-    room.resize(len + 15, 0.0);
-    let start = room.as_ptr().addr().wrapping_neg() % 64 / 4;
+    room.resize(len + LINE_FLOATS - 1, 0.0);
+    let start = room.as_ptr().addr().wrapping_neg() / size_of::<f32>() % LINE_FLOATS;
     &mut room[start..][..len]
 }
 
-/// Has `make` write a whole row. At a common width it gets a local array, so that its loops unroll and the row stays in registers.
+/// Lends `work` a row of this width. A common width gets a copy of `work` to itself, and a local array: its loops unroll, its copies
+/// are not calls, and the row stays in registers. Other widths get a part of `room`.
+#[cfg(feature = "shard")]
 #[inline(always)]
-pub(crate) fn in_registers(row: &mut [f32], make: impl FnOnce(&mut [f32])) {
-    #[inline(always)]
-    fn fixed<const N: usize>(row: &mut [f32], make: impl FnOnce(&mut [f32])) {
-        let mut local = Aligned([0.0; N]);
-        make(&mut local.0);
-        row.copy_from_slice(&local.0);
-    }
-    match row.len() {
-        16 => fixed::<16>(row, make),
-        32 => fixed::<32>(row, make),
-        64 => fixed::<64>(row, make),
-        128 => fixed::<128>(row, make),
-        _ => make(row),
+pub(crate) fn with_row<R>(columns: usize, room: &mut Vec<f32>, work: impl FnOnce(&mut [f32]) -> R) -> R {
+    #[repr(align(64))]
+    struct Local<const N: usize>([f32; N]);
+
+    match columns {
+        16 => work(&mut Local([0.0; 16]).0),
+        32 => work(&mut Local([0.0; 32]).0),
+        64 => work(&mut Local([0.0; 64]).0),
+        128 => work(&mut Local([0.0; 128]).0),
+        _ => work(aligned(room, columns)),
     }
 }

@@ -2,20 +2,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::change::{Change, Scratch, Staged};
 use super::keys::{self, Placer, Seat};
 use super::member::{Label, Member};
 use super::push::{Action, Body, Push};
 use super::rows::Staging;
 use super::shared::SharedState;
 use super::{Handler, Rows};
-use crate::kernel::precision::{Precision, Rounding};
-use crate::kernel::scratch::aligned;
-use crate::kernel::{Kernels, Optimizer, Step};
-use crate::protocol::redo_log::index::mix;
+use crate::kernel::{Kernels, Optimizer};
 use crate::{Error, Frame, Result};
-
-/// While a row is applied, the one this many places on is fetched.
-const LOOKAHEAD: usize = 8;
 
 pub(super) struct Pushes<'a> {
     shared: &'a SharedState,
@@ -23,8 +18,7 @@ pub(super) struct Pushes<'a> {
     kernels: Kernels,
     /// Where each id of the frame is likely to be.
     rows: Vec<u32>,
-    /// Room for a pooled gradient, and for a half row in `f32`.
-    scratch: Vec<f32>,
+    scratch: Scratch,
 }
 
 impl Handler for Pushes<'_> {
@@ -70,42 +64,9 @@ impl Handler for Pushes<'_> {
     }
 }
 
-/// What is the same for all rows of a frame.
-struct Change {
-    action: Action,
-    precision: Precision,
-    step: Step,
-    kernels: Kernels,
-}
-
-impl Change {
-    /// `words` and `state` are a staged row's, and `wide` has room for its values. `updates` differs for each call.
-    #[inline(always)]
-    fn apply(&self, values: &[f32], words: &mut [f32], state: &mut [f32], wide: &mut [f32], updates: u64) {
-        match (self.action, self.precision) {
-            (Action::State, _) => state.copy_from_slice(values),
-            (Action::Assign, _) => self.precision.narrow(values, words, Rounding::Nearest),
-            (_, Precision::F32) => self.compute(values, &mut words[..values.len()], state),
-            _ => {
-                self.precision.widen(words, wide);
-                self.compute(values, wide, state);
-                self.precision.narrow(wide, words, Rounding::Stochastic(mix(updates) as u32));
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn compute(&self, values: &[f32], row: &mut [f32], state: &mut [f32]) {
-        match self.action {
-            Action::Gradient => self.kernels.step(&self.step, values, row, state),
-            _ => Precision::F32.accumulate(false, 1.0, values, row),
-        }
-    }
-}
-
 impl<'a> Pushes<'a> {
     pub fn new(shared: &'a SharedState, optimizer: Optimizer, kernels: Kernels) -> Self {
-        Self { shared, optimizer, kernels, rows: Vec::new(), scratch: Vec::new() }
+        Self { shared, optimizer, kernels, rows: Vec::new(), scratch: Scratch::default() }
     }
 
     fn update(
@@ -134,53 +95,40 @@ impl<'a> Pushes<'a> {
             staging.state.step = staging.state.step.wrapping_add(1);
         }
         let step = self.optimizer.learning_rate(staging.state.learning_rate).at_step(staging.state.step);
-        let change = Change { action, precision: spec.precision, step, kernels: self.kernels };
+        let change = Change { kernels: self.kernels, action, precision: spec.precision, step, body };
         let mut placer = Placer::new(member, shard, must_admit);
 
-        let Self { rows, scratch, kernels, .. } = self;
-        let (sum, wide) = aligned(scratch, 2 * spec.columns).split_at_mut(spec.columns);
         let (batch, has_state) = (staging.batch_rows(), member.store.shape().state_columns > 0);
         let mut done = body.count.min(staging.state.done.saturating_sub(first) as usize);
-        member.store.prefetch_first_lines(&rows[done..body.count.min(done + batch + LOOKAHEAD)], has_state);
-        rows[done..].iter().take(LOOKAHEAD).for_each(|row| staging.log.prefetch(*row));
+        self.rows[done..].iter().take(batch).for_each(|row| staging.log.prefetch(*row));
         while done < body.count {
+            self.scratch.staged.clear();
             let end = body.count.min(done + batch);
-            let far = (end + LOOKAHEAD).min(body.count);
-            member.store.prefetch_first_lines(&rows[far..body.count.min(far + batch)], has_state);
-            done = kernels.vectorize(
-                #[inline(always)]
-                || {
-                    for index in done..end {
-                        if let Some(later) = rows.get(index + LOOKAHEAD) {
-                            staging.log.prefetch(*later);
+            let upcoming = &self.rows[end..body.count.min(end + batch)];
+            member.store.prefetch_first_lines(upcoming, has_state);
+            while done < end {
+                let id = body.id(done);
+                let seat = match spec.is_keyed {
+                    true => placer.stage(staging, id, self.rows[done])?,
+                    false => Seat::Record(staging.stage(member, id as u32)?),
+                };
+                match seat {
+                    Seat::Record(record) => {
+                        let updates = staging.state.updates;
+                        if spec.is_keyed {
+                            staging
+                                .log
+                                .edit(record, |words, _| Label { key: id, stamp: updates }.write(words));
                         }
-                        let id = body.id(index);
-                        let seat = match spec.is_keyed {
-                            true => placer.stage(staging, id, rows[index])?,
-                            false => Seat::Record(staging.stage(member, id as u32)?),
-                        };
-                        match seat {
-                            Seat::Record(record) => {
-                                let (values, updates) = (body.values(index, sum), staging.state.updates);
-                                staging.log.edit(
-                                    record,
-                                    #[inline(always)]
-                                    |words, state| {
-                                        change.apply(values, words, state, wide, updates);
-                                        if spec.is_keyed {
-                                            Label { key: id, stamp: updates }.write(words);
-                                        }
-                                    },
-                                );
-                            }
-                            Seat::NotAdmitted => {}
-                            Seat::Full => report_overflow(self.shared, staging, push.table()),
-                            Seat::AfterCommit => return Ok(index),
-                        }
+                        self.scratch.staged.push(Staged { index: done, updates });
                     }
-                    Ok::<_, Error>(end)
-                },
-            )?;
+                    Seat::NotAdmitted => {}
+                    Seat::Full => report_overflow(self.shared, staging, push.table()),
+                    Seat::AfterCommit => break,
+                }
+                done += 1;
+            }
+            change.apply(&mut staging.log, &mut self.scratch, upcoming);
             staging.commit(first + done as u64);
             placer.after_commit();
         }

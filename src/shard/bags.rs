@@ -119,6 +119,11 @@ impl<'a> Bags<'a> {
         }
     }
 
+    /// Where the ids of a range of bags are.
+    pub(super) fn places_of(&self, bags: Range<usize>) -> Range<usize> {
+        if bags.is_empty() { 0..0 } else { self.places(bags.start).start..self.places(bags.end - 1).end }
+    }
+
     /// Where a bag's values are.
     #[inline(always)]
     pub(super) fn span(&self, bag: usize, columns: usize) -> Range<usize> {

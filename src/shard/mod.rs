@@ -5,6 +5,7 @@
 mod apply;
 mod bags;
 mod builder;
+mod change;
 mod checkpoint;
 mod connection;
 mod cut;
@@ -20,6 +21,7 @@ mod member;
 mod numbering;
 mod outgoing;
 mod parts;
+mod pooling;
 mod pull;
 mod push;
 mod routes;

@@ -1,18 +1,12 @@
-//! Reading a table's rows, and pooling them.
+//! Reading a table's rows.
 
 use super::Table;
 use super::bags::{Bags, Ids};
 use super::member::Label;
-use crate::kernel::precision::Precision;
+use super::pooling::Pooling;
 use crate::kernel::reduce::Reduction;
-use crate::kernel::scratch::{Aligned, aligned, in_registers};
-use crate::protocol::redo_log::Store;
 use crate::protocol::redo_log::layout::nth_row;
-use crate::sys::cache::prefetch_for_writing;
 use crate::{Error, Result};
-
-/// While a bag is pooled, the place of the one this many on is fetched.
-const LOOKAHEAD: usize = 8;
 
 impl Table {
     /// Copies these rows to `out`, one after another. This needs no shard, and never waits. Each row of a served table
@@ -57,69 +51,15 @@ impl Table {
     /// As [`pull`](Self::pull), with a row of `out` for each bag. It takes 64-bit keys, and any table of a collection.
     pub fn pull_pooled(&self, bags: &Bags<'_>, out: &mut [f32]) -> Result<()> {
         let spec = bags.check(&self.shape.tables, out.len())?;
-        let Some(shared) = &self.shared else {
-            let read = |index, words: &mut [f32]| self.parts.read(bags.id(index) as u32, words);
-            pool(bags, spec.precision, spec.columns, &mut vec![0.0; spec.columns], out, read);
-            return Ok(());
-        };
-        let (member, mut rows) = (&shared.members[bags.table], Vec::with_capacity(bags.id_count()));
-        member.locate(bags.id_count(), |index| bags.id(index), &mut rows);
-        if spec.precision == Precision::F32 && !spec.is_keyed {
-            match spec.columns {
-                16 => return self.pool_plain::<16>(bags, &member.store, &rows, out),
-                32 => return self.pool_plain::<32>(bags, &member.store, &rows, out),
-                64 => return self.pool_plain::<64>(bags, &member.store, &rows, out),
-                128 => return self.pool_plain::<128>(bags, &member.store, &rows, out),
-                _ => {}
+        let pooling = Pooling { bags: *bags, range: 0..bags.count(), out };
+        match &self.shared {
+            Some(shared) => pooling.run_served(self.kernels, &shared.members[bags.table]),
+            None => {
+                let (mut words, mut sum) = (vec![0.0; spec.columns], vec![0.0; spec.columns]);
+                let read = |place, words: &mut [f32]| self.parts.read(bags.id(place) as u32, words);
+                pooling.run(spec.precision, &mut words, &mut sum, read);
             }
         }
-        let mut room = Vec::new();
-        let words = aligned(&mut room, member.store.shape().columns);
-        self.kernels.vectorize(
-            #[inline(always)]
-            || {
-                pool(
-                    bags,
-                    spec.precision,
-                    spec.columns,
-                    words,
-                    out,
-                    #[inline(always)]
-                    |index, words: &mut [f32]| {
-                        member.store.prefetch_after(&rows, index, words.len());
-                        member.read(bags.id(index), rows[index], words);
-                    },
-                )
-            },
-        );
-        Ok(())
-    }
-
-    /// With the width as a constant, no copy is a call and no loop over a row is left.
-    fn pool_plain<const N: usize>(
-        &self,
-        bags: &Bags<'_>,
-        store: &Store,
-        rows: &[u32],
-        out: &mut [f32],
-    ) -> Result<()> {
-        self.kernels.vectorize(
-            #[inline(always)]
-            || {
-                pool(
-                    &{ *bags },
-                    Precision::F32,
-                    N,
-                    &mut Aligned([0.0; N]).0,
-                    out,
-                    #[inline(always)]
-                    |index, words: &mut [f32]| {
-                        store.prefetch_after(rows, index, N);
-                        store.read(rows[index], words);
-                    },
-                )
-            },
-        );
         Ok(())
     }
 
@@ -138,51 +78,57 @@ impl Table {
     }
 }
 
-/// `read` copies out the row of the id at a place.
-#[inline(always)]
-fn pool(
-    bags: &Bags<'_>,
-    precision: Precision,
-    columns: usize,
-    words: &mut [f32],
-    out: &mut [f32],
-    read: impl Fn(usize, &mut [f32]),
-) {
-    for bag in 0..bags.count() {
-        let later = out.as_ptr().wrapping_add(bags.span(bag + LOOKAHEAD, columns).start);
-        (0..columns.min(256)).step_by(16).for_each(|column| prefetch_for_writing(later.wrapping_add(column)));
-        in_registers(
-            &mut out[bags.span(bag, columns).start..][..columns],
-            #[inline(always)]
-            |sum| {
-                let mut count = 0;
-                for index in bags.places(bag) {
-                    if bags.padding.is_none_or(|padding| bags.id(index) != padding) {
-                        read(index, words);
-                        precision.accumulate(
-                            count == 0,
-                            bags.weight(index),
-                            &words[..precision.words(sum.len())],
-                            sum,
-                        );
-                        count += 1;
-                    }
-                }
-                if count == 0 {
-                    sum.fill(0.0);
-                } else if bags.is_mean && count > 1 {
-                    for value in sum {
-                        *value /= count as f32;
-                    }
-                }
-            },
-        );
-    }
-}
-
 #[cfg(feature = "binding")]
 #[doc(hidden)]
 impl Table {
+    /// Fills a matrix that has a row for each bag, on up to this many threads. Each lookup comes with its first column.
+    pub fn pull_matrix(&self, lookups: &[(Bags<'_>, usize)], out: &mut [f32], threads: usize) -> Result<()> {
+        /// These take some ten times as long as starting a thread does.
+        const IDS_PER_THREAD: usize = 8192;
+
+        let Some(shared) = &self.shared else {
+            return lookups.iter().try_for_each(|(bags, start)| {
+                self.pull_pooled(bags, out.get_mut(*start..).unwrap_or_default())
+            });
+        };
+        let (kernels, members) = (self.kernels, &shared.members);
+        let (count, mut width) = (lookups.first().map_or(0, |(bags, _)| bags.count()), 0);
+        for (bags, start) in lookups {
+            width += bags.check(&self.shape.tables, out.len().saturating_sub(*start))?.columns;
+        }
+        if lookups.iter().any(|(bags, _)| bags.count() != count) || out.len() != count * width {
+            return Err(Error::Invalid(format!("the lookups do not all have the {count} bags of the first")));
+        }
+        let ids = lookups.iter().map(|(bags, _)| bags.id_count()).sum::<usize>();
+        let threads = threads.min(ids / IDS_PER_THREAD).min(count).max(1);
+        let share = count.div_ceil(threads);
+        let parts = std::sync::Mutex::new(
+            out.chunks_mut((share * width).max(1)).zip((0..count).step_by(share.max(1))),
+        );
+        let next = || parts.lock().expect("taking a part does not panic").next();
+        let drain = || {
+            for (part, first) in std::iter::from_fn(next) {
+                for (bags, start) in lookups {
+                    let pooling = Pooling {
+                        bags: *bags,
+                        range: first..count.min(first + share),
+                        out: &mut part[*start..],
+                    };
+                    pooling.run_served(kernels, &members[bags.table]);
+                }
+            }
+        };
+        // The calling thread only waits. The kernel may start a thread on its creator's core, and move it only at the next tick.
+        std::thread::scope(|scope| {
+            for _ in (0..threads).filter(|_| threads > 1) {
+                drop(std::thread::Builder::new().spawn_scoped(scope, drain));
+            }
+        });
+        // All is left if no thread was needed, or none could be had.
+        drain();
+        Ok(())
+    }
+
     /// These ids' optimizer state, and Adam's count. The shards should be idle.
     pub fn optimizer_state(&self, table: usize, ids: &[u64]) -> Result<(Vec<f32>, u64)> {
         let (shared, bags) = (self.shared()?, Bags::new(ids).table(table));

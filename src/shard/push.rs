@@ -3,8 +3,11 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute_ref};
 
 use crate::kernel::precision::Precision;
-use crate::kernel::scratch::in_registers;
 use crate::message::MessageType;
+use crate::sys::cache::prefetch;
+
+/// While a term is added, the bag of the one this many places on is fetched.
+const LOOKAHEAD: usize = 8;
 
 /// What a [push](super::Worker::push) does to each of its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,24 +121,18 @@ pub(super) struct Term {
 /// Writes the weighted sum of the terms' bags. There is at least one.
 #[inline(always)]
 pub(super) fn add_up<'a>(terms: &[Term], sum: &mut [f32], mut bag: impl FnMut(u32) -> &'a [f32]) {
-    in_registers(
-        sum,
-        #[inline(always)]
-        |sum| {
-            let (first, others) = terms.split_first().expect("there is at least one");
-            Precision::F32.accumulate(true, first.weight, &bag(first.bag)[..sum.len()], sum);
-            for term in others {
-                Precision::F32.accumulate(false, term.weight, &bag(term.bag)[..sum.len()], sum);
-            }
-        },
-    );
+    let (first, others) = terms.split_first().expect("there is at least one");
+    Precision::F32.accumulate(true, first.weight, &bag(first.bag)[..sum.len()], sum);
+    for term in others {
+        Precision::F32.accumulate(false, term.weight, &bag(term.bag)[..sum.len()], sum);
+    }
 }
 
 /// The rows of a [`Push`].
 pub(super) struct Body<'a> {
     pub count: usize,
     is_keyed: bool,
-    columns: usize,
+    pub columns: usize,
     ids: &'a [u32],
     /// These two are empty unless it is pooled.
     ends: &'a [u32],
@@ -152,20 +149,30 @@ impl Body<'_> {
         }
     }
 
-    /// A row's values, which may be made in `sum`.
+    /// Writes a row's values.
     #[inline(always)]
-    pub fn values<'s>(&'s self, index: usize, sum: &'s mut [f32]) -> &'s [f32] {
-        let row = |row: usize| &self.values[row * self.columns..][..self.columns];
+    pub fn values(&self, index: usize, sum: &mut [f32]) {
+        let columns = sum.len();
+        let row = |row: usize| &self.values[row * columns..][..columns];
+        // The worker's core has the frame's lines. A row is not aligned, so it may touch one more than it fills.
+        let fetch = |row: usize| {
+            let first = self.values.as_ptr().wrapping_add(row * columns);
+            (0..=columns.min(256) / 16).for_each(|line| prefetch(first.wrapping_add(16 * line)));
+        };
         if self.ends.is_empty() {
-            return row(index);
+            fetch(index + LOOKAHEAD);
+            return sum.copy_from_slice(row(index));
         }
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
-        match &self.terms[start as usize..self.ends[index] as usize] {
-            [only] if only.weight == 1.0 => row(only.bag as usize),
-            terms => {
-                add_up(terms, sum, |bag| row(bag as usize));
-                sum
-            }
-        }
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]) as usize;
+        let mut later = self.terms.get(start + LOOKAHEAD..).unwrap_or_default().iter();
+        add_up(
+            &self.terms[start..self.ends[index] as usize],
+            sum,
+            #[inline(always)]
+            |bag| {
+                later.next().inspect(|term| fetch(term.bag as usize));
+                row(bag as usize)
+            },
+        );
     }
 }

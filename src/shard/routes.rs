@@ -10,6 +10,7 @@ use super::numbering::{Numbering, PADDING};
 use super::push::{Term, add_up};
 use crate::kernel::Kernels;
 use crate::kernel::prefetch;
+use crate::kernel::scratch::with_row;
 use crate::sys::cache::prefetch_for_writing;
 
 /// Bags, and a row of values for each.
@@ -158,10 +159,18 @@ impl Routes {
         kernels.vectorize(
             #[inline(always)]
             || {
-                for (sum, number) in sums.chunks_exact_mut(columns.max(1)).zip(numbers) {
-                    prefetch_ahead(sum);
-                    self.combine(pieces, *number, only_last, sum);
-                }
+                with_row(
+                    columns,
+                    &mut Vec::new(),
+                    #[inline(always)]
+                    |sum| {
+                        for (row, number) in sums.chunks_exact_mut(sum.len().max(1)).zip(numbers) {
+                            prefetch_ahead(row);
+                            self.combine(pieces, *number, only_last, sum);
+                            row.copy_from_slice(sum);
+                        }
+                    },
+                )
             },
         );
     }

@@ -58,7 +58,7 @@ def fbgemm(gradient: torch.Tensor, size: int, threads: int) -> tuple[Step, Calla
 
 
 def ours(
-    stack: ExitStack, gradient: torch.Tensor, has_optimizer: bool = False, **options: Any
+    stack: ExitStack, gradient: torch.Tensor, threads: int = 2, has_optimizer: bool = False, **options: Any
 ) -> tuple[Step, Callable[[], Any]]:
     specs = {str(index): TableSpec(ROWS, COLUMNS, **options) for index in range(TABLES)}
     name, rule = f"tables.{os.urandom(4).hex()}", Optimizer.row_adagrad(RATE, eps=EPSILON)
@@ -68,7 +68,7 @@ def ours(
     optimizer = TableOptimizer(module) if has_optimizer else None
 
     def step(ids: torch.Tensor) -> None:
-        torch.set_num_threads(1)
+        torch.set_num_threads(threads)
         module(dict(zip(specs, ids, strict=True))).backward(gradient)
         if optimizer:
             optimizer.step()
@@ -83,8 +83,8 @@ def compare(contestants: dict[str, Callable[[], object]], passes: int) -> dict[s
     seconds: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(passes + 1):
         for name, contestant in contestants.items():
-            # So that the last one's threads have gone to sleep.
-            time.sleep(0.03)
+            # The last one's threads must have gone to sleep. Those of LLVM's OpenMP spin for 0.2 s.
+            time.sleep(0.25)
             started = time.perf_counter()
             contestant()
             seconds[name].append(time.perf_counter() - started)
@@ -98,8 +98,9 @@ def steps(size: int, passes: int) -> None:
         made = {
             "FBGEMM, 1 thread": fbgemm(gradient, size, 1),
             "FBGEMM, 2 threads": fbgemm(gradient, size, 2),
-            "ringshard": ours(stack, gradient),
-            "with a TableOptimizer": ours(stack, gradient, has_optimizer=True),
+            "ringshard, 1 thread": ours(stack, gradient, 1),
+            "ringshard, 2 threads": ours(stack, gradient),
+            "TableOptimizer, 1 thread": ours(stack, gradient, 1, has_optimizer=True),
             "keyed": ours(stack, gradient, keyed=True),
             "bfloat16": ours(stack, gradient, dtype="bfloat16"),
         }
@@ -110,7 +111,7 @@ def steps(size: int, passes: int) -> None:
             error = np.abs(rows() - made["FBGEMM, 1 thread"][1]()).mean()
             assert error < (0.01 if name == "bfloat16" else 1e-5), (name, error)
             print(
-                f"bags of {size:<3} {name:<22} {1e3 * seconds[name] / STEPS:6.1f} ms  "
+                f"bags of {size:<3} {name:<24} {1e3 * seconds[name] / STEPS:6.1f} ms  "
                 f"{peer / seconds[name]:.2f}x"
             )
 

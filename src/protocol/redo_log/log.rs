@@ -110,6 +110,16 @@ impl RedoLog {
         )
     }
 
+    /// Hands out the records of all staged rows. Each is a row's values, and then its state.
+    #[inline(always)]
+    pub fn edit_all(&mut self, edit: impl FnOnce(&mut [f32])) {
+        let Self { store, shard, staged, .. } = self;
+        // SAFETY: only the owner of this log writes it, and it is borrowed exclusively.
+        unsafe {
+            store.records.edit(store.record(*shard, 0), staged.len() * store.shape.record_floats(), edit)
+        }
+    }
+
     #[inline(always)]
     fn with_record<R>(&mut self, index: usize, edit: impl FnOnce(&Store, &mut [f32], &mut [f32]) -> R) -> R {
         let Self { store, shard, staged, .. } = self;

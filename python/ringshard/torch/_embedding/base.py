@@ -68,7 +68,7 @@ class ServedModule(torch.nn.Module):
     def _pull(self, lookups: Sequence[Lookup], shape: Sequence[int]) -> Tensor:
         """The lookups own their arrays, since the caller may reuse its tensors before the backward pass."""
         segment, pulled = self._segment, torch.empty(shape, dtype=torch.float32, device="cpu")
-        segment.native.pull(lookups, pulled.numpy())
+        segment.native.pull(lookups, pulled.numpy(), torch.get_num_threads())
         if torch.is_grad_enabled() and not self._is_frozen:
             anchor = torch.empty(0, device="cpu", requires_grad=True)
             pulled = _Pull.apply(anchor, [pulled], self._on_backward(segment, lookups))
