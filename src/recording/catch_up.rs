@@ -154,7 +154,7 @@ impl FromRecording {
     }
 
     fn find(&mut self) -> Result<Option<Next>> {
-        // The end of the recording when that was last found to be overwritten.
+        // The last place that was found to be overwritten. If the recording still ends there afterwards, messages are lost.
         let mut lapped_at = None;
         loop {
             if let Some(next) = self.next_in_copy() {
@@ -170,9 +170,7 @@ impl FromRecording {
             match self.copy_from(start)? {
                 Some(true) => {}
                 Some(false) => return Ok(None),
-                None if lapped_at.replace(self.recording.sequence) != Some(self.recording.sequence) => {
-                    self.bridge = None
-                }
+                None if lapped_at.replace(start) != Some(start) => self.bridge = None,
                 None => {
                     let (position, latest) = self.follower.landing(0)?;
                     (self.bridge, lapped_at) =

@@ -31,6 +31,8 @@ struct Ring {
     /// Up to where it is in the block or the files, and up to where in the files.
     copied: u64,
     written: u64,
+    /// Whether `copied` is past the end of its last run, by padding or a jump. Then only a head can tell readers where it is.
+    has_skipped: bool,
     /// The first of its sampled stamps that may be wanted.
     next_stamp: u64,
 }
@@ -129,7 +131,13 @@ impl Recorder {
             self.writer.head.capacity = self.writer.head.capacity.max(followed.tap.capacity());
             self.writer.is_head_stale = true;
             self.follower.release(&followed, position);
-            self.rings.push(Ring { followed, copied: position, written: position, next_stamp: 0 });
+            self.rings.push(Ring {
+                followed,
+                copied: position,
+                written: position,
+                has_skipped: false,
+                next_stamp: 0,
+            });
         }
         Ok(())
     }
@@ -263,7 +271,7 @@ impl Recorder {
             .map_err(|damage| follower.damaged(damage))?;
         match span {
             Some(span) if span.messages == 0 || self.append_run(index, span)? => {
-                self.rings[index].copied = span.end
+                (self.rings[index].copied, self.rings[index].has_skipped) = (span.end, span.messages == 0);
             }
             _ => return self.jump(index).map(|()| true),
         }
@@ -357,7 +365,7 @@ impl Recorder {
         if messages != Some(0) {
             self.write_gap(sender, messages, position - copied)?;
         }
-        self.rings[index].copied = position;
+        (self.rings[index].copied, self.rings[index].has_skipped) = (position, true);
         self.flush()
     }
 
@@ -381,12 +389,17 @@ impl Recorder {
             written.inspect_err(|_| self.rings.iter_mut().for_each(|ring| ring.copied = ring.written))?;
         }
         self.pending_since = None;
+        let mut needs_head = false;
+        for ring in self.rings.iter_mut().filter(|ring| ring.written != ring.copied) {
+            self.writer.head.positions.insert(ring.followed.index as u16, ring.copied);
+            needs_head |= std::mem::take(&mut ring.has_skipped);
+        }
+        let head = if needs_head { self.writer.write_head() } else { Ok(()) };
         for ring in self.rings.iter_mut().filter(|ring| ring.written != ring.copied) {
             ring.written = ring.copied;
-            self.writer.head.positions.insert(ring.followed.index as u16, ring.written);
             self.follower.release(&ring.followed, ring.written);
         }
-        Ok(())
+        head
     }
 }
 

@@ -1,8 +1,13 @@
 //! From a recording to the live ring.
 
+use nix::sys::signal::{SIGSTOP, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 use ringshard::Error;
+use ringshard::inspect::Inspector;
 
-use crate::fixture::{Site, receive, send};
+use crate::common::wait_until;
+use crate::fixture::{Site, message, receive, send};
 
 #[test]
 fn receivers_start_anywhere_and_go_live_while_the_sender_goes_on() {
@@ -25,6 +30,30 @@ fn receivers_start_anywhere_and_go_live_while_the_sender_goes_on() {
         drop(sender);
     });
     running.stop();
+}
+
+#[test]
+fn padding_that_the_recorder_has_released_is_no_gap() {
+    let site = Site::new();
+    let mut sender = site.broadcast().sender().unwrap();
+    let recorder = site.start_recorder("");
+    let await_recorder = || {
+        let inspector = Inspector::open(format!("{}/c", site.dir())).unwrap();
+        wait_until("all is released", || {
+            inspector.snapshot().unwrap().rings[0].recorder_lag_bytes == Some(0)
+        });
+    };
+    send(&mut sender, 0..35);
+    await_recorder();
+    // It does not fit before the ring's end, and is never committed.
+    drop(sender.claim_slice::<[u64]>(200).unwrap());
+    await_recorder();
+    let pid = Pid::from_raw(recorder.0.id() as i32);
+    kill(pid, SIGSTOP).and_then(|()| waitpid(pid, Some(WaitPidFlag::WUNTRACED))).unwrap();
+    let end = (35..).find(|number| sender.try_send(&message(*number)[..]).is_err()).unwrap();
+
+    let mut receiver = site.recording().catch_up(&site.broadcast(), 0).unwrap();
+    (0..end).for_each(|number| assert_eq!(receive(&mut receiver), number));
 }
 
 #[test]
