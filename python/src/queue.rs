@@ -32,6 +32,14 @@ struct Attached {
     spool: Spool,
 }
 
+impl Attached {
+    /// The caller puts it back.
+    fn idle_sender(&self) -> ringshard::Result<Box<SpoolSender>> {
+        let sender = lock(&self.senders).pop();
+        sender.map_or_else(|| self.spool.sender().map(Box::new), Ok)
+    }
+}
+
 struct Shared {
     dir: PathBuf,
     name: String,
@@ -204,8 +212,7 @@ impl Queue {
         let (py, timeout) = (obj.py(), if block { seconds(timeout)? } else { AT_ONCE });
         let attached = self.unclosed()?;
         attached.picklers.pickle(obj, |parts| {
-            let sender = lock(&attached.senders).pop();
-            let mut sender = sender.map_or_else(|| attached.spool.sender().map(Box::new), Ok).or_raise()?;
+            let mut sender = attached.idle_sender().or_raise()?;
             let is_quick = parts.iter().map(|part| part.len()).sum::<usize>() < LARGE_BYTES;
             let sent = call_or_wait(py, &attached.flags, false, is_quick, timeout, |timeout| {
                 sender.send(parts, timeout)
@@ -269,8 +276,15 @@ impl Queue {
     fn _join(&self, py: Python<'_>) -> PyResult<u64> {
         let Some(spool) = self.spool()? else { return Ok(0) };
         // Closing at exit waits for those who hold this.
-        let _attached = self.attached();
-        blocking(py, &self.shared()?.released, false, || spool.join()).or_raise()
+        let attached = self.attached();
+        // The wait shows under a sender, if one can be had.
+        let open = attached.iter().find(|one| !one.flags.is_closed.load(Relaxed) && !spool.is_finished());
+        let mut sender = open.and_then(|one| one.idle_sender().ok());
+        let joined = blocking(py, &self.shared()?.released, false, || {
+            sender.as_mut().map_or_else(|| spool.join(), |sender| sender.join())
+        });
+        open.iter().for_each(|one| lock(&one.senders).extend(sender.take()));
+        joined.or_raise()
     }
 
     /// The folder, the name, and a descriptor that keeps the queue in being.

@@ -193,6 +193,33 @@ def test_queues(case):
     expect(wanted)
 
 
+def join(q):
+    q.join()
+
+
+def get_and_join(q):
+    get(q), join(q)
+
+
+JOINS = {
+    "no getter": (["receiver-absent"], (None, join)),
+    "a getter at work": ([], (get,), (None, join)),
+    "a stopped getter": (["receiver-stopped"], (get, None, "stopped"), (None, join)),
+    "a getter that goes on without task_done": (["receiver-keeps"], (get, get), (None, join)),
+    "the same, with no join": ([], (get, get)),
+    "a join of its own task": (["receiver-keeps"], (None, get_and_join)),
+}
+
+
+@pytest.mark.parametrize("case", JOINS)
+def test_joins(case):
+    q, (wanted, *peers) = ringshard.JoinableQueue(), JOINS[case]
+    put(q)
+    for one in peers:
+        peer(lambda: q, *one)
+    expect(wanted)
+
+
 def test_a_long_task_is_named():
     peer(w.receiver, None, lambda end: (end.recv(), signal.pause()))
     sender = w.sender()

@@ -60,12 +60,13 @@ fn has_moved([before, now]: &[Snapshot; 2], peer: &Peer) -> bool {
     places(before) != places(now)
 }
 
-/// Whether only a message can make this process go on: its waits have no timeout, and it has no other thread.
-fn can_only_wait((namespace, pid): Process, waits: &[Wait<'_>]) -> bool {
-    let threads = || sys::process::thread_names(pid).filter(|name| name != MONITOR_THREAD).count();
-    waits.iter().all(|wait| wait.peer.wait_flags & flag::TIMED == 0)
-        && namespace == sys::process::pid_namespace()
-        && threads() == waits.len()
+/// Whether only a message can make the process of these blocked peers go on: their waits have no timeout, and it has no other thread.
+pub(super) fn can_only_wait(waiting: &[&Peer]) -> bool {
+    let threads = |pid| sys::process::thread_names(pid).filter(|name| name != MONITOR_THREAD).count();
+    waiting.iter().all(|peer| peer.wait_flags & flag::TIMED == 0)
+        && waiting.first().is_some_and(|peer| {
+            peer.pid_namespace == sys::process::pid_namespace() && threads(peer.pid) == waiting.len()
+        })
 }
 
 /// What is left waits only for the stuck, and is waited for by them.
@@ -95,7 +96,7 @@ pub(super) fn find(pairs: &[[Snapshot; 2]]) -> Option<Finding> {
         |wait: &Wait<'_>| wait.peer.awaits == Some("room") || wait.peer.wait_flags & flag::OWED != 0;
     keep_circles(&mut stuck);
     if !stuck.values().flatten().any(has_work) {
-        stuck.retain(|process, waits| can_only_wait(*process, waits));
+        stuck.retain(|_, waits| can_only_wait(&Vec::from_iter(waits.iter().map(|wait| wait.peer))));
         keep_circles(&mut stuck);
     }
 

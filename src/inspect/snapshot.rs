@@ -83,6 +83,9 @@ pub struct Spool {
     pub waiting_bytes: u64,
     /// Its `maxsize`, if it has one.
     pub max_items: Option<u64>,
+    /// The slots of the receivers that have got items which are not declared done, and how many.
+    #[serde(skip)]
+    pub(super) unfinished: Vec<(usize, u64)>,
 }
 
 /// The buffers of a pool, and the bytes of their pages.

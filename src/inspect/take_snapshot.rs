@@ -107,7 +107,13 @@ impl Inspector {
         let sent = self.read::<u64>(spool::layout::CONTROL + queue::SENT)? >> queue::LOG_BITS;
         let waiting = sent.saturating_sub(taken);
         let waiting_bytes = if waiting == 0 { 0 } else { bytes.cast_signed().max(0).cast_unsigned() };
-        Ok(Spool { sent, waiting, waiting_bytes, max_items: Some(most).filter(|most| *most != u64::MAX) })
+        let mut unfinished = Vec::new();
+        for &slot in slots.iter().filter(|slot| **slot < spool::layout::PEERS) {
+            let count: u64 = self.read(spool::layout::unfinished(slot))?;
+            unfinished.extend((count > 0).then_some((slot, count)));
+        }
+        let max_items = Some(most).filter(|most| *most != u64::MAX);
+        Ok(Spool { sent, waiting, waiting_bytes, max_items, unfinished })
     }
 
     fn state(&self, slot: usize) -> Result<State> {
@@ -129,6 +135,7 @@ impl Inspector {
         let awaits = [
             (Awaited::Message, "message"),
             (Awaited::Room, "room"),
+            (Awaited::Tasks, "tasks"),
             (Awaited::Ranks, "ranks"),
             (Awaited::Shards, "shards"),
         ]

@@ -1,6 +1,7 @@
 //! Finds why a peer is blocked where no ring is full, from two snapshots of its segment. If the other end could act and has
 //! nothing that it owes, the peer is only idle.
 
+use super::deadlock::can_only_wait;
 use super::finding::resume;
 use super::snapshot::{RECEIVING, SENDING};
 use super::{Finding, Peer, Snapshot};
@@ -49,6 +50,9 @@ pub(super) fn find(before: &Snapshot, now: &Snapshot) -> Option<Finding> {
     let (code, cause, remedy) = match &now.spool {
         Some(spool) if spool.waiting > 0 && taken(before) == taken(now) => {
             untaken_items(pair, spool.waiting)?
+        }
+        Some(_) if progress(before) == progress(now) => {
+            unfinished_tasks(pair).or_else(|| starved_receiver(pair))?
         }
         _ if now.kind == "service" => unanswered_client(pair)?,
         _ if progress(before) == progress(now) => starved_receiver(pair)?,
@@ -108,7 +112,9 @@ fn untaken_items(pair @ [_, now]: [&Snapshot; 2], waiting: u64) -> Option<Found>
         _ if !now.is_open => return None,
         End::Stopped(receiver) => ("receiver-stopped", format!("{receiver} is stopped"), resume(receiver)),
         End::Dead(receiver) => ("receiver-dead", format!("{receiver} is dead"), start()),
-        End::Absent if is_full => ("receiver-absent", "no receiver is attached".into(), start()),
+        End::Absent if is_full || blocked(pair, "sender", "tasks", 0).is_some() => {
+            ("receiver-absent", "no receiver is attached".into(), start())
+        }
         End::Able(receiver) if is_full => (
             "receiver-slow",
             format!("{receiver} gets none: it is {}", receiver.state),
@@ -122,4 +128,32 @@ fn untaken_items(pair @ [_, now]: [&Snapshot; 2], waiting: u64) -> Option<Found>
         format!("the queue {:?} {state}, with {waiting} item(s) waiting, because {why}", now.name),
         remedy,
     ))
+}
+
+/// Why `JoinableQueue.join` does not return, though every item has been got.
+fn unfinished_tasks(pair @ [before, now]: [&Snapshot; 2]) -> Option<Found> {
+    let joiner = blocked(pair, "sender", "tasks", 0)?;
+    let (earlier, unfinished) = (&before.spool.as_ref()?.unfinished, &now.spool.as_ref()?.unfinished);
+    unfinished.iter().filter(|held| earlier.contains(held)).find_map(|&(slot, count)| {
+        let holder = now.peer(slot)?;
+        let is_own_wait = |peer: &&Peer| {
+            (peer.pid_namespace, peer.pid) == (holder.pid_namespace, holder.pid) && peer.awaits.is_some()
+        };
+        let (code, why, remedy) = if holder.state == PeerState::Stopped {
+            ("receiver-stopped", "is stopped", resume(holder))
+        } else if can_only_wait(&Vec::from_iter(now.peers.iter().filter(is_own_wait))) {
+            let remedy = format!(
+                "make pid {} call task_done() once for each get(), even after an exception",
+                holder.pid
+            );
+            ("receiver-keeps", "waits on the queue itself", remedy)
+        } else {
+            return None;
+        };
+        let cause = format!(
+            "{joiner} joins the queue {:?}, and {holder}, which has {count} unfinished task(s), {why}",
+            now.name
+        );
+        Some((code, cause, remedy))
+    })
 }

@@ -25,6 +25,9 @@ use crate::wait::{WakeFifo, WakePollers};
 pub(crate) enum Awaited {
     Message = 1,
     Room = 2,
+    /// That all items of a spool be declared done.
+    #[cfg(any(feature = "binding", feature = "inspect"))]
+    Tasks = 3,
     Ranks = 4,
     #[cfg(feature = "shard")]
     Shards = 8,

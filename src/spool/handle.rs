@@ -131,6 +131,10 @@ impl Spool {
 
     /// Waits until every item is done, or went to a receiver that has died. Returns how many of those it wrote off.
     pub fn join(&self) -> Result<u64> {
+        self.join_with(self.waiter(ROOM_EVENT))
+    }
+
+    pub(super) fn join_with(&self, mut waiter: Waiter) -> Result<u64> {
         let finished = self.segment.region().atomic(FINISHED);
         let poll = |poll| {
             if poll == Poll::Probe {
@@ -145,7 +149,7 @@ impl Spool {
             };
             Ok((done >= sent || are_lost()).then(|| sent.saturating_sub(done)))
         };
-        Ok(self.waiter(ROOM_EVENT).yield_until(Deadline::Never, poll)?.unwrap_or(0))
+        Ok(waiter.yield_until(Deadline::Never, poll)?.unwrap_or(0))
     }
 
     /// Adds to a count that has one writer, and that only inspectors read.

@@ -33,6 +33,11 @@ pub(crate) const fn taken_bytes(receiver: usize) -> usize {
     CONTROL + queue::control_bytes(receiver) + queue::consumer::TAKEN_BYTES
 }
 
+#[cfg(feature = "inspect")]
+pub(crate) const fn unfinished(receiver: usize) -> usize {
+    CONTROL + queue::control_bytes(receiver) + queue::consumer::UNFINISHED
+}
+
 /// The sizes of the buffers. Zero is version 1's; each step from 1 on halves them.
 #[derive(Clone, Copy)]
 pub(crate) struct Scale(pub u64);

@@ -23,7 +23,7 @@ const LARGE_ITEMS: u64 = 4;
 /// Sends on a [`Spool`].
 pub struct SpoolSender {
     producer: Producer,
-    _peer: Peer,
+    peer: Peer,
     spool: Spool,
     index: usize,
     /// How much of the buffer is known to have pages.
@@ -53,7 +53,7 @@ impl Spool {
         };
         Ok(SpoolSender {
             waiter: self.waiter(ROOM_EVENT).reporting(peer.report(Awaited::Room)),
-            _peer: peer,
+            peer,
             spool: self.clone(),
             index,
             allocated,
@@ -90,6 +90,11 @@ impl SpoolSender {
         self.event.notify();
         self.spool.count(layout::sent_bytes(self.index), bytes);
         Ok(())
+    }
+
+    /// [`Spool::join`], which inspectors then see as this sender's wait.
+    pub fn join(&mut self) -> Result<u64> {
+        self.spool.join_with(self.spool.waiter(ROOM_EVENT).reporting(self.peer.report(Awaited::Tasks)))
     }
 
     fn send_to_file(&mut self, parts: &[&[u8]], bytes: u64, deadline: Deadline) -> Result<()> {
