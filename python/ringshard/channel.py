@@ -97,8 +97,10 @@ class _End:
 
     @classmethod
     def _open(cls, channel: _Channel, more: dict[str, object] | None = None) -> Self:
-        end = cls(channel._options(**more or {}))  # type: ignore[call-arg]
-        end._channel, end._more = channel, more or {}
+        # A process that unpickles it may have another environment, as a fork server's children do.
+        more = {"dir": _native.segment_dir(channel.dir)} | (more or {})
+        end = cls(channel._options(**more))  # type: ignore[call-arg]
+        end._channel, end._more = channel, more
         return end
 
     def __reduce__(self) -> tuple[Any, ...]:

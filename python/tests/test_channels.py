@@ -2,6 +2,7 @@ import asyncio
 import ctypes
 import gc
 import os
+import pickle
 import select
 import signal
 import subprocess
@@ -185,6 +186,13 @@ def test_p3_a_child_attaches_again_and_exits_cleanly(ends, method, capfd):
     sender.send(b"parent")
     sender.close()
     assert sorted(receiver) == [b"child", b"parent"] and capfd.readouterr() == ("", "")
+
+
+def test_a_pickled_end_keeps_its_folder(ends, monkeypatch, tmp_path):
+    sender, receiver = ends
+    monkeypatch.setenv("RINGSHARD_DIR", str(tmp_path / "other"))
+    pickle.loads(pickle.dumps(sender)).send(b"here")
+    assert receiver.recv(0) == b"here"
 
 
 def test_broadcast():
