@@ -26,7 +26,9 @@ pub(super) struct Scratch {
     pub staged: Vec<Staged>,
     /// What the frame says of each.
     values: Vec<f32>,
-    /// Half rows in `f32`, or one sum.
+    /// One of those, while it is added up.
+    sum: Vec<f32>,
+    /// Half rows in `f32`.
     wide: Vec<f32>,
 }
 
@@ -42,14 +44,14 @@ pub(super) struct Change<'a> {
 impl Change<'_> {
     /// Changes the staged rows. Meanwhile it fetches those of `upcoming`, one for each.
     pub fn apply(&self, log: &mut RedoLog, scratch: &mut Scratch, upcoming: &[u32]) {
-        let Scratch { staged, values, wide } = scratch;
+        let Scratch { staged, values, sum, wide } = scratch;
         let values = aligned(values, staged.len() * self.body.columns);
         self.kernels.vectorize(
             #[inline(always)]
             || {
                 with_row(
                     self.body.columns,
-                    wide,
+                    sum,
                     #[inline(always)]
                     |sum| {
                         let mut upcoming = upcoming.iter();

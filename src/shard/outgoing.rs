@@ -25,7 +25,7 @@ pub(super) struct Outgoing<'a> {
 impl Outgoing<'_> {
     /// A shard gets one pooled frame if that fits and is smaller. Otherwise it gets a row for each id, in frames that go to the
     /// shards in turn.
-    pub fn send(mut self, routes: &mut Routes, pieces: &[Piece<'_>]) -> Result<()> {
+    pub fn send(mut self, routes: &mut Routes, pieces: &[Piece<'_>], scratch: &mut Vec<f32>) -> Result<()> {
         let Self { member, kernels, action, .. } = self;
         let (is_keyed, room) =
             (member.spec.is_keyed, (self.connection.max_frame_bytes() - OVERHEAD_BYTES) / 4);
@@ -58,7 +58,7 @@ impl Outgoing<'_> {
             if !numbers.is_empty() || flags != 0 {
                 self.frame(shard, flags, numbers.len(), numbers.len() * (id_words + columns), |words| {
                     let sums = routes.write_ids(numbers, is_keyed, words);
-                    routes.write_sums(kernels, pieces, numbers, action.replaces(), sums)
+                    routes.write_sums(kernels, pieces, numbers, action.replaces(), sums, scratch)
                 })?;
             }
         }

@@ -154,6 +154,7 @@ impl Routes {
         numbers: &[u32],
         only_last: bool,
         words: &mut [u32],
+        scratch: &mut Vec<f32>,
     ) {
         let (columns, sums): (_, &mut [f32]) = (words.len() / numbers.len().max(1), transmute_mut!(words));
         kernels.vectorize(
@@ -161,7 +162,7 @@ impl Routes {
             || {
                 with_row(
                     columns,
-                    &mut Vec::new(),
+                    scratch,
                     #[inline(always)]
                     |sum| {
                         for (row, number) in sums.chunks_exact_mut(sum.len().max(1)).zip(numbers) {

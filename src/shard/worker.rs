@@ -49,6 +49,8 @@ pub struct Worker {
     max_lead: Option<u64>,
     clock: u64,
     routes: Routes,
+    /// Room for a row that is being added up.
+    scratch: Vec<f32>,
     /// The tables of the push in progress.
     tables: Vec<usize>,
 }
@@ -66,6 +68,7 @@ impl Table {
             max_lead: None,
             clock,
             routes: Routes::default(),
+            scratch: Vec::new(),
             tables: Vec::new(),
         })
     }
@@ -173,7 +176,7 @@ impl Worker {
 
     /// Sends checked pieces, whose tables have been listed.
     fn dispatch(&mut self, action: Action, pieces: &[Piece<'_>]) -> Result<()> {
-        let Self { connection, shape, kernels, framer, routes, tables, .. } = self;
+        let Self { connection, shape, kernels, framer, routes, scratch, tables, .. } = self;
         let members = connection.shared.members.clone();
         let counts_steps = action == Action::Gradient && shape.optimizer.rule == Rule::Adam;
         connection.pushing(|connection| {
@@ -181,7 +184,7 @@ impl Worker {
                 routes.sort(pieces, table, &members[table]);
                 let (member, code) = (&members[table], Push::code(action, table));
                 Outgoing { connection, framer, kernels: *kernels, member, action, code, counts_steps }
-                    .send(routes, pieces)
+                    .send(routes, pieces, scratch)
             })
         })
     }
