@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use crate::error::IS_EXITING;
 
 /// How long closing waits for a thread that is inside a call. Its wait is ended at once.
-pub const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
+pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
 static OPEN: Register<dyn Close> = Register::new();

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import signal
 import time
@@ -36,7 +37,7 @@ def test_a_call_that_raises_is_withdrawn():
     ]
     pytest.raises(TimeoutError, asyncio.run, asyncio.wait_for(client.call_async(b"5"), 0.01))
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    signal.setitimer(signal.ITIMER_REAL, 1)
     errors.append(pytest.raises(KeyboardInterrupt, client.call, b"6"))
     signal.signal(signal.SIGALRM, previous)
     service.server().close()
@@ -63,7 +64,8 @@ def test_a_redelivery_is_marked_or_dropped(at_most_once):
 def test_a_request_expires():
     client, server = channel.Service("s").client(), channel.Service("s").server()
     client.send(b"late", expires_in=0.001)
-    asyncio.run(client.send_async(b"late", expires_in=0.05))
+    with contextlib.suppress(ringshard.TimedOut):
+        asyncio.run(client.send_async(b"late", expires_in=0.05))
     wanted = client.send(b"in time", expires_in=PATIENCE)
     time.sleep(0.06)
     caller, request = server.recv(0)

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ringshard
-from conftest import ROOT, need_torch, run, script, until
+from conftest import PATIENCE, ROOT, need_torch, run, script, until
 
 torch = need_torch()
 from loader_data import (  # noqa: E402
@@ -254,17 +254,33 @@ def test_a_timeout_and_the_doctor_show_the_stuck_worker(tmp_path):
         until(lambda: index != 1 or (tmp_path / "go").exists())
         return index
 
-    iterator = iter(made(DataLoader, Calling(4, stuck_here), batch_size=None, timeout=0.5))
-    doctor = [sys.executable, "-m", "ringshard", "doctor"]
+    def doctor(*options):
+        return subprocess.Popen(
+            [sys.executable, "-m", "ringshard", "doctor", *options], stdout=subprocess.PIPE, text=True
+        )
+
+    def time_out():
+        error = pytest.raises(RuntimeError, next, iterator)
+        error.match("timed out after 0.5 seconds; worker 1")
+        return str(error.value)
+
+    def is_found_late():
+        with doctor("--json") as asking:
+            while asking.poll() is None:
+                time_out()
+            findings = json.load(asking.stdout)["findings"]
+        return [(one["code"], "most for worker 1" in one["cause"]) for one in findings] == [
+            ("worker-late", True)
+        ]
+
+    # Only the stuck worker gets the short timeout. A pause of the host can spoil any one look at the others.
+    iterator = iter(made(DataLoader, Calling(4, stuck_here), batch_size=None, timeout=PATIENCE))
     assert next(iterator) == 0
-    assert "the workers wait for the trainer" in subprocess.run(doctor, capture_output=True, text=True).stdout
-    with subprocess.Popen([*doctor, "--json"], stdout=subprocess.PIPE) as asking:
-        while asking.poll() is None:
-            pytest.raises(RuntimeError, next, iterator).match(
-                "(?s)timed out after 0.5 seconds; worker 1.*stuck_here"
-            )
-        [finding] = json.load(asking.stdout)["findings"]
-    assert finding["code"] == "worker-late" and "most for worker 1" in finding["cause"]
+    until(lambda: "the workers wait for the trainer" in doctor().communicate()[0])
+    iterator._timeout = 0.5
+    until(lambda: "stuck_here" in time_out())
+    until(is_found_late)
+    iterator._timeout = PATIENCE
     (tmp_path / "go").touch()
     assert list(iterator) == [1, 2, 3]
 

@@ -78,6 +78,12 @@ pub fn attach<T>(open: impl FnOnce() -> T) -> T {
     open()
 }
 
+/// The other side of [`attach`], for a child that is not a [`Process`].
+pub fn spawning<T>(spawn: impl FnOnce() -> T) -> T {
+    let _no_attaching = SPAWNING.write();
+    spawn()
+}
+
 pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
     let started = Instant::now();
     while !is_so() {
@@ -88,8 +94,7 @@ pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
 
 /// Whether `wrapper`, such as `unshare`, can run a command here. If not, says that a test is skipped.
 pub fn is_permitted(wrapper: &[&str]) -> bool {
-    let _spawning = SPAWNING.write();
-    let output = Command::new(wrapper[0]).args(&wrapper[1..]).arg("true").output();
+    let output = spawning(|| Command::new(wrapper[0]).args(&wrapper[1..]).arg("true").output());
     let permitted = output.is_ok_and(|output| output.status.success());
     if !permitted {
         skip(format_args!("`{}` fails", wrapper.join(" ")));

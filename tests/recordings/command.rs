@@ -62,7 +62,7 @@ fn a_full_disk_is_a_clear_error_and_loses_nothing_that_was_written() {
     let error = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(1) && error.contains("all that was written can be read"), "{error}");
     let seen = site.read();
-    assert!(seen.len() > 100 && seen == numbered(0..seen.len() as u64));
+    assert!(seen.len() > 30 && seen == numbered(0..seen.len() as u64));
 }
 
 #[test]

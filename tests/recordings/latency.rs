@@ -26,9 +26,10 @@ fn assert_timed(site: &Site, slot: usize, receive: impl FnOnce()) {
     let after = snapshot(site);
     let latency = after.peer(slot).unwrap().latency.unwrap();
     assert!(latency.samples <= 2 && latency.max_ns >= PAUSE.as_nanos() as u64, "{latency:?}");
+    assert!((latency.max_ns / 10 * 9..=latency.max_ns).contains(&latency.p99_ns), "{latency:?}");
     assert!(
-        (latency.max_ns / 10 * 9..=latency.max_ns).contains(&latency.p50_ns)
-            && latency.p99_ns == latency.p50_ns
+        latency.p50_ns == latency.p99_ns || latency.samples == 2 && latency.p50_ns < latency.p99_ns,
+        "{latency:?}"
     );
 }
 

@@ -90,6 +90,8 @@ fn a_successor_goes_on_with_no_gap_while_the_ring_has_the_rest() {
 
     // A new segment of the same name counts from zero again.
     drop(sender);
+    // A child that another test is starting may have shared the sender's lock, and so kept the old one.
+    let _ = std::fs::remove_file(format!("{}/c", site.dir()));
     let mut sender = site.broadcast().sender().unwrap();
     send(&mut sender, 130..132);
     site.attach(site.recorder().count(2)).run().unwrap();

@@ -102,7 +102,8 @@ fn nor_does_a_program_that_is_run_again() {
     let run = |line: u8| {
         let mut command = std::process::Command::new("sh");
         command.args(["-c", &format!("echo {line} | \"$0\" send ticks"), env!("CARGO_BIN_EXE_ringshard")]);
-        assert!(command.env("RINGSHARD_DIR", &channel.folder).status().unwrap().success());
+        let child = crate::common::spawning(|| command.env("RINGSHARD_DIR", &channel.folder).spawn());
+        assert!(child.unwrap().wait().unwrap().success());
     };
     let (mut receiver, other) = attach(|| (queue.receiver().unwrap(), queue.sender().unwrap()));
     run(1);

@@ -174,7 +174,7 @@ fn an_owned_claim_that_outlives_its_sender_keeps_a_successor_out() {
     let folder = crate::common::folder();
     let queue = ringshard::Queue::named("one").dir(folder.path()).max_senders(1);
     let _receiver = queue.receiver().unwrap();
-    let mut claim = queue.sender().unwrap().claim::<u64>().unwrap().into_owned();
+    let mut claim = crate::common::attach(|| queue.sender()).unwrap().claim::<u64>().unwrap().into_owned();
     assert!(matches!(queue.sender(), Err(Error::Busy { .. })));
     *claim = 1;
     drop(claim);

@@ -134,10 +134,10 @@ fn a_call_whose_future_is_dropped_is_withdrawn() {
     assert_eq!(waiting(&mut server), []);
 }
 
-/// One write each, so that a kill leaves whole lines.
+/// A kill can cut a write only where it crosses a page, which lines of 32 bytes never do.
 fn log(channel: &Channel) -> impl FnMut(&str, u64) + use<> {
     let mut file = File::options().create(true).append(true).open(channel.folder.join(".log")).unwrap();
-    move |event, order| file.write_all(format!("{event} {order}\n").as_bytes()).unwrap()
+    move |event, order| file.write_all(format!("{event:<10} {order:<20}\n").as_bytes()).unwrap()
 }
 
 pub fn serve_for_ever(args: &[String]) {
@@ -192,10 +192,9 @@ fn executions_agree_with_outcomes_under_random_kills() {
 
         let (text, mut events) =
             (fs::read_to_string(channel.folder.join(".log")).unwrap(), HashMap::<_, Vec<_>>::new());
-        // A kill can cut a write that crosses a page.
-        let whole =
-            text.lines().filter_map(|line| line.split_once(' ')).filter(|line| line.1.parse::<u64>().is_ok());
-        whole.for_each(|(event, order)| events.entry(order).or_default().push(event));
+        for (event, order) in text.lines().map(|line| line.split_at(10)) {
+            events.entry(order.trim()).or_default().push(event.trim());
+        }
         for (order, events) in &events {
             let count = |event| events.iter().filter(|found| **found == event).count();
             let (first, again) = (count("served"), count("again"));

@@ -132,7 +132,7 @@ class Supervisor:
         """
         arrival = self._link.recv(awaited, 0 if awaited is None else _LOOK_S)
         if arrival is None:
-            return awaited is not None and self._replace_the_silent()
+            return awaited is not None and self._replace_the_silent(settle)
         one, message = self.workers[arrival[0]], arrival[1]
         if not isinstance(message, int):
             self._accept(one, message, settle)
@@ -140,12 +140,14 @@ class Supervisor:
             self._replace(one)
         return True
 
-    def _replace_the_silent(self) -> bool:
+    def _replace_the_silent(self, settle: Callable[[Task], None]) -> bool:
         for one in self.workers:
             if one.unanswered and not one.process:
                 self._launch(one)
             elif one.unanswered and one.process.exitcode is not None:
-                self._replace(one)
+                # What it sent just before it died comes first, or the death would count against that batch.
+                if not self.collect(None, settle):
+                    self._replace(one)
                 return True
         return False
 
