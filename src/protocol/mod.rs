@@ -4,7 +4,7 @@
 //!
 //! | protocol | invariant | user | model |
 //! |---|---|---|---|
-//! | [`spsc`] | the bytes from the head to the tail are the receiver's, and all others the sender's | queues, services, tables, messages between ranks | wrapping, aborted claims, kept messages, Agrona's tail |
+//! | [`spsc`] | the bytes from the head to the tail are the receiver's, and all others the sender's | queues, services, tables, messages between ranks | wrapping, aborted claims, kept messages, Agrona's tail, stamps, a recorder |
 //! | [`broadcast`] | the sender passes no lossless receiver, and announces what it overwrites | broadcasts | joining, leaving, torn copies |
 //! | [`claims`] | a task has one live holder, and the head passes only tasks that are done | work queues | races for a task, dead holders |
 //! | [`requests`] | a request is withdrawn or taken, and never both | services | the race, with a death on either side |

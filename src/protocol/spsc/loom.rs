@@ -4,14 +4,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use loom::thread;
 
-use super::layout::lane::{HEAD_CACHE, TAIL, TRAILER_BYTES};
+use super::layout::lane::{TAIL, TRAILER_BYTES};
+use super::layout::stamps;
 use super::model_ends::{CAPACITY, Sender, TYPE_ID, lane, new_event};
-use super::{Lane, LaneFlow};
+use super::stamps::Stamper;
+use super::{Hold, Lane, LaneFlow, RecorderHead, Stamp, StampList};
 use crate::Error;
 use crate::segment::SlotToken;
 use crate::sys::Region;
 use crate::sys::model::{check, check_without_fences, region};
-use crate::sys::sync::fence;
 
 /// Passes a message of each size through a lane. The first `early` are sent before the race begins.
 fn stream(early: usize, sizes: &'static [usize]) {
@@ -172,7 +173,7 @@ fn agronas_reader_finds_a_record_wherever_the_tail_has_passed() {
 }
 
 #[test]
-fn an_inspector_that_sees_an_overwritten_byte_sees_the_head_that_allowed_it() {
+fn a_tap_that_sees_an_overwritten_byte_sees_the_head_that_allowed_it() {
     check_without_fences(2, || {
         let (memory, lane, mut sender) = bare_lane();
         let mut reader = lane.reader(&SlotToken::for_model(1)).unwrap();
@@ -181,11 +182,80 @@ fn an_inspector_that_sees_an_overwritten_byte_sees_the_head_that_allowed_it() {
         let sending = thread::spawn(move || {
             assert!(!sender.writer.make_room(128, 8).unwrap());
         });
-        let inspecting = thread::spawn(move || {
-            let header = memory.atomic(0).load(Relaxed);
-            fence(Acquire);
-            assert!(header != 0 || memory.atomic(CAPACITY + HEAD_CACHE).load(Relaxed) > 0);
-        });
-        [sending, inspecting].into_iter().for_each(|thread| thread.join().unwrap());
+        let tap = lane.tap();
+        let copying =
+            thread::spawn(move || assert!(memory.atomic(0).load(Relaxed) != 0 || !tap.is_intact(0)));
+        [sending, copying].into_iter().for_each(|thread| thread.join().unwrap());
     });
+}
+
+fn recorder_head() -> RecorderHead {
+    RecorderHead { hold: Hold(region(8).word(0)), head: region(8).word(0) }
+}
+
+#[test]
+fn a_recorder_has_copied_a_record_before_that_is_overwritten() {
+    check_without_fences(3, || {
+        let ((memory, lane, sender), recorder) = (bare_lane(), recorder_head());
+        let mut sender = Sender::new(sender.writer.obeying(Some(recorder.clone())));
+        recorder.hold.turn_on(1);
+        sender.send(1, 96);
+        sender.send(2, 96);
+        lane.reader(&SlotToken::for_model(1)).unwrap().skip_all_but(0).unwrap();
+        let tap = lane.tap();
+        let recording = thread::spawn(move || {
+            let span = tap.scan(0, 1, 1, drop).unwrap().expect("the hold keeps it whole");
+            // SAFETY: the record is in the ring, and loom reports a write that races with this.
+            assert_eq!(unsafe { memory.for_reading(8, 96).as_ref() }, [1; 96]);
+            tap.release(&recorder, span.end);
+        });
+        let sending = thread::spawn(move || {
+            if sender.writer.make_room(48, 8).unwrap() {
+                sender.send(3, 48);
+            }
+        });
+        [recording, sending].into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[test]
+fn a_writer_that_sees_a_hold_sees_that_recorders_head() {
+    check_without_fences(2, || {
+        let recorder = recorder_head();
+        let seen = recorder.clone();
+        let recording = thread::spawn(move || {
+            recorder.head.store(64, Relaxed);
+            recorder.hold.turn_on(1);
+        });
+        let writing = thread::spawn(move || assert!(matches!(seen.get(), None | Some(64))));
+        [recording, writing].into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+/// One stamp fills the list's last entry, and the next replaces its first. A reader looks from the entry `first` on.
+fn race_for_a_stamp(first: u64) {
+    let stamp = |position| Stamp { position, time_ns: position + 1 };
+    let list = StampList(region(stamps::BYTES));
+    let mut stamper = Stamper::new(list.clone(), 0);
+    (0..stamps::KEPT - 1).for_each(|position| stamper.stamp(stamp(position), |_| true));
+    let stamping = thread::spawn(move || {
+        (stamps::KEPT - 1..=stamps::KEPT).for_each(|position| stamper.stamp(stamp(position), |_| true));
+    });
+    let reading = thread::spawn(move || {
+        let mut next = first;
+        if let Some(found) = list.find(&mut next, 0) {
+            assert_eq!((found.position, found.time_ns), (next, next + 1));
+        }
+    });
+    [stamping, reading].into_iter().for_each(|thread| thread.join().unwrap());
+}
+
+#[test]
+fn a_stamp_is_whole_once_it_is_counted() {
+    check_without_fences(2, || race_for_a_stamp(stamps::KEPT - 1));
+}
+
+#[test]
+fn a_stamp_that_is_being_replaced_is_passed_over() {
+    check_without_fences(2, || race_for_a_stamp(0));
 }

@@ -7,7 +7,7 @@
 //! Only the sender writes the list. Its count is a release, and the readers' load the acquire. A sender reuses no entry whose message is
 //! unread, so a stall keeps the stamps that measure it. A kill leaves at worst a stamp whose message never came.
 
-#![cfg_attr(loom, allow(dead_code, reason = "no model stamps"))]
+#![cfg_attr(loom, allow(dead_code, reason = "the models use a part"))]
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 

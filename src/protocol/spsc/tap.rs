@@ -7,7 +7,10 @@
 //! ring depends on it, so a writer that misses it for a moment causes a gap that the recorder sees, and no harm. The recorder holds a file lock too,
 //! and a writer that must wait turns off the hold of a dead one. The word has a count, so that this cannot turn off a successor's.
 
-#![cfg_attr(any(loom, not(feature = "recording")), allow(dead_code, reason = "only the hold is used"))]
+#![cfg_attr(
+    any(loom, not(feature = "recording")),
+    allow(dead_code, reason = "the models and the writer use a part")
+)]
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
