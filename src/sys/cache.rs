@@ -31,6 +31,21 @@ pub(crate) fn prefetch_for_writing<T>(address: *const T) {
     }
 }
 
+/// Whether prefetches of many pages should be issued together. On AMD's cores their walks of the page tables overlap only then. On
+/// Intel's they overlap anyway, and a burst stalls on the few line fill buffers.
+#[cfg(any(feature = "shard", loom))]
+pub(crate) fn prefers_bursts() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        // A virtual machine traps each `cpuid`.
+        static IS_INTEL: std::sync::LazyLock<bool> =
+            std::sync::LazyLock::new(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu");
+        !*IS_INTEL
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    true
+}
+
 /// Whether [`copy_bypassing`] differs from a plain copy.
 pub(crate) const CAN_BYPASS: bool = cfg!(all(target_arch = "x86_64", not(loom)));
 

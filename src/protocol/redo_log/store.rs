@@ -31,6 +31,7 @@ pub(crate) struct Store {
     pub(super) states: Floats,
     /// The same memory as `logs`.
     pub(super) records: Floats,
+    prefers_bursts: bool,
 }
 
 impl Store {
@@ -45,7 +46,19 @@ impl Store {
         assert!(shape.record_floats() <= log.record_floats);
         let reciprocal = (u64::MAX / version_count).wrapping_add(1);
         let (values, states, records) = (Floats::new(values), Floats::new(states), Floats::new(logs.clone()));
-        Self { log, shape, version_count, reciprocal, versions, logs, values, states, records }
+        let prefers_bursts = crate::sys::cache::prefers_bursts();
+        Self {
+            log,
+            shape,
+            version_count,
+            reciprocal,
+            versions,
+            logs,
+            values,
+            states,
+            records,
+            prefers_bursts,
+        }
     }
 
     #[inline(always)]
@@ -129,10 +142,13 @@ impl Store {
         );
     }
 
-    /// Fetches the first line of each of these rows. In a large table each misses the TLB, and the walks of the page
-    /// tables overlap only if they start together. Any id is harmless.
+    /// Fetches the first line of each of these rows, where a [burst](crate::sys::cache::prefers_bursts) pays. In a large table each
+    /// misses the TLB. Any id is harmless.
     #[inline(always)]
     pub fn prefetch_first_lines(&self, rows: &[u32], with_state: bool) {
+        if !self.prefers_bursts {
+            return;
+        }
         for &row in rows {
             self.values.prefetch_line(row as usize * self.shape.columns);
             if with_state {
