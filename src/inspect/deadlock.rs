@@ -17,7 +17,7 @@ struct Wait<'a> {
     on: Vec<Process>,
 }
 
-fn process(peer: &Peer) -> Process {
+pub(super) fn process(peer: &Peer) -> Process {
     (peer.pid_namespace, peer.pid)
 }
 

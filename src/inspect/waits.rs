@@ -1,7 +1,7 @@
 //! Finds why a peer is blocked where no ring is full, from two snapshots of its segment. If the other end could act and has
 //! nothing that it owes, the peer is only idle.
 
-use super::deadlock::can_only_wait;
+use super::deadlock::{can_only_wait, process};
 use super::finding::resume;
 use super::snapshot::{RECEIVING, SENDING};
 use super::{Finding, Peer, Snapshot};
@@ -136,9 +136,7 @@ fn unfinished_tasks(pair @ [before, now]: [&Snapshot; 2]) -> Option<Found> {
     let (earlier, unfinished) = (&before.spool.as_ref()?.unfinished, &now.spool.as_ref()?.unfinished);
     unfinished.iter().filter(|held| earlier.contains(held)).find_map(|&(slot, count)| {
         let holder = now.peer(slot)?;
-        let is_own_wait = |peer: &&Peer| {
-            (peer.pid_namespace, peer.pid) == (holder.pid_namespace, holder.pid) && peer.awaits.is_some()
-        };
+        let is_own_wait = |peer: &&Peer| process(peer) == process(holder) && peer.awaits.is_some();
         let (code, why, remedy) = if holder.state == PeerState::Stopped {
             ("receiver-stopped", "is stopped", resume(holder))
         } else if can_only_wait(&Vec::from_iter(now.peers.iter().filter(is_own_wait))) {

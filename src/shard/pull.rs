@@ -83,7 +83,7 @@ impl Table {
 impl Table {
     /// Fills a matrix that has a row for each bag, on up to this many threads. Each lookup comes with its first column.
     pub fn pull_matrix(&self, lookups: &[(Bags<'_>, usize)], out: &mut [f32], threads: usize) -> Result<()> {
-        /// These take some ten times as long as starting a thread does.
+        /// A smaller lookup stays on the calling thread, since starting and joining another has a fixed cost.
         const IDS_PER_THREAD: usize = 8192;
 
         let Some(shared) = &self.shared else {
@@ -118,13 +118,13 @@ impl Table {
                 }
             }
         };
-        // The calling thread only waits. The kernel may start a thread on its creator's core, and move it only at the next tick.
+        // The calling thread only waits here: the kernel may start a thread on its creator's core, and move it only at the next tick.
         std::thread::scope(|scope| {
             for _ in (0..threads).filter(|_| threads > 1) {
                 drop(std::thread::Builder::new().spawn_scoped(scope, drain));
             }
         });
-        // All is left if no thread was needed, or none could be had.
+        // The calling thread does all parts if no other was needed, or none could be started.
         drain();
         Ok(())
     }

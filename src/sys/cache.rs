@@ -31,8 +31,8 @@ pub(crate) fn prefetch_for_writing<T>(address: *const T) {
     }
 }
 
-/// Whether prefetches of many pages should be issued together. On AMD's cores their walks of the page tables overlap only then. On
-/// Intel's they overlap anyway, and a burst stalls on the few line fill buffers.
+/// Whether prefetches of many pages should be issued together. On AMD's Zen that lets their walks of the page tables overlap. On
+/// Intel's Ice Lake it makes a push slower, and all Intel cores are taken to be alike.
 #[cfg(any(feature = "shard", loom))]
 pub(crate) fn prefers_bursts() -> bool {
     #[cfg(target_arch = "x86_64")]
